@@ -1,0 +1,115 @@
+"""The public functions that compute."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from . import _dispatch, _warm
+from ._arguments import lists, ragged
+
+Array = Any  # of CuPy, PyTorch, JAX, NumPy or any other DLPack producer
+Transpose = bool | Literal["H"]
+Precision = Literal["highest", "tf32"] | None
+Backend = Literal["auto", "cublas", "hopper", "portable", "cpu"]
+
+
+def grouped_gemm(
+    A_list: Sequence[Array] | Array,
+    B_list: Sequence[Array] | Array,
+    *,
+    out: Sequence[Array] | Array | None = None,
+    bias: Sequence[Array | None] | Array | None = None,
+    alpha: float | Sequence[float] = 1.0,
+    beta: float | Sequence[float] = 0.0,
+    trans_a: Transpose | Sequence[Transpose] = False,
+    trans_b: Transpose | Sequence[Transpose] = False,
+    out_dtype: Any = None,
+    precision: Precision = None,
+    backend: Backend = "auto",
+) -> list[Array]:
+    """Computes `alpha * A @ B + beta * out + bias` for each pair, each with its own m, n and k.
+
+    Args:
+        A_list: Matrices of shape (m, k), or one 3-D array taken along its first axis.
+        B_list: As many matrices of shape (k, n).
+        out: As many matrices of shape (m, n) to write into. They may overlap nothing.
+        bias: As many vectors of shape (n,), or None for a pair without.
+        alpha: One real number, or one for each pair.
+        beta: Likewise. Where it is zero `out` is not read, and anything else needs `out`.
+        trans_a: Whether A is stored as (k, m), once or for each pair. Nothing is copied.
+        trans_b: Whether B is stored as (n, k), likewise.
+        out_dtype: The operands' promoted type, or float32 from 16-bit operands.
+        precision: For float32, "highest" or "tf32". None follows the array library's matmul.
+        backend: "auto", or the name of the one backend that may run the call.
+
+    Returns:
+        The entries of `out`, or else new C-contiguous arrays of the first operand's library.
+
+    Raises:
+        TypeError, ValueError: For a bad argument, before anything is written.
+        BackendError: For a refusal, a missing CUDA library or a CUDA failure.
+    """
+    call = lists.parse(
+        A_list, B_list, out, bias, alpha, beta, trans_a, trans_b, out_dtype, precision
+    )
+    _dispatch.run_list(call, backend)
+    return [product.out.array for product in call.products] if out is None else list(out)
+
+
+def ragged_matmul(
+    a: Array,
+    b: Array,
+    group_sizes: Sequence[int] | Array | None = None,
+    *,
+    offsets: Sequence[int] | Array | None = None,
+    out: Array | None = None,
+    bias: Array | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    trans_a: Transpose = False,
+    trans_b: Transpose = False,
+    out_dtype: Any = None,
+    precision: Precision = None,
+    backend: Backend = "auto",
+) -> Array:
+    """Computes `alpha * a[rows] @ b[g] + beta * out[rows] + bias[g]` for the rows of each group g.
+
+    Groups are consecutive and may be empty. Rows that belong to none become `beta * out`. Sizes on
+    the host are checked. Sizes on the GPU cannot be, so they are clamped to the rows of `a`.
+
+    Args:
+        a: The rows of all groups, of shape (M, K).
+        b: One matrix for each group, of shape (G, K, N).
+        group_sizes: G integers, in a sequence or an array on the host or the operands' GPU.
+        offsets: G + 1 boundaries, like a CSR pointer, in place of `group_sizes`.
+        out: An array of shape (M, N) to write into. It may overlap nothing.
+        bias: An array of shape (G, N).
+        alpha: A real number.
+        beta: Likewise. If it is zero `out` is not read, and anything else needs `out`.
+        trans_a: Whether `a` is stored as (K, M). Nothing is copied.
+        trans_b: Whether `b` is stored as (G, N, K), likewise.
+        out_dtype: The operands' promoted type, or float32 from 16-bit operands.
+        precision: For float32, "highest" or "tf32". None follows the array library's matmul.
+        backend: "auto", or the name of the one backend that may run the call.
+
+    Returns:
+        `out`, or else a new C-contiguous array of the library of `a`.
+
+    Raises:
+        TypeError, ValueError: For a bad argument, before anything is written.
+        BackendError: For a refusal, a missing CUDA library or a CUDA failure.
+    """
+    key = None
+    if out is None and trans_a is False and (group_sizes is None) is not (offsets is None):
+        options = offsets is None, alpha, beta, trans_b, out_dtype, precision, backend
+        result, key = _warm.repeat(
+            a, b, offsets if group_sizes is None else group_sizes, bias, options
+        )
+        if result is not None:
+            return result
+    call = ragged.parse(
+        a, b, group_sizes, offsets, out, bias, alpha, beta, trans_a, trans_b, out_dtype, precision
+    )
+    launch = _dispatch.run_ragged(call, backend)
+    if key is not None:
+        _warm.remember(key, call, launch)
+    return call.products[0].out.array if out is None else out

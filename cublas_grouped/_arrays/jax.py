@@ -1,0 +1,154 @@
+"""JAX arrays, outside transformations.
+
+On a GPU the work runs inside an XLA computation whose only operation calls back into Python. That
+lends it XLA's stream and freshly allocated outputs, and orders it like any other JAX operation.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+from .._cuda import driver
+from .._cuda.stream import LEGACY_STREAM, Stream
+from .._dtypes import DType, from_numpy
+from .._problem import HOST, View, contiguous_strides
+from . import numpy
+from .library import Call, Launch, Library, UnusableArray
+
+_TF32_PRECISIONS = (
+    None, "default", "high", "bfloat16", "bfloat16_3x", "tensorfloat32", "TF32_TF32_F32"
+)  # fmt: skip
+
+# The callback is one fixed function, so that XLA compiles once for each set of shapes. It finds
+# its work here, and the lock admits one call at a time.
+_lock = threading.Lock()
+_pending: list[tuple[Callable[[int, list[int]], None], Future[None]]] = []
+
+
+def _callback(context: Any, outputs: Any, *inputs: Any) -> None:
+    work, done = _pending[0]
+    try:
+        pointers = [output.__cuda_array_interface__["data"][0] for output in outputs]
+        work(context.stream or LEGACY_STREAM, pointers)
+    except BaseException as error:  # raised again in the caller, under its own type
+        done.set_exception(error)
+    else:
+        done.set_result(None)
+
+
+@partial(jax.jit, static_argnums=0)
+def _computation(outputs: tuple[tuple[tuple[int, ...], Any], ...], *inputs: Any) -> Any:
+    shapes = [jax.ShapeDtypeStruct(*output) for output in outputs]
+    return buffer_callback(_callback, shapes)(*inputs)
+
+
+class _Scratch:
+    """XLA has no allocator to lend, so this is CUDA's own stream-ordered one."""
+
+    def __init__(self, nbytes: int, stream: Stream) -> None:
+        self.pointer = int(driver.call("cuMemAllocAsync", nbytes, stream.handle))
+        self._free = partial(driver.call, "cuMemFreeAsync", self.pointer, stream.handle)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_free"):
+            self._free()
+
+
+class Jax(Library):
+    name = "JAX"
+    has_stream = False
+
+    def view(self, array: Any) -> View:
+        if isinstance(array, jax.core.Tracer):
+            raise UnusableArray(
+                "is a JAX tracer, and cublas_grouped does not yet work under jit, grad or vmap. "
+                "Call it outside the transformation."
+            )
+        device, *others = array.devices()
+        if others:
+            raise UnusableArray(f"is sharded over {len(others) + 1} devices. Pass one shard.")
+        if device.platform == "cpu":
+            index = HOST
+            array.block_until_ready()
+        elif device.platform == "gpu" and array.sharding.memory_kind == "device":
+            index = device.local_hardware_id
+        else:
+            raise UnusableArray(f"is on {array.sharding}. Move it to a CUDA device or the CPU.")
+        dtype, order = from_numpy(array.dtype), array.format.layout.major_to_minor
+        stored = contiguous_strides(tuple(array.shape[axis] for axis in order), dtype.size)
+        strides = tuple(stored[order.index(axis)] for axis in range(array.ndim))
+        return View(array, array.unsafe_buffer_pointer(), array.shape, strides, dtype, index)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> tuple[Any, int]:
+        return numpy.LIBRARY.empty(shape, dtype, device)
+
+    def scratch(self, nbytes: int, stream: Stream) -> tuple[object, int]:
+        memory = _Scratch(nbytes, stream)
+        return memory, memory.pointer
+
+    def allows_tf32(self) -> bool:
+        return jax.config.jax_default_matmul_precision in _TF32_PRECISIONS
+
+    def is_writable(self, view: View) -> bool:
+        return False
+
+    def lend(self, view: View, stream: Stream) -> None:
+        view.array.block_until_ready()
+        stream.hold(view.array)
+
+    def run(self, call: Call, launch: Launch) -> None:
+        fresh = [product.out for product in call.products if product.out.array is None]
+        for out in fresh:
+            if jax.dtypes.canonicalize_dtype(out.dtype.numpy) != out.dtype.numpy:
+                raise TypeError(
+                    f"The result would be {out.dtype}, which JAX has turned off. "
+                    "Set jax_enable_x64, or cast the operands to float32."
+                )
+        with jax.ensure_compile_time_eval():  # concrete operands stay so under an enclosing jit
+            if call.device == HOST:
+                super().run(call, launch)
+                device = call.products[0].a.array.device
+                arrays = [jax.device_put(out.array, device) for out in fresh]
+            else:
+                arrays = self._run_on_xla_stream(call, launch, fresh)
+        for out, array in zip(fresh, arrays, strict=True):
+            out.array = array
+
+    def _run_on_xla_stream(self, call: Call, launch: Launch, fresh: list[View]) -> list[Any]:
+        guest_streams = call.guest_streams()
+
+        def work(stream: int, pointers: list[int]) -> None:
+            for out, pointer in zip(fresh, pointers, strict=False):
+                out.pointer = pointer
+            with driver.context(call.device):
+                self._submit(call, launch, stream, guest_streams)
+
+        views = [view for p in call.products for view in (p.a, p.b, p.bias, p.sizes) if view]
+        inputs = {
+            id(view.array): view.array
+            for view in views
+            if isinstance(view.array, jax.Array) and view.device != HOST
+        }
+        # One more output, since XLA would drop a computation whose outputs are all empty.
+        outputs = (*((out.shape, out.dtype.numpy) for out in fresh), ((1,), np.uint8))
+        done: Future[None] = Future()
+        with _lock:
+            _pending[:] = [(work, done)]
+            try:
+                *arrays, token = _computation(outputs, *inputs.values())
+                while wait([done], timeout=0.01).not_done:
+                    if token.is_ready():
+                        token.block_until_ready()  # raises what kept XLA from calling back
+            finally:
+                _pending.clear()
+        done.result()
+        return list(arrays)
+
+
+LIBRARY = Jax()

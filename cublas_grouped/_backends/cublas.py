@@ -1,0 +1,203 @@
+"""cuBLAS's grouped call, and one ordinary GEMM a product where that is faster or the only way."""
+
+import struct
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import chain, groupby, pairwise
+from typing import NamedTuple
+
+from .._cuda import cublas
+from .._cuda.cublas import GroupedCall, Shape, Types
+from .._cuda.device import Device
+from .._cuda.stream import Stream
+from .._dtypes import BFLOAT16, FLOAT32, FLOAT64
+from .._errors import BackendError
+from .._problem import HOST, Product, View
+from . import blend, group_pointers, staging
+from .blend import Blend
+from .group_pointers import Walk
+from .staging import Copy
+
+READS_SIZES_BACK = True
+
+
+class _Gemm(NamedTuple):
+    types: Types
+    shape: Shape
+    pointers: tuple[int, ...]  # A, B and C
+
+    def is_groupable(self) -> bool:
+        operand, result, _ = self.types
+        return operand is result and cublas.is_aligned_for_grouping(
+            self.shape, operand.size, *self.pointers
+        )
+
+    def is_faster_alone(self, count: int) -> bool:
+        """The grouped call saves about 10 µs of host time for each of `count` products.
+
+        But it takes as long to start as three launches, never splits k, and its kernels run at half
+        the ordinary ones' rate or less. The limits are where a product loses what it saved.
+        """
+        shape, size = self.shape, self.types.operand.size
+        if count <= 3 or shape.k >= 1024 * count:
+            return True
+        if self.types.operand is FLOAT64:
+            limit = 0.5e9
+        elif size == 2 and (shape.lda | shape.ldb | shape.ldc) % 8:
+            limit = 0.15e9
+        else:
+            limit = 3e9 if size == 2 or self.types.tf32 else 2e9
+        return 2 * shape.m * shape.n * shape.k >= limit
+
+
+def fault(device: Device) -> str | None:
+    return device.cublas.fault or device.nvrtc.fault
+
+
+def refusal(products: list[Product], device: Device) -> str | None:
+    if device.compute_capability < (8, 0) and any(p.operand is BFLOAT16 for p in products):
+        return "bfloat16 needs compute capability 8.0 or later"
+    return None
+
+
+def copies(products: list[Product]) -> list[Copy]:
+    needed = []
+    for index, product in enumerate(products):
+        out = product.out
+        if 0 in out.shape:
+            continue
+        needed += staging.operand_copies(index, product)
+        if out.dtype.size == 2 and (product.bias or product.beta):
+            reason = "is summed in float32, since cuBLAS may round to 16 bits before it adds"
+            needed.append(Copy(index, "out", FLOAT32, reason))
+        else:
+            needed += staging.layout_copy(index, "out", out, out.dtype)
+    return needed
+
+
+def prepare(products: list[Product], device: Device) -> Callable[[list[Product], Stream], None]:
+    return _run
+
+
+def _run(products: list[Product], stream: Stream) -> None:
+    sizes = products[0].sizes
+    if sizes and sizes.device != HOST and stream.is_capturing():
+        raise BackendError(
+            "The cublas backend has to read sizes on the GPU back, which a CUDA graph cannot "
+            "capture. Pass sizes on the host; explain() says why no other backend took the call."
+        )
+    staging.run(products, copies(products), stream, _run_ragged if sizes else _run_list)
+
+
+def _run_list(products: list[Product], stream: Stream) -> None:
+    _prefill(products, stream)
+    _multiply([_describe(p)[0] for p in products if _has_products(p)], stream)
+
+
+def _run_ragged(products: list[Product], stream: Stream) -> None:
+    (product,) = products
+    assert product.sizes is not None
+    whole = product.group(0, 0, product.a.shape[0])
+    walks = [
+        Walk(product.a.pointer, 0, product.a.strides[0]),
+        Walk(product.b.pointer, product.b.strides[0], 0),
+        Walk(product.out.pointer, 0, product.out.strides[0]),
+    ]
+    gemm, transposed = _describe(whole) if _has_products(product) else (None, False)
+    if transposed:
+        walks[:2] = walks[1], walks[0]
+    if product.sizes.device == HOST:
+        table, offsets = None, product.sizes.array.tolist()
+    else:
+        table, offsets = group_pointers.build(product, walks, stream)
+
+    spans = list(enumerate(pairwise(offsets)))
+    parts = product.outside_groups(offsets[0], offsets[-1])
+    if _needs_prefill(product):
+        parts += [product.group(group, start, stop) for group, (start, stop) in spans]
+    _prefill(parts, stream)
+    if gemm:
+        ragged_axis = "n" if transposed else "m"
+        gemms = [
+            _Gemm(
+                gemm.types,
+                gemm.shape._replace(**{ragged_axis: stop - start}),
+                tuple([walk.at(group, start) for walk in walks]),
+            )
+            for group, (start, stop) in spans
+        ]
+        _multiply(gemms, stream, table)
+
+
+def _has_products(product: Product) -> bool:
+    return 0 not in product.a.shape and 0 not in product.b.shape
+
+
+def _needs_prefill(product: Product) -> bool:
+    return product.bias is not None or product.a.shape[1] == 0
+
+
+def _prefill(products: list[Product], stream: Stream) -> None:
+    """Writes `beta * out + bias` first, where cuBLAS would not."""
+    blends = [
+        Blend(p.out, p.bias and p.bias.repeated(p.out.shape[0]), p.beta)
+        for p in products
+        if _needs_prefill(p)
+    ]
+    blend.run(blends, stream)
+
+
+def _layout(view: View) -> tuple[bool, int]:
+    layout = staging.leading_dimension(view)
+    if layout is None:
+        raise BackendError(f"cuBLAS cannot index a matrix of shape {view.shape} with 32 bits.")
+    return layout
+
+
+def _describe(product: Product) -> tuple[_Gemm, bool]:
+    """The product in cuBLAS's terms, and whether as its transpose, which a row-major `out` is."""
+    a, b, out = product.a, product.b, product.out
+    (a_by_column, lda), (b_by_column, ldb), (by_column, ldc) = map(_layout, (a, b, out))
+    (m, k), n = a.shape, b.shape[1]
+    scalars = product.alpha, 1.0 if product.bias else product.beta
+    if by_column:
+        shape = Shape(not a_by_column, not b_by_column, m, n, k, lda, ldb, ldc, *scalars)
+    else:
+        shape = Shape(b_by_column, a_by_column, n, m, k, ldb, lda, ldc, *scalars)
+        a, b = b, a
+    types = Types(product.operand, out.dtype, product.tf32)
+    return _Gemm(types, shape, (a.pointer, b.pointer, out.pointer)), not by_column
+
+
+def _multiply(gemms: list[_Gemm], stream: Stream, table: int | None = None) -> None:
+    """`table`, if given, holds the pointers of `gemms` on the GPU already, in their order."""
+    count = sum(1 for gemm in gemms if gemm.shape.m and gemm.shape.n)
+    alone, together, placed = [], defaultdict(list), []
+    for gemm in gemms:
+        groupable = gemm.is_groupable()
+        table = table if groupable else None
+        if gemm.shape.m and gemm.shape.n:
+            if groupable and not gemm.is_faster_alone(count):
+                together[gemm.types].append(gemm)
+                placed.append(gemm.shape)
+                continue
+            alone.append(gemm)
+        placed.append(gemm.shape._replace(n=0))  # keeps its place in the table, as an empty product
+
+    calls = []
+    for types, members in together.items():
+        if table is None:
+            members.sort(key=lambda gemm: gemm.shape)
+            pointers = list(chain(*zip(*(gemm.pointers for gemm in members), strict=True)))
+            shapes = [gemm.shape for gemm in members]
+            address = stream.upload(struct.pack(f"{len(pointers)}Q", *pointers))
+        else:
+            shapes, address = placed, table
+        groups = [(shape, len(list(equal))) for shape, equal in groupby(shapes)]
+        calls.append(GroupedCall(types, groups, address))
+
+    with cublas.borrow_handle(stream.device.index, stream.handle) as handle:
+        for call in calls:
+            call.run(handle)
+        for gemm in alone:
+            cublas.gemm(handle, gemm.types, gemm.shape, *gemm.pointers)

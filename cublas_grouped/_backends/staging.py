@@ -1,0 +1,89 @@
+"""Copies what a backend cannot use in place to scratch memory, and results back from there."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from .._cuda.stream import Stream
+from .._dtypes import DType
+from .._problem import Product, View
+from . import blend
+from .blend import Blend
+
+
+class Copy(NamedTuple):
+    position: int  # of the product in the problem
+    role: str  # "a", "b" or "out"
+    dtype: DType
+    reason: str
+
+
+def leading_dimension(view: View) -> tuple[bool, int] | None:
+    """Whether the matrices are column-major, and their pitch in elements, if BLAS can read them."""
+    size = view.dtype.size
+    if view.is_aligned(size):
+        (rows, columns), (row_stride, column_stride) = view.shape[-2:], view.strides[-2:]
+        if column_stride == size and columns <= row_stride // size < 1 << 31:
+            return False, row_stride // size
+        if row_stride == size and rows <= column_stride // size < 1 << 31:
+            return True, column_stride // size
+    return None
+
+
+def layout_copy(position: int, role: str, view: View, dtype: DType) -> list[Copy]:
+    """The copy, if any, that makes `view` an ordinary row- or column-major array of `dtype`."""
+    if 0 in view.shape:
+        return []
+    if view.dtype is not dtype:
+        return [Copy(position, role, dtype, f"is cast from {view.dtype} to {dtype}")]
+    if leading_dimension(view) is None:
+        reason = f"is neither row- nor column-major with aligned elements (strides {view.strides})"
+        return [Copy(position, role, dtype, reason)]
+    return []
+
+
+def operand_copies(position: int, product: Product) -> list[Copy]:
+    a, b, dtype = product.a, product.b, product.operand
+    return layout_copy(position, "a", a, dtype) + layout_copy(position, "b", b, dtype)
+
+
+def _packed(view: View, copy: Copy) -> tuple[View, int]:
+    """A layout that every kernel takes, and its bytes. Groups that are broadcast stay so."""
+    dtype = copy.dtype
+    column_major = copy.role == "b" and 0 < abs(view.strides[-2]) < abs(view.strides[-1])
+    *groups, lines, length = (view.transposed() if column_major else view).shape
+    pitch = -(-length * dtype.size // 16) * 16
+    strides = (dtype.size, pitch) if column_major else (pitch, dtype.size)
+    nbytes = lines * pitch
+    if groups and view.strides[0]:
+        return View(None, 0, view.shape, (nbytes, *strides), dtype, view.device), groups[0] * nbytes
+    return View(None, 0, view.shape, (0,) * len(groups) + strides, dtype, view.device), nbytes
+
+
+def run(
+    products: list[Product],
+    copies: list[Copy],
+    stream: Stream,
+    launch: Callable[[list[Product], Stream], None],
+) -> None:
+    """Runs `launch` on the products with the copies in their operands' place."""
+    if not copies:
+        return launch(products, stream)
+    originals = [getattr(products[copy.position], copy.role) for copy in copies]
+    layouts = [_packed(view, copy) for view, copy in zip(originals, copies, strict=True)]
+    pointer = stream.scratch(sum(nbytes for _, nbytes in layouts))
+
+    staged, before, after = list(products), [], []
+    for copy, original, (packed, nbytes) in zip(copies, originals, layouts, strict=True):
+        packed.pointer = pointer
+        pointer += nbytes
+        staged[copy.position] = replace(staged[copy.position], **{copy.role: packed})  # type: ignore[arg-type]
+        if copy.role == "out":
+            after.append(Blend(original, packed))
+        if len(packed.shape) == 3 and not packed.strides[0]:
+            before.append(Blend(packed.entry(0), original.entry(0)))
+        elif copy.role != "out" or products[copy.position].beta:
+            before.append(Blend(packed, original))
+    blend.run(before, stream)
+    launch(staged, stream)
+    blend.run(after, stream)

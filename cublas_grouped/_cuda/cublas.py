@@ -1,0 +1,131 @@
+"""The cuBLAS calls in use, by ctypes. Matrices here are column-major, as in cuBLAS's manual."""
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import byref, c_double, c_float, c_int, c_void_p
+from functools import cache
+from typing import Any, NamedTuple
+
+from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from .._errors import BackendError
+from . import driver, install
+
+_DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14}  # cudaDataType_t
+_COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 70, 77
+_DISALLOW_REDUCED_PRECISION_REDUCTION = 16  # or a split k would be summed in 16 bits
+_DEFAULT_ALGORITHM = -1
+
+
+class Types(NamedTuple):
+    operand: DType
+    result: DType
+    tf32: bool
+
+    @property
+    def compute(self) -> int:
+        if self.operand is FLOAT64:
+            return _COMPUTE_64F
+        return _COMPUTE_32F_FAST_TF32 if self.tf32 else _COMPUTE_32F
+
+    @property
+    def scalar(self) -> type[c_float | c_double]:
+        return c_double if self.operand is FLOAT64 else c_float
+
+
+class Shape(NamedTuple):
+    """All that the products of one cuBLAS group have in common."""
+
+    trans_a: bool
+    trans_b: bool
+    m: int
+    n: int
+    k: int
+    lda: int
+    ldb: int
+    ldc: int
+    alpha: float
+    beta: float
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(install.cublas().path)
+    library.cublasGetStatusName.restype = ctypes.c_char_p
+    return library
+
+
+def _call(function: str, *arguments: object) -> None:
+    if status := getattr(_library(), function)(*arguments):
+        name = _library().cublasGetStatusName(status).decode()
+        raise BackendError(f"{function} failed with {name}.")
+
+
+_idle_handles: defaultdict[int, list[c_void_p]] = defaultdict(list)
+
+
+@contextmanager
+def borrow_handle(device: int, stream: int) -> Iterator[c_void_p]:
+    """A handle that no other thread is using. The device has to be current."""
+    idle = _idle_handles[device]
+    try:
+        handle = idle.pop()
+    except IndexError:
+        handle = c_void_p()
+        with driver.outside_capture():
+            _call("cublasCreate_v2", byref(handle))
+        _call("cublasSetMathMode", handle, _DISALLOW_REDUCED_PRECISION_REDUCTION)
+    try:
+        _call("cublasSetStream_v2", handle, c_void_p(stream))
+        yield handle
+    finally:
+        idle.append(handle)
+
+
+def gemm(handle: c_void_p, types: Types, shape: Shape, a: int, b: int, c: int) -> None:
+    operand, result = _DATA_TYPES[types.operand], _DATA_TYPES[types.result]
+    _call(
+        "cublasGemmEx", handle, shape.trans_a, shape.trans_b, shape.m, shape.n, shape.k,
+        byref(types.scalar(shape.alpha)),
+        c_void_p(a), operand, shape.lda,
+        c_void_p(b), operand, shape.ldb,
+        byref(types.scalar(shape.beta)),
+        c_void_p(c), result, shape.ldc,
+        types.compute, _DEFAULT_ALGORITHM,
+    )  # fmt: skip
+
+
+def is_aligned_for_grouping(shape: Shape, size: int, a: int, b: int, c: int) -> bool:
+    """Whether the grouped call may be given these pointers. Otherwise it kills the CUDA context.
+
+    It cannot see them, so it picks its kernel by the shape. The manual's rule is that pointers are
+    aligned as the bytes of k are, up to 16. To be safe, the leading dimension counts likewise.
+    """
+    return not any(
+        pointer % min(16, size * max(shape.k & -shape.k, leading & -leading))
+        for pointer, leading in ((a, shape.lda), (b, shape.ldb), (c, shape.ldc))
+    )
+
+
+class GroupedCall:
+    """Each group is a shape and a count. `table` has all A, then all B, then all C pointers."""
+
+    def __init__(self, types: Types, groups: Sequence[tuple[Shape, int]], table: int) -> None:
+        def array(kind: Any, values: Sequence[float]) -> Any:
+            return (kind * len(values))(*values)
+
+        shapes, counts = zip(*groups, strict=True)
+        *integers, alphas, betas = zip(*shapes, strict=True)
+        trans_a, trans_b, m, n, k, lda, ldb, ldc = (array(c_int, column) for column in integers)
+        a, b, c = (c_void_p(table + 8 * sum(counts) * part) for part in range(3))
+        operand, result = _DATA_TYPES[types.operand], _DATA_TYPES[types.result]
+        self._arguments = (
+            trans_a, trans_b, m, n, k,
+            array(types.scalar, alphas), a, operand, lda, b, operand, ldb,
+            array(types.scalar, betas), c, result, ldc,
+            len(shapes), array(c_int, counts), types.compute,
+        )  # fmt: skip
+
+    def run(self, handle: c_void_p) -> None:
+        _call("cublasGemmGroupedBatchedEx", handle, *self._arguments)

@@ -1,0 +1,56 @@
+"""A GPU as a plain value, so that the choice of a backend can be tested without one."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from .._errors import BackendError
+from . import install
+from .install import Component
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    index: int
+    compute_capability: tuple[int, int]
+    multiprocessors: int
+    cublas: Component
+    nvrtc: Component
+
+
+def _runtime() -> Any:
+    if fault := install.driver().fault:
+        raise BackendError(fault)
+    from cuda.bindings import runtime
+
+    return runtime
+
+
+def _ask(function: str, *arguments: object) -> int:
+    status, value = getattr(_runtime(), function)(*arguments)
+    if status:
+        raise BackendError(f"{function} failed with {status.name}.")
+    return int(value)
+
+
+def device_count() -> int:
+    return _ask("cudaGetDeviceCount")
+
+
+def current_device() -> int:
+    return _ask("cudaGetDevice")
+
+
+@cache
+def probe(index: int) -> Device:
+    """Asks for single attributes: a full property query takes milliseconds."""
+    attributes = _runtime().cudaDeviceAttr
+    major, minor, multiprocessors = (
+        _ask("cudaDeviceGetAttribute", attribute, index)
+        for attribute in (
+            attributes.cudaDevAttrComputeCapabilityMajor,
+            attributes.cudaDevAttrComputeCapabilityMinor,
+            attributes.cudaDevAttrMultiProcessorCount,
+        )
+    )
+    return Device(index, (major, minor), multiprocessors, install.cublas(), install.nvrtc())

@@ -1,0 +1,92 @@
+"""Finds the driver, cuBLAS and NVRTC, or says what to install."""
+
+import ctypes
+from dataclasses import dataclass
+from functools import cache
+
+_EXTRAS = (
+    "Install cublas_grouped with its cuda13 extra (driver 580 or later) or its cuda12 extra "
+    "(driver 525 or later)."
+)
+
+
+@dataclass(frozen=True)
+class Component:
+    version: tuple[int, ...] | None = None
+    path: str | None = None
+    fault: str | None = None  # why it cannot be used, and the remedy
+
+
+def dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
+
+
+def _missing(name: str, error: Exception, remedy: str = _EXTRAS) -> Component:
+    cause = str(error).partition("\n")[0].rstrip(".:")
+    return Component(fault=f"{name} could not be loaded ({cause}). {remedy}")
+
+
+def _found(name: str, version: tuple[int, ...], path: str, oldest: tuple[int, ...]) -> Component:
+    if version >= oldest:
+        return Component(version, path)
+    fault = f"{name} is {dotted(version)}, but {dotted(oldest)} or later is needed. {_EXTRAS}"
+    return Component(version, path, fault)
+
+
+def _load(library: str) -> str:
+    """Reuses a copy that PyTorch, JAX or CuPy has loaded already."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    return str(load_nvidia_dynamic_lib(library).abs_path)
+
+
+@cache
+def driver() -> Component:
+    """The version is that of the newest CUDA that the driver supports."""
+    try:
+        from cuda.bindings import driver as bindings
+    except ImportError as error:
+        return _missing("cuda-bindings", error)
+    try:
+        (status,) = bindings.cuInit(0)
+    except (RuntimeError, OSError) as error:
+        return _missing("The NVIDIA driver", error, "Install driver 525 or later to use a GPU.")
+    major, rest = divmod(bindings.cuDriverGetVersion()[1], 1000)
+    needed = bindings.CUDA_VERSION // 1000
+    fault = None
+    if status:
+        fault = (
+            f"The NVIDIA driver offers no GPU ({status.name}). "
+            "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        )
+    elif major < needed:
+        fault = (
+            f"The NVIDIA driver supports CUDA {major}, but cuda-bindings is for CUDA {needed}. "
+            f"Update the driver, or change the extra. {_EXTRAS}"
+        )
+    return Component((major, rest // 10), None, fault)
+
+
+@cache
+def cublas() -> Component:
+    try:
+        path = _load("cublas")
+        get_property = ctypes.CDLL(path).cublasGetProperty
+    except (ImportError, RuntimeError, OSError) as error:
+        return _missing("cuBLAS", error)
+    parts = [ctypes.c_int() for _ in ("major", "minor", "patch")]
+    for index, part in enumerate(parts):
+        get_property(index, ctypes.byref(part))
+    return _found("cuBLAS", tuple(part.value for part in parts), path, oldest=(12, 5))
+
+
+@cache
+def nvrtc() -> Component:
+    try:
+        from cuda.bindings import nvrtc as bindings
+
+        path = _load("nvrtc")
+        _, *version = bindings.nvrtcVersion()
+    except (ImportError, RuntimeError, OSError) as error:
+        return _missing("NVRTC", error)
+    return _found("NVRTC", tuple(version), path, oldest=(12, 4))

@@ -1,0 +1,126 @@
+"""Loads kernels and launches them. Arguments stay packed between launches, to save host time."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_uint32, c_uint64, c_void_p
+from functools import cache
+from typing import Any
+
+from . import driver
+from .compiler import Variant, cubin
+from .device import Device
+
+
+class _Attribute(ctypes.Structure):
+    """CUlaunchAttribute"""
+
+    _fields_ = (("id", c_uint32), ("value", c_uint64 * 8))
+
+
+class _Configuration(ctypes.Structure):
+    """CUlaunchConfig"""
+
+    _fields_ = (
+        ("grid", c_uint32 * 3),
+        ("block", c_uint32 * 3),
+        ("shared_bytes", c_uint32),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("attribute_count", c_uint32),
+    )
+
+
+@cache
+def _load(variant: Variant, device: Device, shared_bytes: int) -> c_void_p:
+    major, minor = device.compute_capability
+    binary = cubin(variant, f"sm_{major}{minor}{'a' if major == 9 else ''}")
+    limit = driver.bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    with driver.outside_capture():
+        module = driver.call("cuModuleLoadData", binary)
+        function = driver.call("cuModuleGetFunction", module, variant.name.encode())
+        driver.call("cuFuncSetAttribute", function, limit, shared_bytes)
+    return c_void_p(int(function))
+
+
+class Launcher:
+    """Launches a kernel with whatever its `parameters` hold by then. For one thread at a time.
+
+    A kernel that `starts_early` may overlap the one before it, and has to wait for it by itself.
+    """
+
+    def __init__(
+        self,
+        variant: Variant,
+        device: Device,
+        parameters: Sequence["ctypes.Array[Any]"],
+        blocks: int,
+        threads: int,
+        shared_bytes: int = 0,
+        starts_early: bool = False,
+    ) -> None:
+        names = driver.bindings().CUlaunchAttributeID
+        overlap = _Attribute(names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
+        self._configuration = _Configuration(
+            (blocks, 1, 1),
+            (threads, 1, 1),
+            shared_bytes,
+            None,
+            ctypes.pointer(overlap),
+            starts_early,
+        )
+        self._parameters = parameters
+        self._arguments = (
+            ctypes.byref(self._configuration),
+            _load(variant, device, shared_bytes),
+            (c_void_p * len(parameters))(*map(ctypes.addressof, parameters)),
+            None,
+        )
+        self._launch = driver.entry_point("cuLaunchKernelEx", may_block=True)
+
+    def launch(self, stream: int) -> None:
+        self._configuration.stream = stream
+        if status := self._launch(*self._arguments):
+            raise driver.failure("cuLaunchKernelEx", status)
+
+
+class TensorMap:
+    """Describes 16-bit data to the tensor memory accelerator, with the 128-byte swizzle.
+
+    Axes run from the contiguous one, which has no stride, outwards. `shape` and `box` may be
+    changed in place before `encode`, which fills `parameter`.
+    """
+
+    def __init__(self, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> None:
+        rank, names = len(shape), driver.bindings()
+        memory = ctypes.create_string_buffer(128 + 63)
+        self.parameter = (ctypes.c_char * 128).from_buffer(memory, -ctypes.addressof(memory) % 64)
+        self.shape = (c_uint64 * rank)(*shape)
+        self.box = (c_uint32 * rank)(*box)
+        self._pointer = c_void_p()
+        self._arguments = (
+            ctypes.byref(self.parameter),
+            int(names.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16),
+            rank,
+            self._pointer,
+            ctypes.byref(self.shape),
+            ctypes.byref((c_uint64 * (rank - 1))(*strides)),
+            ctypes.byref(self.box),
+            ctypes.byref((c_uint32 * rank)(*[1] * rank)),
+            int(names.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            int(names.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+            int(names.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
+            int(names.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        )
+        self._encode = driver.entry_point("cuTensorMapEncodeTiled")
+        self._replace_address = driver.entry_point("cuTensorMapReplaceAddress")
+
+    def encode(self, pointer: int) -> None:
+        self._pointer.value = pointer
+        if status := self._encode(*self._arguments):
+            raise driver.failure("cuTensorMapEncodeTiled", status)
+
+    def move(self, pointer: int) -> None:
+        """Quicker than `encode`, which has to have come first."""
+        self._pointer.value = pointer
+        if status := self._replace_address(self.parameter, self._pointer):
+            raise driver.failure("cuTensorMapReplaceAddress", status)

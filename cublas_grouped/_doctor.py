@@ -1,0 +1,63 @@
+"""Reports what is installed and what works, however little that is."""
+
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+
+from . import __version__
+from ._cuda import compiler, driver, install
+from ._cuda.device import device_count, probe
+from ._dispatch import GPU_BACKENDS
+from ._errors import BackendError
+
+_PACKAGES = ("numpy", "ml_dtypes", "cuda-bindings", "cuda-pathfinder", "cupy", "torch", "jax")
+
+
+def _line(label: str, text: object) -> str:
+    return f"{label:<16}{text}"
+
+
+def report() -> Iterator[str]:
+    yield _line("cublas_grouped", f"{__version__} on Python {platform.python_version()}")
+    yield _line("packages", ", ".join(_packages()))
+    yield _line("kernel cache", compiler.cache_directory())
+    for label, component in (
+        ("driver", install.driver()),
+        ("cuBLAS", install.cublas()),
+        ("NVRTC", install.nvrtc()),
+    ):
+        version = install.dotted(component.version) if component.version else "not found"
+        if label == "driver" and component.version:
+            version = f"supports CUDA {version}"
+        yield _line(label, f"{version} from {component.path}" if component.path else version)
+        if component.fault:
+            yield _line("", component.fault)
+
+    yield _line("backend cpu", "ready")
+    try:
+        yield from _gpus()
+    except BackendError as error:
+        yield _line("GPU", "none usable")
+        for name in GPU_BACKENDS:
+            yield _line(f"backend {name}", f"unavailable: {error}")
+
+
+def _packages() -> list[str]:
+    """By prefix, since CuPy's name ends in its CUDA version, and two of it break each other."""
+    installed = {(found.name or "", found.version) for found in metadata.distributions()}
+    return sorted(
+        f"{name} {version}"
+        for name, version in installed
+        if name in _PACKAGES or name.startswith("cupy-")
+    )
+
+
+def _gpus() -> Iterator[str]:
+    for index in range(device_count()):
+        device = probe(index)
+        name = driver.call("cuDeviceGetName", 128, index).partition(b"\0")[0].decode()
+        capability = install.dotted(device.compute_capability)
+        yield _line(f"GPU {index}", f"{name}, compute capability {capability}")
+        for backend_name, backend in GPU_BACKENDS.items():
+            fault = backend.fault(device)
+            yield _line(f"backend {backend_name}", f"unavailable: {fault}" if fault else "ready")

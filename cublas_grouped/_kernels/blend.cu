@@ -1,0 +1,70 @@
+// target = scale * target + source, for a table of strided arrays of up to three axes.
+//
+// A block takes one tile of one job. Defined by the build: the types TARGET and SOURCE.
+#include "types.cuh"
+
+using Target = TARGET;
+using Source = SOURCE;
+using Wide = decltype(+Target(0.f) + +Source(0.f));  // float, or double if either is
+
+constexpr u32 kThreads = 256, kTileElements = 2048;
+
+struct Strided {
+  char* data;
+  i64 plane_stride, row_stride, column_stride;  // in bytes
+
+  __device__ char* at(u32 plane, u32 row, u32 column) const {
+    return data + plane * plane_stride + row * row_stride + column * column_stride;
+  }
+};
+
+// Mirrored by `_JOB` in _backends/blend.py.
+struct Job {
+  Strided target, source;  // a null source is zero
+  double scale;
+  u32 rows, columns;
+  u32 tile_columns;  // a power of two
+  u32 first_tile;
+  u32 aligned;  // whether all elements lie at multiples of their size
+};
+
+__device__ inline void copy_bytes(void* to, const void* from, u32 count) {
+  for (u32 i = 0; i < count; ++i) static_cast<char*>(to)[i] = static_cast<const char*>(from)[i];
+}
+
+template <class T>
+__device__ Wide load(const char* address, bool aligned) {
+  if (aligned) return *reinterpret_cast<const T*>(address);
+  T value(0.f);
+  copy_bytes(&value, address, sizeof(T));
+  return value;
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) blend(const Job* jobs, u32 count) {
+  while (count > 1) {  // the last job that starts at or before this tile
+    const u32 half = count / 2;
+    const bool later = jobs[half].first_tile <= blockIdx.x;
+    jobs += later ? half : 0;
+    count = later ? count - half : half;
+  }
+  const Job job = *jobs;
+  const u32 shift = __ffs(job.tile_columns) - 1, tile_rows = kTileElements >> shift;
+  const u32 across = ceil_div(job.columns, job.tile_columns), down = ceil_div(job.rows, tile_rows);
+  const u32 tile = blockIdx.x - job.first_tile, plane = tile / across / down;
+  const u32 first_row = tile / across % down * tile_rows, first_column = tile % across << shift;
+  const Wide scale = job.scale;
+
+  for (u32 i = threadIdx.x; i < kTileElements; i += kThreads) {
+    const u32 row = first_row + (i >> shift), column = first_column + (i & job.tile_columns - 1);
+    if (row >= job.rows || column >= job.columns) continue;
+    char* target = job.target.at(plane, row, column);
+    Wide value = job.source.data ? load<Source>(job.source.at(plane, row, column), job.aligned) : 0;
+    if (scale != 0) value += scale * load<Target>(target, job.aligned);
+    const Target result(value);
+    if (job.aligned) {
+      *reinterpret_cast<Target*>(target) = result;
+    } else {
+      copy_bytes(target, &result, sizeof(Target));
+    }
+  }
+}

@@ -1,0 +1,31 @@
+// Integer and warp helpers. No kernel includes a CUDA header, so NVRTC alone builds them all.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr u32 kWarp = 32;
+[[maybe_unused]] constexpr u32 kAllLanes = 0xffffffff;
+
+__device__ inline u32 lane_id() { return threadIdx.x % kWarp; }
+__device__ constexpr u32 ceil_div(u32 value, u32 step) { return (value + step - 1) / step; }
+__device__ constexpr u32 round_up(u32 value, u32 step) { return ceil_div(value, step) * step; }
+
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
+// Inclusive scan over the lanes of a warp.
+template <class Combine>
+__device__ u32 warp_scan(u32 value, Combine combine) {
+#pragma unroll
+  for (u32 distance = 1; distance < kWarp; distance *= 2) {
+    const u32 earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_id() >= distance) value = combine(earlier, value);
+  }
+  return value;
+}

@@ -1,0 +1,180 @@
+// Writes a warpgroup's accumulator, whose m runs along the output's columns and n along its rows.
+//
+// Both epilogues have the same interface: `take` is given a finished accumulator, and `step` or
+// `flush` write out what `take` has held back.
+#pragma once
+#include "ptx.cuh"
+#include "wgmma.cuh"
+
+// Mirrored in _backends/hopper.py. Strides are in bytes.
+struct Output {
+  char* data;
+  i64 row_stride, column_stride;
+  const char* bias;  // null if there is none
+  i64 bias_group_stride, bias_column_stride;
+  float alpha, beta;
+  u32 bias_is_float32;
+};
+
+// The part of the output that one warpgroup holds.
+struct Slice {
+  u32 row, rows;
+  u32 column, columns;
+};
+
+__device__ inline u32 thread_in_warpgroup() { return threadIdx.x % 128; }
+
+// The first of a thread's two columns in its slice. The other is 8 further on.
+__device__ inline u32 thread_column() { return thread_in_warpgroup() / kWarp * 16 + lane_id() / 4; }
+
+// `alpha * sum + bias` for one thread. Made before the products, which hide the bias's latency.
+template <class T>
+class Affine {
+ public:
+  __device__ Affine(const Output& out, int group, const Slice& slice) : out_(out) {
+#pragma unroll
+    for (u32 half = 0; half < 2; ++half) {
+      const u32 column = thread_column() + 8 * half;
+      if (!out.bias || group < 0 || column >= slice.columns) continue;
+      const char* bias = out.bias + group * out.bias_group_stride +
+                         (slice.column + column) * out.bias_column_stride;
+      bias_bits_[half] = out.bias_is_float32 ? *reinterpret_cast<const u32*>(bias)
+                                             : *reinterpret_cast<const u16*>(bias);
+    }
+  }
+
+  // Unless something was `summed`, the accumulator still holds an earlier tile.
+  __device__ void apply(Accumulator& sum, bool summed) const {
+    if (summed && out_.alpha == 1 && !out_.bias) return;
+    const float alpha = summed ? out_.alpha : 0, bias[2] = {decode(0), decode(1)};
+#pragma unroll
+    for (u32 i = 0; i < sum.kValues; ++i) {
+      sum.values[i] = fmaf(alpha, summed ? sum.values[i] : 0, bias[i / 2 % 2]);
+    }
+  }
+
+ private:
+  __device__ float decode(u32 half) const {
+    const u32 bits = bias_bits_[half];
+    return out_.bias_is_float32 ? __uint_as_float(bits) : float(reinterpret_cast<const T&>(bits));
+  }
+
+  const Output& out_;
+  u32 bias_bits_[2] = {};
+};
+
+constexpr u32 kChunkRows = 32;
+constexpr u32 kStagingBytes = 2 * kChunkRows * 128;  // of one warpgroup
+
+// For 16-bit rows on 16-byte boundaries, without beta.
+//
+// The result is rounded into 64 spare registers, which frees the accumulator at once. It leaves a
+// chunk at a time while the next tile multiplies, transposed through shared memory so that each
+// row is stored as one 128-byte line. Plain stores, unlike TMA's, can stop at any row.
+template <class T>
+class OverlappedEpilogue {
+ public:
+  __device__ OverlappedEpilogue(const Output& out, u32 staging, u32 barrier)
+      : out_(out), staging_(staging), barrier_(barrier) {}
+
+  __device__ void take(const Accumulator& sum, const Slice& slice) {
+#pragma unroll
+    for (u32 i = 0; i < sum.kValues / 2; ++i) {
+      pairs_[i] = pack<T>(sum.values[2 * i], sum.values[2 * i + 1]);
+    }
+    const u32 row = thread_in_warpgroup() / 8, column = thread_in_warpgroup() % 8 * 8;
+    to_ =
+        out_.data + (slice.row + row) * out_.row_stride + (slice.column + column) * i64(sizeof(T));
+    thread_rows_ = column < slice.columns ? int(slice.rows - row) : 0;
+    chunk_ = 0;
+    chunks_ = ceil_div(slice.rows, kChunkRows);
+  }
+
+  __device__ void step() {
+    if (chunk_ < chunks_) write_chunk();
+  }
+
+  __device__ void flush() {
+#pragma unroll 1
+    while (chunk_ < chunks_) write_chunk();
+  }
+
+ private:
+  // The 16-byte piece `piece` of a row, swizzled against bank conflicts.
+  __device__ u32 staged(u32 row, u32 piece) const {
+    return staging_ + buffer_ + row * 128 + (piece ^ row % 8) * 16;
+  }
+
+  __device__ void write_chunk() {
+    const u32 thread = thread_in_warpgroup(), lane = lane_id();
+    const u32 in = staged(lane % 8 + lane / 16 * 8, thread / kWarp * 2 + lane / 8 % 2);
+#pragma unroll
+    for (u32 chunk = 0; chunk < 256 / kChunkRows; ++chunk) {  // registers need constant indices
+      store_transposed_if(chunk == chunk_, in, &pairs_[8 * chunk]);
+      store_transposed_if(chunk == chunk_, in + 16 * 128, &pairs_[8 * chunk + 4]);
+    }
+    sync_warpgroup(barrier_);
+#pragma unroll
+    for (int row = 0; row < int(kChunkRows); row += 16) {
+      const uint4 piece = load_shared(staged(thread / 8, thread % 8) + row * 128);
+      if (row < thread_rows_) store_global(to_, piece);
+      to_ += 16 * out_.row_stride;
+    }
+    thread_rows_ -= kChunkRows;
+    buffer_ ^= kStagingBytes / 2;  // with two buffers, one barrier a chunk is enough
+    ++chunk_;
+  }
+
+  const Output& out_;
+  const u32 staging_, barrier_;
+  u32 buffer_ = 0;
+  u32 pairs_[Accumulator::kValues / 2] = {};
+  char* to_ = nullptr;
+  int thread_rows_ = 0;  // left in the slice, from this thread's row on
+  u32 chunk_ = 0, chunks_ = 0;
+};
+
+// For any type, strides and beta: each thread writes its own elements before the next tile starts.
+template <class Result>
+class DirectEpilogue {
+ public:
+  __device__ DirectEpilogue(const Output& out, u32, u32) : out_(out) {}
+
+  __device__ void take(const Accumulator& sum, const Slice& slice) {
+    const u32 row = lane_id() % 4 * 2, column = thread_column();
+    char* corner = out_.data + (slice.row + row) * out_.row_stride +
+                   (slice.column + column) * out_.column_stride;
+    int rows = slice.rows - row;
+    const bool has_column[2] = {column < slice.columns, column + 8 < slice.columns};
+
+    constexpr u32 kBatch = 4 * kChunkRows / 8;  // a chunk's loads are in flight together
+#pragma unroll
+    for (u32 first = 0; first < sum.kValues; first += kBatch) {
+      if (rows <= 0) break;
+      const auto each_element = [&](auto visit) {
+        char* pair = corner;
+#pragma unroll
+        for (u32 i = 0; i < kBatch; ++i) {
+          char* element = pair + i % 2 * out_.row_stride + i / 2 % 2 * 8 * out_.column_stride;
+          if (int(i / 4 * 8 + i % 2) < rows && has_column[i / 2 % 2]) {
+            visit(i, *reinterpret_cast<Result*>(element));
+          }
+          if (i % 4 == 3) pair += 8 * out_.row_stride;
+        }
+      };
+      float old[kBatch] = {};
+      if (out_.beta != 0) each_element([&](u32 i, Result& element) { old[i] = element; });
+      each_element([&](u32 i, Result& element) {
+        element = Result(fmaf(out_.beta, old[i], sum.values[first + i]));
+      });
+      corner += kChunkRows * out_.row_stride;
+      rows -= kChunkRows;
+    }
+  }
+
+  __device__ void step() {}
+  __device__ void flush() {}
+
+ private:
+  const Output& out_;
+};

@@ -1,0 +1,131 @@
+// The two queues in shared memory between the roles of a Hopper kernel: tiles and stages.
+// Each block of a cluster has its own copy at the same address, and they move in step.
+#pragma once
+#include "ptx.cuh"
+
+constexpr u32 kClusterBlocks = 2;
+constexpr u32 kConsumers = 2;  // warpgroups in a block
+constexpr u32 kConsumerWarps = 4 * kConsumers;
+
+// Carries 16-byte tile descriptions from the scheduler, in block 0, to all blocks.
+template <class Tile>
+struct TileQueue {
+  static_assert(sizeof(Tile) == sizeof(uint4));
+  static constexpr u32 kSlots = 4;
+
+  Tile tiles[kSlots];
+  Barrier full[kSlots], empty[kSlots];
+  Barrier wanted;  // the producer is near the end of its tile
+
+  __device__ void init() {
+    for (u32 slot = 0; slot < kSlots; ++slot) {
+      full[slot].init(1);
+      empty[slot].init(kClusterBlocks * (kConsumerWarps + 1));
+    }
+    wanted.init(1);
+  }
+
+  // By the scheduler's whole warp. Tiles are numbered from 0 within the cluster.
+  __device__ void push(u32 number, const Tile& tile) {
+    const u32 slot = number % kSlots;
+    if (number >= kSlots) empty[slot].wait(number / kSlots - 1);
+    if (const u32 rank = lane_id(); rank < kClusterBlocks) {
+      full[slot].arrive_in_block_expecting(rank, sizeof(Tile));
+      store_in_block(rank, shared_address(&tiles[slot]), reinterpret_cast<const uint4&>(tile),
+                     full[slot]);
+    }
+  }
+
+  // By each producer and consumer warp as a whole.
+  __device__ Tile pop(u32 number) {
+    const u32 slot = number % kSlots;
+    full[slot].wait(number / kSlots);
+    uint4 words = load_shared(shared_address(&tiles[slot]));
+    words = {uniform(words.x), uniform(words.y), uniform(words.z), uniform(words.w)};
+    __syncwarp();
+    if (lane_id() == 0) empty[slot].arrive_in_block(0);
+    return reinterpret_cast<const Tile&>(words);
+  }
+};
+
+// A stage holds the operands of one block of k. Stages vary in size and are laid end to end in a
+// ring, so a short tile, which waits on memory, has up to 12 in flight where a full one has 4.
+struct StageRing {
+  static constexpr u32 kBytes = 208 * 1024;
+  static constexpr u32 kSlots = 16;
+  static constexpr u32 kMinStageBytes = kBytes / (kSlots - 1);  // space runs out before slots do
+
+  Barrier full[kSlots], empty[kSlots];
+  u32 positions[kSlots];  // where each stage starts, counted without wrapping; the producer's own
+
+  __device__ void init() {
+    for (u32 slot = 0; slot < kSlots; ++slot) {
+      full[slot].init(1);
+      empty[slot].init(kClusterBlocks * kConsumerWarps);
+    }
+  }
+};
+
+// The producer and the consumers place the same sequence of sizes, so they agree on each address.
+class StageCursor {
+ protected:
+  __device__ StageCursor(StageRing& ring, u32 base) : ring_(ring), base_(base) {}
+
+  __device__ u32 place(u32 bytes) {
+    if (end_ + bytes > StageRing::kBytes) end_ = 0;
+    end_ += bytes;
+    return end_ - bytes;
+  }
+
+  StageRing& ring_;
+  const u32 base_;
+  u32 end_ = 0;     // of the latest stage
+  u32 placed_ = 0;  // stages so far
+};
+
+class StageWriter : StageCursor {
+ public:
+  struct Stage {
+    u32 address;
+    Barrier& full;
+  };
+
+  __device__ StageWriter(StageRing& ring, u32 base) : StageCursor(ring, base) {}
+
+  // Waits until the consumers of all blocks have released the stages that lie in the way.
+  __device__ Stage acquire(u32 bytes) {
+    constexpr u32 kSlots = StageRing::kSlots;
+    const u32 offset = place(bytes);
+    if (offset == 0) lap_ += StageRing::kBytes;
+    const u32 position = lap_ + offset;
+    for (; released_ != placed_; ++released_) {
+      if (position + bytes - ring_.positions[released_ % kSlots] <= StageRing::kBytes) break;
+      ring_.empty[released_ % kSlots].wait(released_ / kSlots);
+    }
+    const u32 slot = placed_++ % kSlots;
+    ring_.positions[slot] = position;
+    return {base_ + offset, ring_.full[slot]};
+  }
+
+ private:
+  u32 lap_ = 0, released_ = 0;
+};
+
+class StageReader : StageCursor {
+ public:
+  __device__ StageReader(StageRing& ring, u32 base) : StageCursor(ring, base) {}
+
+  // Waits for the next stage, and returns its address.
+  __device__ u32 acquire(u32 bytes) {
+    ring_.full[placed_ % StageRing::kSlots].wait(placed_ / StageRing::kSlots);
+    ++placed_;
+    return base_ + place(bytes);
+  }
+
+  // Releases the stage acquired `age` stages before the latest. By each warp as a whole.
+  __device__ void release(u32 age) {
+    if (const u32 rank = lane_id(); rank < kClusterBlocks) {
+      ring_.empty[(placed_ - 1 - age) % StageRing::kSlots].arrive_in_block(rank);
+    }
+  }
+};

@@ -1,0 +1,178 @@
+// One named wrapper for each Hopper PTX instruction in use, other than wgmma.
+// Addresses in shared memory are 32-bit offsets.
+#pragma once
+#include "common.cuh"
+
+__device__ inline u32 shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+// ---- Warps, clusters and grids
+
+// True in one lane of the warp.
+__device__ inline bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+// Tells the compiler that all lanes hold the same value, so that it may use uniform registers.
+__device__ inline u32 uniform(u32 value) { return __shfl_sync(kAllLanes, value, 0); }
+
+template <u32 kRegisters>
+__device__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <u32 kRegisters>
+__device__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+__device__ inline void sync_warpgroup(u32 barrier) {
+  asm volatile("bar.sync %0, 128;" ::"r"(barrier) : "memory");
+}
+
+__device__ inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same shared-memory location in another block of the cluster.
+__device__ inline u32 in_block(u32 rank, u32 address) {
+  u32 mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+// With dependent launch a grid starts early, and may touch global memory only after this wait.
+__device__ inline void wait_for_earlier_grids() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+__device__ inline void let_next_grid_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// ---- Barriers in shared memory
+
+struct Barrier {
+  u64 state;
+
+  __device__ u32 address() const { return shared_address(this); }
+
+  __device__ void init(u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  __device__ void arrive_in_block(u32 rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(rank, address()))
+                 : "memory");
+  }
+
+  __device__ void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  __device__ void arrive_in_block_expecting(u32 rank, u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(
+                     in_block(rank, address())),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Returns once phase number `phase` has completed. Only its parity counts.
+  __device__ void wait(u32 phase) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(address()),
+        "r"(phase & 1)
+        : "memory");
+  }
+};
+
+__device__ inline void publish_barrier_inits() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Stores 16 bytes in a block of the cluster, and counts them on that block's `barrier`.
+__device__ inline void store_in_block(u32 rank, u32 address, uint4 value, Barrier& barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+      " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_block(rank, address)),
+      "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(in_block(rank, barrier.address()))
+      : "memory");
+}
+
+// ---- The tensor memory accelerator. What lies outside the tensor arrives as zeros.
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+__device__ inline void prefetch(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// Policies for the L2 cache. Data that is read only once should not push out the rest.
+__device__ inline u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline u64 evict_normally() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline void load_box(u32 to, const TensorMap& map, u32 x, u32 y, u32 z, Barrier& full,
+                                u64 cache_policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(full.address()), "l"(cache_policy)
+      : "memory");
+}
+
+// Delivers the box to the same address, and the same barrier, in each block of `blocks`.
+__device__ inline void multicast_box(u32 to, const TensorMap& map, u32 x, u32 y, Barrier& full,
+                                     u16 blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&map), "r"(x), "r"(y), "r"(full.address()), "h"(blocks)
+      : "memory");
+}
+
+// ---- Loads and stores
+
+__device__ inline void store_global(char* address, uint4 value) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.x),
+               "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
+// Four 8 x 8 matrices of 16-bit values, each transposed. Lane 8i + r addresses row r of matrix i.
+// The whole warp passes the same `condition`.
+__device__ inline void store_transposed_if(bool condition, u32 address, const u32* matrices) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0;\n"
+      "@p stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          u32(condition)),
+      "r"(address), "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+      : "memory");
+}
+
+__device__ inline uint4 load_shared(u32 address) {
+  uint4 value;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "r"(address)
+               : "memory");
+  return value;
+}

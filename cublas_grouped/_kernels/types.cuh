@@ -1,0 +1,45 @@
+// The element types, under their NumPy names. Conversions round to nearest even.
+#pragma once
+#include "common.cuh"
+
+using float32 = float;
+using float64 = double;
+
+struct float16 {
+  u16 bits;
+
+  __device__ explicit float16(float value) {
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  }
+  __device__ operator float() const {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+};
+
+struct bfloat16 {
+  u16 bits;
+
+  __device__ explicit bfloat16(float value) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#else
+    const u32 wide = __float_as_uint(value);
+    bits = value != value ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+#endif
+  }
+  __device__ operator float() const { return __uint_as_float(u32(bits) << 16); }
+};
+
+// Two 16-bit values in one register, `low` first in memory.
+template <class T>
+__device__ u32 pack(float low, float high) {
+  u32 pair;
+  if constexpr (kSame<T, float16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}

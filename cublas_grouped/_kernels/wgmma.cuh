@@ -1,0 +1,113 @@
+// Warpgroup matrix products of 64 x width x 64, with the width chosen at run time.
+#pragma once
+#include "types.cuh"
+
+constexpr u32 kSliceColumns = 64;  // wgmma's m
+constexpr u32 kBlockK = 64;        // 128 bytes, the span of the swizzle
+
+// Thread t of a warpgroup holds in value 4j + 2h + e the element
+// m = 16 (t / 32) + 8h + t % 32 / 4 and n = 8j + 2 (t % 4) + e.
+struct Accumulator {
+  static constexpr u32 kValues = 128;
+  float values[kValues];
+};
+
+template <u32 kPending>
+__device__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Waits for all products, and keeps the compiler from reading `sum` any earlier.
+__device__ inline void wgmma_finish(Accumulator& sum) {
+  wgmma_wait<0>();
+#pragma unroll
+  for (float& value : sum.values) asm volatile("" : "+f"(value)::"memory");
+}
+
+// An operand stored as 128-byte lines with the 128-byte swizzle, whose pattern spans 1024 bytes.
+__device__ inline u64 operand_descriptor(u32 address) {
+  constexpr u64 kSwizzle128 = 1ull << 62, kStride = 1024ull / 16 << 32;
+  return kSwizzle128 | kStride | (address & 0x3ffff) / 16;
+}
+
+// The instruction names its width and each of its registers, so these lists have to be text.
+// clang-format off
+#define REGISTERS_8 "%0, %1, %2, %3"
+#define REGISTERS_16 REGISTERS_8 ", %4, %5, %6, %7"
+#define REGISTERS_24 REGISTERS_16 ", %8, %9, %10, %11"
+#define REGISTERS_32 REGISTERS_24 ", %12, %13, %14, %15"
+#define REGISTERS_40 REGISTERS_32 ", %16, %17, %18, %19"
+#define REGISTERS_48 REGISTERS_40 ", %20, %21, %22, %23"
+#define REGISTERS_56 REGISTERS_48 ", %24, %25, %26, %27"
+#define REGISTERS_64 REGISTERS_56 ", %28, %29, %30, %31"
+#define REGISTERS_72 REGISTERS_64 ", %32, %33, %34, %35"
+#define REGISTERS_80 REGISTERS_72 ", %36, %37, %38, %39"
+#define REGISTERS_88 REGISTERS_80 ", %40, %41, %42, %43"
+#define REGISTERS_96 REGISTERS_88 ", %44, %45, %46, %47"
+#define REGISTERS_104 REGISTERS_96 ", %48, %49, %50, %51"
+#define REGISTERS_112 REGISTERS_104 ", %52, %53, %54, %55"
+#define REGISTERS_120 REGISTERS_112 ", %56, %57, %58, %59"
+#define REGISTERS_128 REGISTERS_120 ", %60, %61, %62, %63"
+#define REGISTERS_136 REGISTERS_128 ", %64, %65, %66, %67"
+#define REGISTERS_144 REGISTERS_136 ", %68, %69, %70, %71"
+#define REGISTERS_152 REGISTERS_144 ", %72, %73, %74, %75"
+#define REGISTERS_160 REGISTERS_152 ", %76, %77, %78, %79"
+#define REGISTERS_168 REGISTERS_160 ", %80, %81, %82, %83"
+#define REGISTERS_176 REGISTERS_168 ", %84, %85, %86, %87"
+#define REGISTERS_184 REGISTERS_176 ", %88, %89, %90, %91"
+#define REGISTERS_192 REGISTERS_184 ", %92, %93, %94, %95"
+#define REGISTERS_200 REGISTERS_192 ", %96, %97, %98, %99"
+#define REGISTERS_208 REGISTERS_200 ", %100, %101, %102, %103"
+#define REGISTERS_216 REGISTERS_208 ", %104, %105, %106, %107"
+#define REGISTERS_224 REGISTERS_216 ", %108, %109, %110, %111"
+#define REGISTERS_232 REGISTERS_224 ", %112, %113, %114, %115"
+#define REGISTERS_240 REGISTERS_232 ", %116, %117, %118, %119"
+#define REGISTERS_248 REGISTERS_240 ", %120, %121, %122, %123"
+#define REGISTERS_256 REGISTERS_248 ", %124, %125, %126, %127"
+#define OPERANDS_4(v, i) "+f"(v[i]), "+f"(v[i + 1]), "+f"(v[i + 2]), "+f"(v[i + 3])
+#define OPERANDS_16(v, i) OPERANDS_4(v, i), OPERANDS_4(v, i + 4), OPERANDS_4(v, i + 8), OPERANDS_4(v, i + 12)
+#define OPERANDS_64(v, i) OPERANDS_16(v, i), OPERANDS_16(v, i + 16), OPERANDS_16(v, i + 32), OPERANDS_16(v, i + 48)
+
+#define EACH_WIDTH(X, t) \
+  X(8, t) X(16, t) X(24, t) X(32, t) X(40, t) X(48, t) X(56, t) X(64, t) \
+  X(72, t) X(80, t) X(88, t) X(96, t) X(104, t) X(112, t) X(120, t) X(128, t) \
+  X(136, t) X(144, t) X(152, t) X(160, t) X(168, t) X(176, t) X(184, t) X(192, t) \
+  X(200, t) X(208, t) X(216, t) X(224, t) X(232, t) X(240, t) X(248, t) X(256, t)
+
+#define WGMMA(width, type, a, b, add)                                    \
+  "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type    \
+  " {" REGISTERS_##width "}, " a ", " b ", " add ", 1, 1, %133, 0;\n"
+#define WIDTH_LABEL(width, type) ", width" #width
+#define WIDTH_CASE(width, type)                                          \
+  "width" #width ": wgmma.fence.sync.aligned;\n"                         \
+  WGMMA(width, type, "%128", "%129", "add") WGMMA(width, type, "a1", "b1", "1") \
+  WGMMA(width, type, "a2", "b2", "1") WGMMA(width, type, "a3", "b3", "1")       \
+  "wgmma.commit_group.sync.aligned; bra.uni done;\n"
+
+// One statement with a jump table. A C++ switch compiles to a tree of branches, and far more slowly.
+#define MULTIPLY_BLOCK(type)                                                                      \
+  asm volatile("{ .reg .pred add; .reg .b64 a<4>, b<4>; setp.ne.u32 add, %131, 0;\n"              \
+               "add.u64 a1, %128, %132; add.u64 a2, a1, %132; add.u64 a3, a2, %132;\n"            \
+               "add.u64 b1, %129, 2; add.u64 b2, b1, 2; add.u64 b3, b2, 2;\n"                     \
+               "widths: .branchtargets done" EACH_WIDTH(WIDTH_LABEL, type) ";\n"                  \
+               "brx.idx.uni %130, widths;\n" EACH_WIDTH(WIDTH_CASE, type) "done: }"               \
+               : OPERANDS_64(sum.values, 0), OPERANDS_64(sum.values, 64)                          \
+               : "l"(a), "l"(b), "r"(ceil_div(width, 8)), "r"(u32(accumulate)), "n"(kStepA),      \
+                 "n"(int(!kKMajorA))                                                              \
+               : "memory")
+// clang-format on
+
+// Starts `sum (+)= A B` over one block of k, for the first `width` of n rounded up to 8, which may
+// be none. Each of B's lines holds the k of one n. Each of A's holds the k of one m if `kKMajorA`,
+// and otherwise the m of one k.
+template <class T, bool kKMajorA>
+__device__ __forceinline__ void multiply_block(Accumulator& sum, u32 a_address, u32 b_address,
+                                               u32 width, bool accumulate) {
+  constexpr u32 kStepA = kKMajorA ? 2 : 128;  // 16 of k, in a descriptor's units of 16 bytes
+  const u64 a = operand_descriptor(a_address), b = operand_descriptor(b_address);
+  if constexpr (kSame<T, float16>) {
+    MULTIPLY_BLOCK("f16");
+  } else {
+    MULTIPLY_BLOCK("bf16");
+  }
+}
