@@ -1,0 +1,64 @@
+"""Judges a product element by element, against float64."""
+
+import ml_dtypes
+import numpy as np
+
+F16, BF16 = np.dtype("float16"), np.dtype(ml_dtypes.bfloat16)
+F32, F64 = np.dtype("float32"), np.dtype("float64")
+
+# Errors of the accumulator, in its unit roundoff times the sum of the terms' magnitudes.
+ACCUMULATION = 16
+TF32_INPUTS = 2 * 2.0**-10  # both factors may be truncated to 10 bits
+
+
+def roundoff(dtype):
+    return float(ml_dtypes.finfo(dtype).eps) / 2
+
+
+def reference(a, b, alpha=1.0, beta=0.0, old=None, bias=None):
+    """The exact result, and the sum of its terms' magnitudes."""
+    a, b = a.astype(F64), b.astype(F64)
+    terms = [alpha * (a @ b)]
+    if beta:
+        terms.append(beta * old.astype(F64))
+    if bias is not None:
+        terms.append(bias.astype(F64))
+    return sum(terms), abs(alpha) * (abs(a) @ abs(b)) + sum(map(abs, terms[1:]))
+
+
+def ragged_reference(a, b, offsets, alpha=1.0, beta=0.0, old=None, bias=None):
+    exact = beta * old.astype(F64) if beta else np.zeros((len(a), b.shape[2]))
+    magnitude = abs(exact)
+    for group in np.flatnonzero(np.diff(offsets)):
+        rows = slice(offsets[group], offsets[group + 1])
+        exact[rows], magnitude[rows] = reference(
+            a[rows],
+            b[group],
+            alpha,
+            beta,
+            old[rows] if beta else None,
+            None if bias is None else bias[group],
+        )
+    return exact, magnitude
+
+
+def _assert_within(got, expected, allowed):
+    assert got.shape == expected.shape
+    wrong = ~(abs(got.astype(F64) - expected) <= allowed)
+    if wrong.any():
+        first = tuple(int(index) for index in np.argwhere(wrong)[0])
+        raise AssertionError(
+            f"{wrong.sum()} of {wrong.size} elements are wrong, the first at {first}: "
+            f"{got[first]} instead of {expected[first]}"
+        )
+
+
+def assert_exact(got, exact):
+    """For small integers, whose sums no accumulator rounds."""
+    _assert_within(got, np.asarray(exact, F64).astype(got.dtype).astype(F64), 0)
+
+
+def assert_close(got, exact, magnitude, tf32=False):
+    relative = ACCUMULATION * roundoff(F64 if got.dtype == F64 else F32) + tf32 * TF32_INPUTS
+    underflow = float(ml_dtypes.finfo(got.dtype).smallest_subnormal) / 2
+    _assert_within(got, exact, roundoff(got.dtype) * abs(exact) + relative * magnitude + underflow)

@@ -1,0 +1,49 @@
+import os
+
+import pytest
+from harness import Runner
+
+import cublas_grouped as cg
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU here
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail GPU tests that would otherwise be skipped"
+    )
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("gpu"):
+        backend = marker.args[0] if marker.args else "cublas"
+        usable = cg.capabilities().backends
+        if backend in usable:
+            continue
+        reason = f"no GPU for the {backend} backend; see python -m cublas_grouped doctor"
+        other_gpu = cg.capabilities().compute_capability not in (None, (9, 0)) and marker.args
+        if item.config.getoption("--require-gpu") and not other_gpu:
+            pytest.fail(reason, pytrace=False)
+        pytest.skip(reason)
+
+
+CPU = "cpu"
+CUBLAS = pytest.param("cublas", marks=pytest.mark.gpu)
+HOPPER = pytest.param("hopper", marks=pytest.mark.gpu("hopper"))
+
+
+@pytest.fixture(params=[CPU, CUBLAS, HOPPER])
+def runner(request):
+    """Each backend, by name."""
+    return Runner(request.param)
+
+
+@pytest.fixture(params=[CPU, CUBLAS])
+def general_runner(request):
+    """Each backend that takes lists, and all four types."""
+    return Runner(request.param)
+
+
+@pytest.fixture(params=[CUBLAS, HOPPER])
+def gpu_runner(request):
+    return Runner(request.param)

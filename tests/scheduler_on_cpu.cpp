@@ -1,0 +1,111 @@
+// Runs the real tile scheduler on the CPU, each lane of a warp as a coroutine.
+//
+// Reads: clusters, the four fields of Tiling, are_offsets, length, groups, then the entries.
+// Prints each tile as "group row rows column", and last the three counters.
+#include <ucontext.h>
+
+#include <algorithm>
+#include <functional>
+#include <iostream>
+#include <random>
+#include <vector>
+
+#define __device__
+using std::max;
+using std::min;
+
+struct {
+  unsigned x;
+} threadIdx;
+ucontext_t host, lanes[32];
+
+// Lanes run in turn, so when control returns all of them have come this far.
+void __syncwarp() {
+  const unsigned lane = threadIdx.x;
+  swapcontext(&lanes[lane], &host);
+}
+
+unsigned __shfl_sync(unsigned, unsigned value, unsigned source) {
+  static unsigned values[32];
+  values[threadIdx.x] = value;
+  __syncwarp();
+  value = values[source];
+  __syncwarp();
+  return value;
+}
+
+unsigned __shfl_up_sync(unsigned mask, unsigned value, unsigned distance) {
+  return __shfl_sync(mask, value, threadIdx.x - (threadIdx.x >= distance ? distance : 0));
+}
+
+unsigned atomicAdd(unsigned* at, unsigned value) { return (*at += value) - value; }
+unsigned atomicInc(unsigned* at, unsigned last) {
+  const unsigned old = *at;
+  *at = old >= last ? 0 : old + 1;
+  return old;
+}
+void __threadfence() {}
+
+#include "scheduler.cuh"
+
+void run_warp(std::function<void()> body) {
+  static std::function<void()> running;
+  static char stacks[kWarp][1 << 16];
+  static unsigned finished;
+  running = body;
+  finished = 0;
+  for (unsigned lane = 0; lane < kWarp; ++lane) {
+    getcontext(&lanes[lane]);
+    lanes[lane].uc_stack = {stacks[lane], 0, sizeof stacks[lane]};
+    lanes[lane].uc_link = &host;
+    makecontext(&lanes[lane], [] { running(), ++finished; }, 0);
+  }
+  while (finished == 0) {
+    for (threadIdx.x = 0; threadIdx.x < kWarp; ++threadIdx.x)
+      swapcontext(&host, &lanes[threadIdx.x]);
+  }
+  if (finished != kWarp) std::abort();  // the lanes took different paths
+}
+
+struct Cluster {
+  TileScheduler::Storage storage;
+  std::vector<TileScheduler> lanes;
+};
+
+int main() {
+  u32 count;
+  Tiling tiling;
+  GroupSizes sizes{nullptr, sizeof(i64), ~0ull >> 1, sizeof(i64), sizeof(i64)};
+  std::cin >> count >> tiling.columns >> tiling.tile_columns >> tiling.column_tiles >>
+      tiling.box_rows >> sizes.are_offsets >> sizes.length >> sizes.groups;
+  std::vector<i64> entries(sizes.groups + sizes.are_offsets);
+  for (i64& entry : entries) std::cin >> entry;
+  if (entries.empty()) sizes.width = sizes.load_bytes = 0;
+  sizes.data = reinterpret_cast<const char*>(entries.data());
+
+  TileCounters counters{};
+  std::vector<Cluster> clusters(count);
+  std::vector<Cluster*> busy;
+  for (u32 i = 0; i < count; ++i) {
+    for (u32 lane = 0; lane < kWarp; ++lane) {
+      clusters[i].lanes.emplace_back(clusters[i].storage, sizes, tiling, &counters, i, count);
+    }
+    busy.push_back(&clusters[i]);
+  }
+
+  for (std::mt19937 random; !busy.empty();) {
+    const auto turn = busy.begin() + random() % busy.size();
+    Cluster& cluster = **turn;
+    Tile tile;
+    run_warp([&] { tile = cluster.lanes[threadIdx.x].claimed_tile(); });
+    if (tile.rows > 0) {
+      std::cout << tile.group << ' ' << tile.row << ' ' << tile.rows << ' ' << tile.column << '\n';
+      run_warp([&] { cluster.lanes[threadIdx.x].claim(); });
+    } else {
+      run_warp([&] { cluster.lanes[threadIdx.x].finish(); });
+      busy.erase(turn);
+    }
+  }
+  std::cout << counters.claimed[0] << ' ' << counters.claimed[1] << ' '
+            << counters.finished_clusters << '\n';
+}

@@ -1,0 +1,144 @@
+"""Each bad call blames the right argument, and writes nothing."""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import as_strided
+
+import cublas_grouped as cg
+
+
+def ones(*shape, dtype="float32"):
+    return np.ones(shape, dtype)
+
+
+def stretched(*shape):
+    return np.broadcast_to(np.float32(1), shape)
+
+
+def offsets(*values):
+    return {"group_sizes": None, "offsets": values}
+
+
+SHARED = ones(8, 16)
+
+RAGGED = [
+    ({"a": [[1.0]]}, TypeError, "a is of type list"),
+    ({"b": None}, TypeError, "b is of type NoneType"),
+    ({"a": ones(16)}, ValueError, r"a has shape \(16,\)"),
+    ({"b": ones(16, 4)}, ValueError, r"b has shape \(16, 4\)"),
+    ({"b": ones(2, 4, 16)}, ValueError, "b has 4 rows but a has 16 columns.*trans_b=True"),
+    ({"a": ones(8, 16, dtype="int8")}, TypeError, "a has type int8.*Cast it to float32"),
+    ({"b": ones(2, 16, 4, dtype="complex64")}, TypeError, "b has type complex64"),
+    ({"a": ones(8, 16, dtype=">f4")}, TypeError, "a has type byte-swapped float32"),
+    ({"a": np.ma.masked_all((8, 16), "float32")}, TypeError, "a is a masked array"),
+    ({"a": stretched(2**31, 16)}, ValueError, r"a has shape .* below 2\^31"),
+    ({"b": stretched(2**20 + 1, 16, 4)}, ValueError, "b has 1048577 groups"),
+    ({"group_sizes": None}, TypeError, "neither"),
+    ({"offsets": [0, 3, 8]}, TypeError, "both"),
+    ({"group_sizes": [8]}, ValueError, r"group_sizes has shape \(1,\), but b has 2 groups"),
+    ({"group_sizes": ones(2, 1, dtype="int32")}, ValueError, r"group_sizes has shape \(2, 1\)"),
+    ({"group_sizes": [3, 5.0]}, TypeError, r"group_sizes\[1\] is 5.0"),
+    ({"group_sizes": ones(2)}, TypeError, "group_sizes has type float32"),
+    ({"group_sizes": ones(2, dtype="bool")}, TypeError, "group_sizes has type bool"),
+    ({"group_sizes": 8}, TypeError, "group_sizes is of type int"),
+    ({"group_sizes": [3, -1]}, ValueError, r"group_sizes\[1\] is -1"),
+    ({"group_sizes": [2**70, 0]}, ValueError, r"group_sizes\[0\]"),
+    ({"group_sizes": np.array([5, 7], "int8")}, ValueError, "add up to 12, but a has only 8"),
+    (offsets(0, 8), ValueError, r"offsets has shape \(2,\).*\(3,\)"),
+    (offsets(0, 5, 3), ValueError, r"offsets\[2\] is 3 after 5"),
+    (offsets(0, 5, 9), ValueError, r"offsets\[2\] is 9"),
+    ({"out": None, "beta": 1}, ValueError, "beta is 1.0, so there must be an out"),
+    ({"out": ones(8, 5)}, ValueError, r"out has shape \(8, 5\)"),
+    ({"out": ones(8, 4, dtype="float64")}, TypeError, "out is float64"),
+    ({"out": stretched(8, 4)}, ValueError, "out is a read-only"),
+    ({"out": as_strided(ones(99), (8, 4), (0, 4))}, ValueError, "out .* share memory"),
+    ({"out": as_strided(ones(99), (8, 4), (12, 4))}, ValueError, "out .* share memory"),
+    ({"out": as_strided(ones(99), (8, 4), (16, 2))}, ValueError, "out .* share memory"),
+    ({"a": SHARED, "out": SHARED[:, 12:]}, ValueError, "out overlaps a"),
+    ({"bias": SHARED[6:, :4], "out": SHARED[:, :4]}, ValueError, "out overlaps bias"),
+    ({"bias": ones(4)}, ValueError, r"bias has shape \(4,\) but must have shape \(2, 4\)"),
+    ({"bias": ones(2, 4, dtype="float16")}, TypeError, "bias has type float16.*to float32"),
+    ({"alpha": 1j}, TypeError, "alpha is of type complex"),
+    ({"alpha": "2"}, TypeError, "alpha is of type str"),
+    ({"alpha": 1e39}, ValueError, "alpha is 1e\\+39"),
+    ({"beta": ones(2)}, TypeError, "beta is of type ndarray"),
+    ({"trans_a": "N"}, ValueError, "trans_a is 'N'"),
+    ({"trans_b": None}, ValueError, "trans_b is None"),
+    ({"out_dtype": "float16"}, TypeError, "out_dtype is float16, but the result of float32"),
+    ({"out_dtype": "text"}, TypeError, "out_dtype is 'text'"),
+    ({"precision": "high"}, ValueError, "precision is 'high'"),
+    ({"backend": "cuda"}, ValueError, "backend is 'cuda'"),
+    ({"backend": ["cpu"]}, ValueError, r"backend is \['cpu'\]"),
+    ({"backend": "hopper"}, cg.BackendError, "hopper: the arrays are on the host"),
+]
+
+LISTS = [
+    ({"A_list": iter([])}, TypeError, "A_list is of type list_iterator"),
+    ({"A_list": ones(2, 3)}, ValueError, "A_list is one array of shape"),
+    ({"B_list": [ones(3, 4)]}, ValueError, "B_list has 1 entries but A_list has 2"),
+    ({"A_list": [ones(2, 3), None]}, TypeError, r"A_list\[1\] is of type NoneType"),
+    ({"B_list": [ones(3, 4), ones(3)]}, ValueError, r"B_list\[1\] has shape \(3,\)"),
+    ({"B_list": [ones(3, 4), ones(4, 3)]}, ValueError, r"B_list\[1\] has 4 rows but A_list\[1\]"),
+    ({"A_list": [ones(2, 3)] * (2**20 + 1)}, ValueError, "the limit is 2"),
+    ({"out": [ones(2, 4), ones(4, 2)]}, ValueError, r"out\[1\] has shape \(4, 2\)"),
+    ({"out": [SHARED[:2, :4], SHARED[1:3, 3:7]]}, ValueError, r"out\[1\] overlaps out\[0\]"),
+    ({"out": [SHARED[:2, :4]] * 2}, ValueError, r"out\[1\] overlaps out\[0\]"),
+    (
+        {"A_list": [ones(2, 3), SHARED[:2, :3]], "out": [SHARED[1:3, :4], ones(2, 4)]},
+        ValueError,
+        r"out\[0\] overlaps A_list\[1\]",
+    ),
+    ({"bias": [None, ones(3)]}, ValueError, r"bias\[1\] has shape \(3,\)"),
+    ({"alpha": [1, 2, 3]}, ValueError, "alpha has 3 entries"),
+    ({"beta": [0, None]}, TypeError, r"beta\[1\] is of type NoneType"),
+    ({"trans_b": [False, "T"]}, ValueError, r"trans_b\[1\] is 'T'"),
+    ({"backend": "cublas"}, cg.BackendError, "cublas: the arrays are on the host"),
+]
+
+
+def assert_refused(function, arguments, error, message):
+    outs = [] if arguments["out"] is None else list(arguments["out"])
+    before = [out.tobytes() for out in outs]
+    with pytest.raises(error, match=message):
+        function(**arguments)
+    with pytest.raises(error, match=message):
+        cg.explain(function, **arguments)
+    assert [out.tobytes() for out in outs] == before
+
+
+@pytest.mark.parametrize(("changes", "error", "message"), RAGGED, ids=[row[2] for row in RAGGED])
+def test_ragged_matmul(changes, error, message):
+    good = {"a": ones(8, 16), "b": ones(2, 16, 4), "group_sizes": [3, 5], "out": ones(8, 4)}
+    assert_refused(cg.ragged_matmul, good | changes, error, message)
+
+
+@pytest.mark.parametrize(("changes", "error", "message"), LISTS, ids=[row[2] for row in LISTS])
+def test_grouped_gemm(changes, error, message):
+    good = {"A_list": [ones(2, 3)] * 2, "B_list": [ones(3, 4)] * 2, "out": list(ones(2, 2, 4))}
+    assert_refused(cg.grouped_gemm, good | changes, error, message)
+
+
+def test_out_dtype_must_match_out():
+    a, b = ones(8, 16, dtype="float16"), ones(1, 16, 4, dtype="float16")
+    with pytest.raises(TypeError, match="out_dtype is float16 but out is float32"):
+        cg.ragged_matmul(a, b, [8], out=ones(8, 4), out_dtype=np.float16)
+
+
+def test_interleaved_arrays_do_not_overlap():
+    memory = ones(4, 8)
+    cg.ragged_matmul(memory[:, ::2], ones(1, 4, 4), [4], out=memory[:, 1::2])
+    assert memory[0].tolist() == [1, 4] * 4
+
+
+@pytest.mark.gpu
+def test_devices_must_agree_and_the_context_survives():
+    import cupy
+
+    a, b = cupy.asarray(ones(8, 16)), cupy.asarray(ones(2, 16, 4))
+    with pytest.raises(ValueError, match="b is on the host but the first operand is on GPU"):
+        cg.ragged_matmul(a, b.get(), [3, 5])
+    with pytest.raises(ValueError, match="group_sizes is on GPU"):
+        cg.ragged_matmul(a.get(), b.get(), cupy.asarray([3, 5]))
+    with pytest.raises(cg.BackendError, match="cpu: the arrays are on a GPU"):
+        cg.ragged_matmul(a, b, [3, 5], backend="cpu")
+    assert (cg.ragged_matmul(a, b, [3, 5]).get() == 16).all()

@@ -1,0 +1,143 @@
+"""Inputs on which grouped GEMMs are known to go wrong, with the right values.
+
+Unless stated, x is all ones and w[g] all g + 1, so a row of group g is exactly K(g + 1).
+"""
+
+from itertools import product
+
+import numpy as np
+import pytest
+from checker import BF16, F32, assert_exact
+from harness import fetch, nans, sample
+
+import cublas_grouped as cg
+
+
+def operands(rows, groups, k=16, n=8, dtype=BF16):
+    w = np.broadcast_to(np.arange(1, groups + 1)[:, None, None], (groups, k, n))
+    return np.ones((rows, k), dtype), w.astype(dtype)
+
+
+def assert_rows(runner, x, w, expected, sizes=None, layout="plain", **options):
+    out = runner.place(nans((len(x), w.shape[2]), x.dtype))
+    if sizes is not None:
+        options["group_sizes"] = runner.put(sizes)
+    runner.ragged(runner.put(x), runner.put(w, layout), out=out.array, **options)
+    assert_exact(out.result(), np.repeat(np.array(expected)[:, None], w.shape[2], axis=1))
+
+
+def test_every_pattern_of_empty_groups(runner):
+    for sizes in product([0, 8], repeat=8):
+        assert_rows(runner, *operands(sum(sizes), 8), np.repeat(16 * np.arange(1, 9), sizes), sizes)
+
+
+def test_no_rows_at_all(runner):
+    x, w = operands(0, 3)
+    assert runner.ragged(runner.put(x), runner.put(w), runner.put([0, 0, 0])).shape == (0, 8)
+
+
+def test_rows_past_the_last_group(runner):
+    assert_rows(runner, *operands(8, 2), [16, 16, 32, 32, 32, 0, 0, 0], [2, 3])
+
+
+def test_nan_next_door(runner):
+    x, w = operands(12, 3)
+    x[8:] = w[1] = np.nan
+    assert_rows(runner, x, w, [16] * 3 + [48] * 5 + [0] * 4, [3, 0, 5])
+
+
+def test_nan_stays_in_its_group(runner):
+    x, w = operands(9, 3)
+    x[3:6], w[1] = np.nan, np.inf
+    y = fetch(runner.ragged(runner.put(x), runner.put(w), runner.put([3, 3, 3]))).astype(F32)
+    assert (y[:3] == 16).all() and np.isnan(y[3:6]).all() and (y[6:] == 48).all()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "clamped"),
+    [
+        ([5, 7], [5, 3]),
+        ([4, -2, 6], [4, 0, 4]),
+        ([1, 2**63 - 1, 2**63 - 1], [1, 7, 0]),
+        ([2**32 + 1, 1], [8, 0]),
+        (np.array([-(2**31), 2, 2**31 - 1], np.int32), [0, 2, 6]),
+        (np.array([3, 2**64 - 1], np.uint64), [3, 5]),
+        (np.array([-1, 8], np.int8), [0, 8]),
+    ],
+    ids=str,
+)
+def test_wrong_sizes(runner, sizes, clamped):
+    x, w = operands(8, len(sizes))
+    with pytest.raises(ValueError, match="group_sizes"):
+        runner.ragged(runner.put(x), runner.put(w), sizes)
+    if runner.on_gpu:
+        assert_rows(runner, x, w, np.repeat(16 * np.arange(1, len(sizes) + 1), clamped), sizes)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "rows"),
+    [([2, 5, 3, 99], [0, 0, 16, 16, 16, 48, 48, 48]), ([-4, 2, -1, 3], [16, 16, 48] + [0] * 5)],
+)
+def test_wrong_offsets_on_the_gpu(gpu_runner, offsets, rows):
+    assert_rows(gpu_runner, *operands(8, 3), rows, offsets=gpu_runner.put(offsets))
+
+
+def test_rows_narrower_than_16_bytes(runner):
+    assert_rows(runner, *operands(4, 3, n=2), [16, 16, 48, 48], [2, 0, 2], refused=True)
+    assert_rows(runner, *operands(4, 3, k=2), [2, 2, 6, 6], [2, 0, 2], refused=True)
+
+
+@pytest.mark.parametrize("sizes", [[3, 5], [3, 5] * 4], ids=str)
+def test_misaligned_base(runner, sizes):
+    expected = np.repeat(16 * np.arange(1, len(sizes) + 1), sizes)
+    assert_rows(runner, *operands(sum(sizes), len(sizes)), expected, sizes, "offset", refused=True)
+
+
+def test_tile_remainder_in_float32(general_runner):
+    assert_rows(general_runner, *operands(32, 32, 96, 96, F32), 96 * np.arange(1, 33), [1] * 32)
+    expected = [64] * 257 + [128] * 255
+    assert_rows(general_runner, *operands(512, 2, 64, 160, F32), expected, [257, 255])
+
+
+def test_temporaries_outlive_their_use(general_runner):
+    lefts = [general_runner.put(np.ones((5, 16), BF16)) for _ in range(3)]
+    rights = [general_runner.put(np.full((16, 16), i).astype(BF16))[:, ::2] for i in (1, 2, 3)]
+    for i, result in enumerate(cg.grouped_gemm(lefts, rights), 1):
+        assert_exact(fetch(result), np.full((5, 8), 16 * i))
+
+
+def test_out_is_an_input(runner):
+    x, w = map(runner.put, operands(8, 2, n=16))
+    with pytest.raises(ValueError, match="out overlaps a"):
+        runner.ragged(x, w, [3, 5], out=x)
+    assert_exact(fetch(runner.ragged(x, w, [8, 0])), np.full((8, 16), 16))
+
+
+@pytest.mark.parametrize("groups", [254, 255, 256, 1023, 1024, 1025, 5000])
+def test_many_groups(runner, groups):
+    x, w = operands(groups, groups, dtype=BF16 if runner.backend == "hopper" else F32)
+    assert_rows(runner, x, w, 16 * w[:, 0, 0].astype(F32), [1] * groups)
+
+
+def test_unasked_tf32(general_runner):
+    x, w = np.full((512, 64), 1 + 2.0**-12, F32), np.ones((8, 64, 64), F32)
+    assert_rows(general_runner, x, w, [64.015625] * 512, [64] * 8)
+
+
+def test_bits_do_not_drift(runner):
+    sizes = runner.put(runner.rng.multinomial(2000, runner.rng.dirichlet(np.ones(12))))
+    x, w = (runner.put(sample(runner.rng, s, BF16)) for s in [(2000, 256), (12, 256, 520)])
+    assert len({fetch(runner.ragged(x, w, sizes)).tobytes() for _ in range(40)}) == 1
+
+
+@pytest.mark.parametrize(("k", "n"), [(4096, 8), (8, 4096)])
+def test_past_2_to_the_31_elements(gpu_runner, k, n):
+    import cupy
+
+    x = cupy.zeros((2**19 + 8, k), BF16)
+    last, w = operands(8, 2, k, n)
+    x[-8:].set(last)
+    y = gpu_runner.ragged(x, gpu_runner.put(w), gpu_runner.put([2**19, 8]))
+    assert_exact(fetch(y[-9:]), np.repeat([[0]] + [[2 * k]] * 8, n, axis=1))
+    del x, y
+    cupy.get_default_memory_pool().free_all_blocks()

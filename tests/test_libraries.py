@@ -1,0 +1,264 @@
+"""Arrays of each library, alone and mixed."""
+
+import gc
+import weakref
+from itertools import permutations
+
+import checker
+import numpy as np
+import pytest
+from checker import BF16, F32
+from harness import sample
+
+import cublas_grouped as cg
+
+ON_GPU = pytest.param(True, marks=pytest.mark.gpu)
+anywhere = pytest.mark.parametrize("on_gpu", [False, ON_GPU])
+
+
+class Foreign:
+    """A producer that the package knows nothing about."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+class OldForeign(Foreign):
+    def __dlpack__(self, stream=None):
+        return self.array.__dlpack__(stream=stream)
+
+
+def convert(values, library, on_gpu):
+    if library == "torch":
+        torch = pytest.importorskip("torch")
+        wide = torch.from_numpy(values.astype(F32) if values.dtype == BF16 else values)
+        return wide.to("cuda" if on_gpu else "cpu", getattr(torch, values.dtype.name))
+    if library == "jax":
+        jax = pytest.importorskip("jax")
+        return jax.device_put(values, jax.devices("gpu" if on_gpu else "cpu")[0])
+    if library == "foreign":
+        return Foreign(convert(values, "torch", on_gpu))
+    return pytest.importorskip("cupy").asarray(values) if on_gpu else values
+
+
+def to_numpy(array):
+    if hasattr(array, "cpu"):
+        return array.float().cpu().numpy()
+    return np.asarray(array.get() if hasattr(array, "get") else array).astype(F32)
+
+
+def problem(dtype):
+    rng = np.random.default_rng(0)
+    a, b = sample(rng, (12, 16), dtype, exact=True), sample(rng, (5, 16, 8), dtype, exact=True)
+    expected, _ = checker.ragged_reference(a, b, [0, 3, 3, 7, 9, 11])
+    return a, b, np.array([3, 0, 4, 2, 2], np.int32), expected
+
+
+LIBRARIES = ["numpy or cupy", "torch", "jax", "foreign"]
+
+
+@anywhere
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize(
+    ("first", "other"), [*zip(LIBRARIES, LIBRARIES, strict=True), *permutations(LIBRARIES, 2)]
+)
+def test_results_are_of_the_first_library(first, other, dtype, on_gpu):
+    a, b, sizes, expected = problem(dtype)
+    x, w = convert(a, first, on_gpu), convert(b, other, on_gpu)
+    kind = type(convert(a, "numpy or cupy" if first == "foreign" else first, on_gpu))
+    for given in convert(sizes, other, on_gpu), convert(sizes, other, False):
+        y = cg.ragged_matmul(x, w, given)
+        assert type(y) is kind and dtype.name in str(y.dtype)
+        checker.assert_exact(to_numpy(y), expected)
+
+    results = cg.grouped_gemm([x] * 5, w)
+    assert {type(result) for result in results} == {kind}
+    checker.assert_exact(np.stack(list(map(to_numpy, results))), a.astype(F32) @ b.astype(F32))
+
+
+@anywhere
+@pytest.mark.parametrize("first", LIBRARIES)
+def test_out_of_another_library(first, on_gpu):
+    a, b, sizes, expected = problem(BF16)
+    out = convert(np.ones((12, 8), F32), "torch", on_gpu)
+    x, w = convert(a, first, on_gpu), convert(b, first, on_gpu)
+    assert cg.ragged_matmul(x, w, sizes, out=out, beta=1) is out
+    cg.ragged_matmul(x, w, sizes, out=Foreign(out), beta=1)
+    checker.assert_exact(to_numpy(out), 2 * expected + 1)
+
+
+@anywhere
+@pytest.mark.parametrize("library", ["numpy or cupy", "torch", "jax"])
+def test_empty_results(library, on_gpu):
+    x, w = (convert(np.ones(shape, BF16), library, on_gpu) for shape in [(0, 16), (2, 16, 8)])
+    y = cg.ragged_matmul(x, w, [0, 0])
+    assert type(y) is type(x) and y.shape == (0, 8)
+
+
+@pytest.mark.parametrize("producer", [Foreign, OldForeign])
+def test_dlpack_strides_and_lifetime(producer):
+    a, b, sizes, expected = problem(F32)
+    memory = np.repeat(a[::-1], 2, axis=1).copy()
+    y = cg.ragged_matmul(producer(memory[::-1, 1::2]), producer(b), producer(sizes))
+    checker.assert_exact(y, expected)
+    alive = weakref.ref(memory)
+    del memory
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="needs DLPack 1.0")
+def test_read_only_dlpack_out():
+    out = np.zeros((12, 8), F32)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="out is a read-only"):
+        cg.ragged_matmul(*problem(F32)[:3], out=Foreign(out))
+
+
+def test_out_dtype_in_any_spelling():
+    torch, jnp = pytest.importorskip("torch"), pytest.importorskip("jax.numpy")
+    for name, dtype in ("float32", F32), ("bfloat16", BF16):
+        for spelling in name, dtype, dtype.type, getattr(torch, name), getattr(jnp, name):
+            assert cg.ragged_matmul(*problem(BF16)[:3], out_dtype=spelling).dtype == dtype
+
+
+@anywhere
+def test_torch_gradients_are_never_dropped(on_gpu):
+    torch = pytest.importorskip("torch")
+    a, b, sizes, expected = problem(F32)
+    x, w = convert(a, "torch", on_gpu), torch.nn.Parameter(convert(b, "torch", on_gpu))
+    with pytest.raises(TypeError, match="b needs a gradient"):
+        cg.ragged_matmul(x, w, sizes)
+    with pytest.raises(TypeError, match=r"B_list\[0\] needs a gradient"):
+        cg.grouped_gemm([x], [w[0]])
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(TypeError, match="a needs a grad"):
+        cg.ragged_matmul(torch.autograd.forward_ad.make_dual(x, x), w.detach(), sizes)
+    with torch.no_grad():
+        y = cg.ragged_matmul(x, w, sizes)
+    checker.assert_exact(to_numpy(y), expected)
+
+    loss = (y * w[0, 0]).sum()
+    cg.ragged_matmul(x, w.detach(), sizes, out=y)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_torch_tensors_without_plain_memory():
+    torch = pytest.importorskip("torch")
+    x, w = torch.ones(4, 2), torch.ones(1, 2, 2)
+    for bad in x.to_sparse(), x.to("meta"), torch.complex(x, x).conj().imag:
+        with pytest.raises(TypeError, match=r"^a (has|is)"):
+            cg.ragged_matmul(bad, w, [4])
+    with pytest.raises(TypeError, match="a has no strided memory"):
+        torch.vmap(lambda x: cg.ragged_matmul(x, w, [4]))(x[None])
+
+
+def test_jax_refusals():
+    jax = pytest.importorskip("jax")
+    a, b, sizes, expected = problem(F32)
+    x, w = convert(a, "jax", False), convert(b, "jax", False)
+    with pytest.raises(TypeError, match="a is a JAX tracer"):
+        jax.jit(lambda x: cg.ragged_matmul(x, w, sizes))(x)
+    with pytest.raises(ValueError, match="out is a read-only JAX array"):
+        cg.ragged_matmul(x, w, sizes, out=x[:, :8])
+    with pytest.raises(TypeError, match="jax_enable_x64"):
+        cg.ragged_matmul(x, b.astype(np.float64), sizes)
+    checker.assert_exact(to_numpy(jax.jit(lambda: cg.ragged_matmul(x, w, sizes))()), expected)
+
+
+def uses_tf32(library, **options):
+    x = convert(np.full((1024, 64), 1 + 2.0**-12, F32), library, True)
+    w = convert(np.ones((8, 64, 64), F32), library, True)
+    value = to_numpy(cg.ragged_matmul(x, w, [128] * 8, **options))[0, 0]
+    return {64.0: True, 64.015625: False}[value]
+
+
+@pytest.mark.gpu
+def test_precision_follows_the_library(monkeypatch):
+    torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
+    assert uses_tf32("cupy", precision="tf32") and not uses_tf32("cupy")
+    monkeypatch.setenv("CUPY_TF32", "1")
+    assert uses_tf32("cupy") and not uses_tf32("cupy", precision="highest")
+
+    assert not uses_tf32("torch")
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert uses_tf32("torch")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+    assert uses_tf32("jax")
+    with jax.default_matmul_precision("highest"):
+        assert not uses_tf32("jax")
+
+
+@pytest.mark.gpu("hopper")
+def test_a_warm_call_allocates_only_its_output():
+    torch = pytest.importorskip("torch")
+    a, b, sizes = (convert(values, "torch", True) for values in problem(BF16)[:3])
+    cg.ragged_matmul(a, b, sizes)
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    cg.ragged_matmul(a[1:], b, sizes)
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1
+
+
+@pytest.mark.gpu("hopper")
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_warm_calls_notice_every_change(library):
+    """Calls that look alike skip validation, so each here differs from another in one respect."""
+    rng = np.random.default_rng(0)
+    host = [sample(rng, s, BF16, exact=True) for s in [(40, 48), (3, 32, 32), (3, 32)]]
+    host += [np.array([2, 1, 5, 7, 9, 11], np.int32), np.array([1, 4, 2], np.int64)]
+    variations = [
+        lambda x, w, bias, ints, longs: {},
+        lambda x, w, bias, ints, longs: {"a": x[3:20, :32]},
+        lambda x, w, bias, ints, longs: {"a": x[:1, :32]},
+        lambda x, w, bias, ints, longs: {"a": x[:0, :32]},
+        lambda x, w, bias, ints, longs: {"a": x[:, 8:40]},
+        lambda x, w, bias, ints, longs: {"a": x[:, 1:33]},
+        lambda x, w, bias, ints, longs: {"a": x.reshape(60, 32)},
+        lambda x, w, bias, ints, longs: {"a": x.reshape(-1)[:36].reshape(1, 36)[:, :32]},
+        lambda x, w, bias, ints, longs: {"a": x.reshape(-1)[:360].reshape(10, 36)[:, :32]},
+        lambda x, w, bias, ints, longs: {"b": w.swapaxes(1, 2)},
+        lambda x, w, bias, ints, longs: {"b": w[:, :, :16]},
+        lambda x, w, bias, ints, longs: {"trans_b": True},
+        lambda x, w, bias, ints, longs: {"group_sizes": ints[1:4]},
+        lambda x, w, bias, ints, longs: {"group_sizes": ints[::2]},
+        lambda x, w, bias, ints, longs: {"group_sizes": longs},
+        lambda x, w, bias, ints, longs: {"group_sizes": None, "offsets": ints[1:5]},
+        lambda x, w, bias, ints, longs: {"bias": bias},
+        lambda x, w, bias, ints, longs: {"bias": x[:3, 1:33]},
+        lambda x, w, bias, ints, longs: {"alpha": 2},
+        lambda x, w, bias, ints, longs: {"out_dtype": "float32"},
+    ]
+
+    def arguments(arrays, variation):
+        x, w, _, ints, _ = arrays
+        return {"a": x[:, :32], "b": w, "group_sizes": ints[:3]} | variation(*arrays)
+
+    on_gpu = [convert(array, library, True) for array in host]
+    for variation in variations * 2:
+        y = cg.ragged_matmul(**arguments(on_gpu, variation))
+        expected = arguments(host, variation)
+        rows = len(expected["a"])
+        expected["a"] = np.pad(expected["a"], ((0, 40), (0, 0)))  # the host does not clamp sizes
+        expected = cg.ragged_matmul(**expected)[:rows]
+        assert expected.dtype.name in str(y.dtype)
+        checker.assert_exact(to_numpy(y), expected)
+
+    good = arguments(on_gpu, variations[0])
+    with pytest.raises(ValueError, match="beta"):
+        cg.ragged_matmul(**good, beta=1)
+    with pytest.raises(ValueError, match="group_sizes has shape"):
+        cg.ragged_matmul(**good | {"group_sizes": on_gpu[3][:2]})
+    with pytest.raises(ValueError, match="b has 32 rows but a has 40 columns"):
+        cg.ragged_matmul(**good | {"a": on_gpu[0][:, :40]})
+    if library == "torch":
+        with pytest.raises(TypeError, match="b needs a gradient"):
+            cg.ragged_matmul(**good | {"b": good["b"].detach().requires_grad_()})
