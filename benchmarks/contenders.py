@@ -1,0 +1,154 @@
+"""Ourselves and the peers. Each prepares all that it can, and returns the call to be timed.
+
+A call returns its result, or leaves it in `case.out`. A peer that lacks the case returns None.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import cublas_grouped as cg
+from cublas_grouped._cuda import cublas
+from cublas_grouped._dtypes import named
+
+from .case import Case, spans_of
+
+
+class Entry(NamedTuple):
+    call: Callable[[], object]
+    result: Callable[[], torch.Tensor]  # makes one call, and gives the (rows, n) result
+
+
+def _returning(call: Callable[[], torch.Tensor]) -> Entry:
+    return Entry(call, call)
+
+
+def _writing(case: Case, call: Callable[[], object]) -> Entry:
+    def result() -> torch.Tensor:
+        case.out.fill_(torch.nan)
+        call()
+        return case.out
+
+    return Entry(call, result)
+
+
+def ours(case: Case, sizes: np.ndarray) -> Entry:
+    on_gpu = torch.tensor(sizes, dtype=torch.int32, device="cuda")
+    return _returning(partial(cg.ragged_matmul, case.x, case.w, on_gpu))
+
+
+def cublas_grouped(case: Case, sizes: np.ndarray) -> Entry:
+    """The bare call, with every table built beforehand."""
+    x, w, out, spans = case.x, case.w, case.out, spans_of(sizes)
+    (k, n), k_major = w.shape[1:], case.workload.form == "nt"
+    shapes = [
+        cublas.Shape(k_major, False, n, stop - start, k, k if k_major else n, k, n, 1, 0)
+        for _, start, stop in spans
+    ]
+    pointers = [(w[g].data_ptr(), x[row].data_ptr(), out[row].data_ptr()) for g, row, _ in spans]
+    table = torch.tensor(pointers).T.contiguous().cuda()
+    dtype = named(str(x.dtype).removeprefix("torch."), x.element_size())
+    types = cublas.Types(dtype, dtype, case.tf32)
+    grouped = cublas.GroupedCall(types, [(shape, 1) for shape in shapes], table.data_ptr())
+
+    def call(keep: object = table) -> None:
+        grouped.run(_handle())
+
+    return _writing(case, call)
+
+
+@cache
+def _handle() -> object:
+    """Borrowed for good, on the default stream."""
+    _handle.borrowed = cublas.borrow_handle(torch.cuda.current_device(), 0)
+    return _handle.borrowed.__enter__()
+
+
+def _products(case: Case, sizes: np.ndarray) -> list[Callable[[], object]]:
+    return [
+        partial(torch.mm, case.x[start:stop], case.w[group], out=case.out[start:stop])
+        for group, start, stop in spans_of(sizes)
+    ]
+
+
+def loop(case: Case, sizes: np.ndarray) -> Entry:
+    products = _products(case, sizes)
+    return _writing(case, lambda: [product() for product in products])
+
+
+@cache
+def _streams() -> list[torch.cuda.Stream]:
+    return [torch.cuda.Stream() for _ in range(4)]
+
+
+def graph_loop(case: Case, sizes: np.ndarray, streams: int) -> Entry:
+    products, (first, *others) = _products(case, sizes), _streams()[:streams]
+
+    def enqueue() -> None:
+        for stream in others:
+            stream.wait_stream(first)
+        for turn, stream in enumerate([first, *others]):
+            with torch.cuda.stream(stream):
+                for product in products[turn::streams]:
+                    product()
+        for stream in others:
+            first.wait_stream(stream)
+
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(first):
+        enqueue()
+        graph.capture_begin()
+        enqueue()
+        graph.capture_end()
+    torch.cuda.synchronize()
+    return _writing(case, graph.replay)
+
+
+def pytorch(case: Case, sizes: np.ndarray) -> Entry | None:
+    ends = torch.tensor(np.cumsum(sizes), dtype=torch.int32, device="cuda")
+    call = partial(torch._grouped_mm, case.x, case.w, ends)
+    try:
+        call()
+    except RuntimeError:  # it refuses float64, unaligned rows and too many groups
+        return None
+    return _returning(call)
+
+
+def deep_gemm(case: Case, sizes: np.ndarray) -> Entry | None:
+    """On rows that are already padded to 128 a group."""
+    if case.x.dtype != torch.bfloat16 or not find_spec("deep_gemm"):
+        return None
+    import deep_gemm
+
+    padded = -(-sizes // 128) * 128
+    owners = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+    rows = np.arange(len(owners)) + ((padded - sizes).cumsum() - (padded - sizes))[owners]
+    layout = np.full(padded.sum(), -1, np.int32)
+    layout[rows] = owners
+    rows, layout = torch.from_numpy(rows).cuda(), torch.from_numpy(layout).cuda()
+    x, out = (case.x.new_zeros(len(layout), width) for width in case.w.shape[1:])
+    x[rows] = case.x
+    form = case.workload.form
+    function = getattr(deep_gemm, f"m_grouped_bf16_gemm_{form}_contiguous")
+    call = partial(function, x, case.w.mT if form == "nt" else case.w, out, layout)
+
+    def result() -> torch.Tensor:
+        call()
+        return out[rows]
+
+    return Entry(call, result)
+
+
+PEERS = {
+    "cuBLAS grouped": cublas_grouped,
+    "loop": loop,
+    "graph loop": partial(graph_loop, streams=1),
+    "graph loop, 4 streams": partial(graph_loop, streams=4),
+    "PyTorch": pytorch,
+    "DeepGEMM": deep_gemm,
+}
