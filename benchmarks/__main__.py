@@ -26,7 +26,8 @@ def run(workload: workloads.Workload, bandwidth: float) -> dict[str, Any]:
         if all(entries):
             case.check(name, entries[0].result(), draws[0], slack=0 if name == "ours" else 0.25)
             calls[name] = [entry.call for entry in entries]
-    calls["dense"] = [partial(torch.mm, case.x, case.w[0], out=case.out)]
+    a, b, out = case.dense()
+    calls["dense"] = [partial(torch.mm, a, b, out=out)]
 
     times = timing.measure(calls)
     times["memory"] = statistics.mean(map(case.bytes_moved, draws)) / bandwidth * 1e6
@@ -34,6 +35,7 @@ def run(workload: workloads.Workload, bandwidth: float) -> dict[str, Any]:
     return {
         "workload": workload.label,
         "dtype": workload.dtype,
+        "backend": cg.explain(cg.ragged_matmul, *calls["ours"][0].args).backend,
         "best_peer": best,
         "ratio": round(times[best] / times["ours"], 3),
         "microseconds": {name: round(float(time), 1) for name, time in times.items()},
@@ -89,14 +91,14 @@ def main() -> None:
             f"{workload.label:<36}{figures}{result['ratio']:7.2f}  {result['best_peer']}",
             flush=True,
         )
-        ratios[workload.suite, workload.dtype].append(result["ratio"])
+        ratios[workload.family].append(result["ratio"])
         report["results"].append(result)
         if arguments.json:
             arguments.json.write_text(json.dumps(report, indent=1) + "\n")
     print()
-    for (suite, dtype), values in ratios.items():
+    for family, values in ratios.items():
         mean = statistics.geometric_mean(values)
-        print(f"{suite} {dtype}: mean {mean:.2f}, least {min(values):.2f}")
+        print(f"{family}: mean {mean:.2f}, least {min(values):.2f}")
 
 
 if __name__ == "__main__":

@@ -16,21 +16,41 @@ _DTYPES = {
 }
 
 
+Product = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # a, b and out
+
+
 class Case:
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
         self.tf32 = workload.dtype == "tf32"
         groups, k, n = workload.groups, workload.k, workload.n
         options = {"dtype": _DTYPES[workload.dtype], "device": "cuda"}
-        self.x = torch.randn(workload.rows, k, **options)
-        if workload.form == "nt":
-            self.w = torch.randn(groups, n, k, **options).mT
+        x = torch.randn(workload.rows, k, **options)
+        self.is_gradient = workload.form == "wgrad"
+        if self.is_gradient:
+            self.a, self.b = x.T, torch.randn(workload.rows, n, **options)
+        elif workload.form == "nt":
+            self.a, self.b = x, torch.randn(groups, n, k, **options).mT
         else:
-            self.w = torch.randn(groups, k, n, **options)
-        self.out = torch.empty(workload.rows, n, **options)  # for the peers that take one
+            self.a, self.b = x, torch.randn(groups, k, n, **options)
+        shape = (groups, k, n) if self.is_gradient else (workload.rows, n)
+        self.out = torch.empty(shape, **options)  # for the peers that take one
+
+    def products(self, sizes: np.ndarray, out: torch.Tensor | None = None) -> list[Product]:
+        """Of each group that has something to write."""
+        a, b, out = self.a, self.b, self.out if out is None else out
+        spans = [slice(*span) for span in pairwise(np.cumsum([0, *sizes]).tolist())]
+        if self.is_gradient:
+            return [(a[:, span], b[span], out[g]) for g, span in enumerate(spans)]
+        return [(a[span], b[g], out[span]) for g, span in enumerate(spans) if sizes[g]]
+
+    def dense(self) -> Product:
+        """One ordinary product with the same arithmetic."""
+        return (self.a, self.b, self.out[0]) if self.is_gradient else (self.a, self.b[0], self.out)
 
     def bytes_moved(self, sizes: np.ndarray) -> int:
-        return self.x.nbytes + self.out.nbytes + np.count_nonzero(sizes) * self.w[0].nbytes
+        share_of_b = 1 if self.is_gradient else np.count_nonzero(sizes) / len(sizes)
+        return self.a.nbytes + int(share_of_b * self.b.nbytes) + self.out.nbytes
 
     def check(self, name: str, y: torch.Tensor, sizes: np.ndarray, slack: float = 0) -> None:
         """Every element is finite, and up to 32 groups' end rows match float64.
@@ -38,18 +58,12 @@ class Case:
         `slack` allows for peers that may round partial sums to 16 bits.
         """
         assert y.isfinite().all(), f"{name} left elements unwritten"
-        spans = spans_of(sizes)
+        products = self.products(sizes, y)
         relative = 16 * torch.finfo(torch.promote_types(y.dtype, torch.float32)).eps / 2
         relative += self.tf32 * 2.0**-9 + slack * torch.finfo(y.dtype).eps
-        for group, start, stop in spans[:: -(-len(spans) // 32)]:
-            a, b = self.x[[start, stop - 1]].double(), self.w[group].double()
+        underflow = torch.finfo(y.dtype).smallest_normal * torch.finfo(y.dtype).eps / 2
+        for a, b, got in products[:: -(-len(products) // 32)]:
+            a, b = a[[0, -1]].double(), b.double()
             exact = a @ b
             allowed = torch.finfo(y.dtype).eps / 2 * exact.abs() + relative * (a.abs() @ b.abs())
-            error = (y[[start, stop - 1]] - exact).abs()
-            assert (error <= allowed).all(), f"{name} is wrong in group {group}"
-
-
-def spans_of(sizes: np.ndarray) -> list[tuple[int, int, int]]:
-    """The index, first row and end row of each group that has rows."""
-    offsets = np.cumsum([0, *sizes]).tolist()
-    return [(g, start, stop) for g, (start, stop) in enumerate(pairwise(offsets)) if stop > start]
+            assert ((got[[0, -1]] - exact).abs() <= allowed + underflow).all(), f"{name} is wrong"

@@ -15,12 +15,12 @@ import cublas_grouped as cg
 from cublas_grouped._cuda import cublas
 from cublas_grouped._dtypes import named
 
-from .case import Case, spans_of
+from .case import Case
 
 
 class Entry(NamedTuple):
     call: Callable[[], object]
-    result: Callable[[], torch.Tensor]  # makes one call, and gives the (rows, n) result
+    result: Callable[[], torch.Tensor]  # makes one call, and gives its result
 
 
 def _returning(call: Callable[[], torch.Tensor]) -> Entry:
@@ -38,20 +38,20 @@ def _writing(case: Case, call: Callable[[], object]) -> Entry:
 
 def ours(case: Case, sizes: np.ndarray) -> Entry:
     on_gpu = torch.tensor(sizes, dtype=torch.int32, device="cuda")
-    return _returning(partial(cg.ragged_matmul, case.x, case.w, on_gpu))
+    return _returning(partial(cg.ragged_matmul, case.a, case.b, on_gpu))
 
 
 def cublas_grouped(case: Case, sizes: np.ndarray) -> Entry:
     """The bare call, with every table built beforehand."""
-    x, w, out, spans = case.x, case.w, case.out, spans_of(sizes)
-    (k, n), k_major = w.shape[1:], case.workload.form == "nt"
-    shapes = [
-        cublas.Shape(k_major, False, n, stop - start, k, k if k_major else n, k, n, 1, 0)
-        for _, start, stop in spans
+    products, k, n = case.products(sizes), case.workload.k, case.workload.n
+    k_major = case.workload.form == "nt"
+    shapes = [  # of the transposed product, since cuBLAS is column-major
+        cublas.Shape(k_major, case.is_gradient, n, *a.shape, k if k_major else n, k, n, 1, 0)
+        for a, _, _ in products
     ]
-    pointers = [(w[g].data_ptr(), x[row].data_ptr(), out[row].data_ptr()) for g, row, _ in spans]
+    pointers = [(b.data_ptr(), a.data_ptr(), out.data_ptr()) for a, b, out in products]
     table = torch.tensor(pointers).T.contiguous().cuda()
-    dtype = named(str(x.dtype).removeprefix("torch."), x.element_size())
+    dtype = named(str(case.a.dtype).removeprefix("torch."), case.a.element_size())
     types = cublas.Types(dtype, dtype, case.tf32)
     grouped = cublas.GroupedCall(types, [(shape, 1) for shape in shapes], table.data_ptr())
 
@@ -69,10 +69,7 @@ def _handle() -> object:
 
 
 def _products(case: Case, sizes: np.ndarray) -> list[Callable[[], object]]:
-    return [
-        partial(torch.mm, case.x[start:stop], case.w[group], out=case.out[start:stop])
-        for group, start, stop in spans_of(sizes)
-    ]
+    return [partial(torch.mm, a, b, out=out) for a, b, out in case.products(sizes)]
 
 
 def loop(case: Case, sizes: np.ndarray) -> Entry:
@@ -111,7 +108,7 @@ def graph_loop(case: Case, sizes: np.ndarray, streams: int) -> Entry:
 
 def pytorch(case: Case, sizes: np.ndarray) -> Entry | None:
     ends = torch.tensor(np.cumsum(sizes), dtype=torch.int32, device="cuda")
-    call = partial(torch._grouped_mm, case.x, case.w, ends)
+    call = partial(torch._grouped_mm, case.a, case.b, ends)
     try:
         call()
     except RuntimeError:  # it refuses float64, unaligned rows and too many groups
@@ -121,7 +118,7 @@ def pytorch(case: Case, sizes: np.ndarray) -> Entry | None:
 
 def deep_gemm(case: Case, sizes: np.ndarray) -> Entry | None:
     """On rows that are already padded to 128 a group."""
-    if case.x.dtype != torch.bfloat16 or not find_spec("deep_gemm"):
+    if case.a.dtype != torch.bfloat16 or case.is_gradient or not find_spec("deep_gemm"):
         return None
     import deep_gemm
 
@@ -131,11 +128,11 @@ def deep_gemm(case: Case, sizes: np.ndarray) -> Entry | None:
     layout = np.full(padded.sum(), -1, np.int32)
     layout[rows] = owners
     rows, layout = torch.from_numpy(rows).cuda(), torch.from_numpy(layout).cuda()
-    x, out = (case.x.new_zeros(len(layout), width) for width in case.w.shape[1:])
-    x[rows] = case.x
+    x, out = (case.a.new_zeros(len(layout), width) for width in case.b.shape[1:])
+    x[rows] = case.a
     form = case.workload.form
     function = getattr(deep_gemm, f"m_grouped_bf16_gemm_{form}_contiguous")
-    call = partial(function, x, case.w.mT if form == "nt" else case.w, out, layout)
+    call = partial(function, x, case.b.mT if form == "nt" else case.b, out, layout)
 
     def result() -> torch.Tensor:
         call()

@@ -22,12 +22,12 @@ def _seconds_a_call(calls: Calls, count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def measure(contenders: dict[str, Calls]) -> dict[str, float]:
+def measure(contenders: dict[str, Calls], round_seconds: float = ROUND_SECONDS) -> dict[str, float]:
     """Microseconds a call. The card runs at its power limit, so a fixed order would be unfair."""
     counts = {}
     for name, calls in contenders.items():
         _seconds_a_call(calls, len(calls))
-        turns = ROUND_SECONDS / _seconds_a_call(calls, 2 * len(calls)) / len(calls)
+        turns = round_seconds / _seconds_a_call(calls, 2 * len(calls)) / len(calls)
         counts[name] = max(round(turns), 1) * len(calls)
     rounds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(ROUNDS):

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-FORMS = ("nt", "nn")  # those that ragged_matmul has so far
-
 
 @dataclass(frozen=True)
 class Workload:
@@ -25,6 +23,13 @@ class Workload:
     @property
     def label(self) -> str:
         return f"{self.suite}/{self.name}/{self.form}"
+
+    @property
+    def family(self) -> str:
+        """The rows that it shares a mean with."""
+        if self.suite != "train":
+            return self.suite
+        return "train wgrad" if self.form == "wgrad" else f"train {self.dtype}"
 
     def draws(self) -> list[np.ndarray]:
         """The group sizes that calls rotate through, so that decoding finds no weights in L2."""
@@ -61,6 +66,5 @@ def load(pattern: str = "") -> list[Workload]:
             )
             for row in csv.DictReader(file)
             for form in row["forms"].split()
-            if form in FORMS
         ]
     return [workload for workload in workloads if re.search(pattern, workload.label)]

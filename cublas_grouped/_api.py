@@ -71,22 +71,28 @@ def ragged_matmul(
     precision: Precision = None,
     backend: Backend = "auto",
 ) -> Array:
-    """Computes `alpha * a[rows] @ b[g] + beta * out[rows] + bias[g]` for the rows of each group g.
+    """Computes `alpha * A @ B + beta * out + bias` for each group. The ranks pick the form.
 
-    Groups are consecutive and may be empty. Rows that belong to none become `beta * out`. Sizes on
-    the host are checked. Sizes on the GPU cannot be, so they are clamped to the rows of `a`.
+        a          b          groups cut  result     bias
+        (M, K)     (G, K, N)  M           (M, N)     (G, N)
+        (M, K)     (K, N)     K           (G, M, N)  (G, N)
+        (G, M, K)  (K, N)     N           (M, N)     (G, M)
+        (G, M, K)  (G, K, N)  nothing     (G, M, N)  (G, N)
+
+    Groups are consecutive and may be empty. Output that belongs to none becomes `beta * out`. Sizes
+    on the host are checked. Sizes on the GPU cannot be, so they are clamped to the ragged axis.
 
     Args:
-        a: The rows of all groups, of shape (M, K).
-        b: One matrix for each group, of shape (G, K, N).
+        a: The left operand.
+        b: The right operand.
         group_sizes: G integers, in a sequence or an array on the host or the operands' GPU.
         offsets: G + 1 boundaries, like a CSR pointer, in place of `group_sizes`.
-        out: An array of shape (M, N) to write into. It may overlap nothing.
-        bias: An array of shape (G, N).
+        out: An array of the result's shape to write into. It may overlap nothing.
+        bias: One vector for each group.
         alpha: A real number.
         beta: Likewise. If it is zero `out` is not read, and anything else needs `out`.
-        trans_a: Whether `a` is stored as (K, M). Nothing is copied.
-        trans_b: Whether `b` is stored as (G, N, K), likewise.
+        trans_a: Whether to swap the last two axes of `a` first. Nothing is copied.
+        trans_b: Likewise for `b`.
         out_dtype: The operands' promoted type, or float32 from 16-bit operands.
         precision: For float32, "highest" or "tf32". None follows the array library's matmul.
         backend: "auto", or the name of the one backend that may run the call.
@@ -98,18 +104,19 @@ def ragged_matmul(
         TypeError, ValueError: For a bad argument, before anything is written.
         BackendError: For a refusal, a missing CUDA library or a CUDA failure.
     """
-    key = None
-    if out is None and trans_a is False and (group_sizes is None) is not (offsets is None):
-        options = offsets is None, alpha, beta, trans_b, out_dtype, precision, backend
-        result, key = _warm.repeat(
-            a, b, offsets if group_sizes is None else group_sizes, bias, options
-        )
+    key, sizes = None, offsets if group_sizes is None else group_sizes
+    if out is None and (group_sizes is None) is not (offsets is None):
+        options = (
+            offsets is None, bias is None, alpha, beta, trans_a, trans_b, out_dtype, precision,
+            backend,
+        )  # fmt: skip
+        result, key = _warm.repeat(a, b, sizes, bias, options)
         if result is not None:
             return result
     call = ragged.parse(
         a, b, group_sizes, offsets, out, bias, alpha, beta, trans_a, trans_b, out_dtype, precision
     )
-    launch = _dispatch.run_ragged(call, backend)
+    route = _dispatch.run_ragged(call, backend)
     if key is not None:
-        _warm.remember(key, call, launch)
+        _warm.remember(key, call, route, sizes, options)
     return call.products[0].out.array if out is None else out

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from . import __version__
-from ._cuda import compiler, driver, install
+from ._choice import GPU_BACKENDS
+from ._cuda import compiler, install
 from ._cuda.device import device_count, probe
-from ._dispatch import GPU_BACKENDS
 from ._errors import BackendError
 
 _PACKAGES = ("numpy", "ml_dtypes", "cuda-bindings", "cuda-pathfinder", "cupy", "torch", "jax")
 
 
 def _line(label: str, text: object) -> str:
-    return f"{label:<16}{text}"
+    return f"{label:<18}{text}"
 
 
 def report() -> Iterator[str]:
@@ -55,9 +55,8 @@ def _packages() -> list[str]:
 def _gpus() -> Iterator[str]:
     for index in range(device_count()):
         device = probe(index)
-        name = driver.call("cuDeviceGetName", 128, index).partition(b"\0")[0].decode()
         capability = install.dotted(device.compute_capability)
-        yield _line(f"GPU {index}", f"{name}, compute capability {capability}")
+        yield _line(f"GPU {index}", f"{device.name}, compute capability {capability}")
         for backend_name, backend in GPU_BACKENDS.items():
             fault = backend.fault(device)
             yield _line(f"backend {backend_name}", f"unavailable: {fault}" if fault else "ready")

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from . import _api, _dispatch
+from . import _api, _choice, _dispatch
 from ._arguments import lists, ragged
+from ._arrays.library import Call
 from ._backends.staging import Copy
 from ._cuda import install
 from ._cuda.device import current_device, device_count, probe
@@ -47,20 +48,24 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     bound.apply_defaults()
     requested = bound.arguments.pop("backend")
     call = _PARSERS[function](**bound.arguments)
-    name, refused = _dispatch.choose(call.products, _dispatch.device_of(call), requested)
+    choice = _choice.choose(call.products, _dispatch.device_of(call), requested)
     if call.device == HOST or all(0 in product.out.shape for product in call.products):
-        return Explanation(name, refused, [], False)
+        return Explanation(choice.backend, choice.refused, [], False)
 
-    backend, sizes = _dispatch.GPU_BACKENDS[name], call.products[0].sizes
-    copies = [_describe(copy, bool(sizes)) for copy in backend.copies(call.products)]
-    reads_back = backend.READS_SIZES_BACK and sizes is not None and sizes.device != HOST
+    name = choice.at(call.products[0].length)
+    backend = _choice.GPU_BACKENDS[name]
+    copies = [_describe(copy, call) for copy in backend.copies(call.products)]
+    reads_back = backend.READS_SIZES_BACK and call.products[0].has_sizes_on_gpu
     waits = any(not library.has_stream for library, _ in call.guests)
-    return Explanation(name, refused, copies, reads_back or waits)
+    return Explanation(name, choice.refused, copies, reads_back or waits)
 
 
-def _describe(copy: Copy, is_ragged: bool) -> str:
-    name = {"a": "A_list", "b": "B_list", "out": "out"}[copy.role] + f"[{copy.position}]"
-    return f"{copy.role if is_ragged else name} {copy.reason}"
+def _describe(copy: Copy, call: Call) -> str:
+    if not call.products[0].form:
+        name = {"a": "A_list", "b": "B_list"}.get(copy.role, copy.role) + f"[{copy.position}]"
+    else:
+        name = {"a": "b", "b": "a"}.get(copy.role, copy.role) if call.transposed else copy.role
+    return f"{name} {copy.reason}"
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,7 @@ def _capabilities(index: int) -> Capabilities:
     if index >= device_count():
         raise ValueError(f"device is GPU {index}, but there are only {device_count()}.")
     device = probe(index)
-    usable = [name for name, backend in _dispatch.GPU_BACKENDS.items() if not backend.fault(device)]
+    usable = [name for name, backend in _choice.GPU_BACKENDS.items() if not backend.fault(device)]
     return Capabilities(device.compute_capability, device.cublas.version, (*usable, "cpu"))
 
 

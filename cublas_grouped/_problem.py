@@ -1,6 +1,7 @@
 """What to compute, already validated: pointers and integers, and no framework's types."""
 
 from dataclasses import dataclass, replace
+from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
@@ -70,6 +71,8 @@ class View:
 
 
 def contiguous_strides(shape: tuple[int, ...], size: int) -> tuple[int, ...]:
+    if len(shape) == 2:  # nearly every call
+        return shape[1] * size, size
     strides = []
     for extent in reversed(shape):
         strides.append(size)
@@ -77,12 +80,20 @@ def contiguous_strides(shape: tuple[int, ...], size: int) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
+class Form(Enum):
+    """What groups cut. The values name the structs in _kernels/tiles.cuh."""
+
+    ROWS = "RaggedRows"  # (M, K) × (G, K, N) = (M, N)
+    K = "RaggedK"  # (M, K) × (K, N) = (G, M, N)
+    BATCH = "Batch"  # (G, M, K) × (G, K, N) = (G, M, N), without sizes
+
+
 @dataclass(slots=True, eq=False)
 class Product:
     """`out = alpha * a @ b + beta * out + bias`. A problem is a list of these.
 
-    Without `sizes` the operands are matrices. With them, groups cut the rows of `a` and `out`, and
-    `b` and `bias` have a first axis of groups. Sizes on the host are always checked int32 offsets.
+    Without a `form` the operands are matrices. With one, `bias` has a first axis of groups, and the
+    product is alone in its problem. Sizes on the host are always checked int32 offsets.
     """
 
     a: View
@@ -93,17 +104,48 @@ class Product:
     beta: float
     operand: DType  # what `a` and `b` promote to
     tf32: bool
+    form: Form | None = None
     sizes: View | None = None
     are_offsets: bool = False
 
+    @property
+    def groups(self) -> int:
+        return (self.b if self.form is Form.ROWS else self.out).shape[0]
+
+    @property
+    def length(self) -> int:
+        """Of the ragged axis."""
+        return 0 if self.form is Form.BATCH else self.a.shape[self.form is Form.K]
+
+    @property
+    def has_sizes_on_gpu(self) -> bool:
+        return self.sizes is not None and self.sizes.device != HOST
+
+    @property
+    def has_sums(self) -> bool:
+        """Whether any element of `a` meets any of `b`."""
+        return 0 not in self.a.shape and 0 not in self.b.shape
+
+    def host_offsets(self) -> list[int]:
+        return self.sizes.array.tolist() if self.sizes else [0] * (self.groups + 1)
+
     def group(self, index: int, start: int, stop: int) -> "Product":
-        """The plain product of one group, given its rows."""
-        a, b, out = self.a.rows(start, stop), self.b.entry(index), self.out.rows(start, stop)
+        """The plain product of one group, given its span of the ragged axis."""
+        a, b, out = self.a, self.b, self.out
+        if self.form is Form.ROWS:
+            a, b, out = a.rows(start, stop), b.entry(index), out.rows(start, stop)
+        elif self.form is Form.K:
+            a = a.transposed().rows(start, stop).transposed()
+            b, out = b.rows(start, stop), out.entry(index)
+        else:
+            a, b, out = a.entry(index), b.entry(index), out.entry(index)
         bias = self.bias and self.bias.entry(index)
         return Product(a, b, out, bias, self.alpha, self.beta, self.operand, self.tf32)
 
     def outside_groups(self, first_row: int, end_row: int) -> list["Product"]:
         """The rows before and after the groups, as plain products with nothing to sum over."""
+        if self.form is not Form.ROWS:
+            return []
         parts = []
         rows, columns = self.out.shape
         for start, stop in (0, first_row), (end_row, rows):

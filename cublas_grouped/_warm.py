@@ -1,78 +1,152 @@
-"""Repeats a ragged call without validating it again, which more than halves its host time.
+"""Repeats a ragged call without validating it again, in a fraction of the host time.
 
-A call repeats an earlier one if the two differ only in their addresses and the rows of `a`. This
-covers the usual layer: one library, sizes on the GPU, a new result, one launch of our own. Nothing
-here raises for a bad argument. That is a call never seen before, and takes the general path.
+A call repeats an earlier one if the two differ only in their addresses, their sizes and the ragged
+length. This covers the usual layer and its gradients: one library, a new result, our own kernel.
+Nothing here raises for a bad argument. That is a new call, and takes the general path.
 """
 
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ._arguments.operands import MAX_EXTENT
-from ._arrays import library_of
-from ._arrays.library import Call, Library
+from ._arrays.library import Call
+from ._backends.own_launch import OwnLaunch
+from ._backends.sizes import MOST_LISTED
 from ._cuda import driver
 from ._cuda.stream import shared_counters
-from ._dtypes import DType
-from ._problem import HOST
+from ._dispatch import Route
+from ._dtypes import FLOAT32
+from ._problem import Form
 
-_MAX_LAYERS = 1024
+_MAX_KEYS, _MAX_ALIKE = 1024, 8
+_SHORTEST = 2  # an axis of one element passes with a stride that a longer one would not
 
-
-class _Layer(NamedTuple):
-    library: Library
-    device: int
-    is_current: Callable[[], bool]
-    start: Callable[..., None]
-    columns: int
-    dtype: DType
-    alpha: float
+_Layer = Callable[[Any, Any, Any, Any], Any]  # gives the result, or None if it does not apply
+_layers: dict[object, tuple[_Layer, ...]] = {}
 
 
-_layers: dict[object, _Layer] = {}
+class _Options(NamedTuple):
+    """Passed around as a plain tuple, which is quicker to make."""
+
+    are_sizes: bool
+    no_bias: bool
+    alpha: object
+    beta: object
+    trans_a: object
+    trans_b: object
+    out_dtype: object
+    precision: object
+    backend: object
 
 
 def repeat(a: Any, b: Any, sizes: Any, bias: Any, options: object) -> tuple[Any, object]:
     """Returns the result, or else None and the key under which to `remember` this call."""
     try:
-        signature: Any = library_of(a.__class__).signature  # type: ignore[union-attr]
-        a_at, (rows, k), a_rest = signature(a)
-        b_at, b_shape, b_rest = signature(b)
-        sizes_at, sizes_shape, sizes_rest = signature(sizes)
-        bias_at, *bias_rest = (0,) if bias is None else signature(bias)
-        key = (
-            options, k, a_rest, b_shape, b_rest, sizes_shape, sizes_rest, *bias_rest,
-            (a_at | b_at) & 15, sizes_at & 7, bias_at & 3,
-        )  # fmt: skip
-        layer = _layers.get(key)
-    except (AttributeError, TypeError, ValueError, RuntimeError):
+        shape = b.shape
+        key = a.__class__, sizes.__class__, shape if len(shape) == 3 else shape[1], options
+        layers = _layers.get(key, ())
+    except (AttributeError, TypeError, IndexError, RuntimeError):
         return None, None
-    if layer is None:
-        return None, key
-    library, device, is_current, start, columns, dtype, alpha = layer
-    has_memory = a_at and b_at and sizes_at and (bias_at or bias is None)
-    if not (0 < rows <= MAX_EXTENT and has_memory and is_current()):
-        return None, None
-    stream = library.current_stream(device)
-    counters = shared_counters(device, stream)
-    if counters is None:
-        return None, None
-    out, out_at = library.empty((rows, columns), dtype, device)
-    start(rows, a_at, b_at, out_at, bias_at, sizes_at, alpha, 0.0, counters, stream)
-    return out, None
+    for layer in layers:
+        if (result := layer(a, b, sizes, bias)) is not None:
+            return result, None
+    return None, key
 
 
-def remember(key: object, call: Call, launch: object) -> None:
-    """A launch opts in by having `start`, and must not depend on a library's TF32 setting."""
+def remember(key: object, call: Call, route: Route, sizes: Any, options: tuple[Any, ...]) -> None:
+    if _can_repeat(call, route) and (layer := _layer(call, route, sizes, _Options(*options))):
+        if len(_layers) >= _MAX_KEYS:
+            _layers.clear()
+        _layers[key] = layer, *_layers.get(key, ())[: _MAX_ALIKE - 1]
+
+
+def _can_repeat(call: Call, route: Route) -> bool:
     (product,) = call.products
-    start, out = getattr(launch, "start", None), product.out
-    if not start or call.guests or not product.sizes or product.sizes.device == HOST:
-        return
-    if product.a.shape[0] < 2:  # one row passes with a stride that more would not
-        return
-    if len(_layers) >= _MAX_LAYERS:
-        _layers.clear()
-    is_current = driver.context(call.device).is_current
-    _layers[key] = _Layer(
-        call.library, call.device, is_current, start, out.shape[1], out.dtype, product.alpha
+    sizes = product.sizes
+    return (
+        isinstance(route.launch, OwnLaunch)
+        and not (call.guests or call.transposed)
+        and product.length >= _SHORTEST
+        and (product.a.pointer | product.b.pointer) % 16 == 0
+        and sizes is not None
+        and sizes.is_aligned(sizes.dtype.size)
+        and (product.has_sizes_on_gpu or product.groups < MOST_LISTED)
     )
+
+
+def _layer(call: Call, route: Route, first_sizes: Any, options: _Options) -> _Layer | None:
+    """A closure, since its variables are quicker to read than attributes. It keeps no array."""
+    (product,), library, device = call.products, call.library, call.device
+    assert isinstance(route.launch, OwnLaunch) and product.sizes is not None
+    is_ragged_k, on_gpu = product.form is Form.K, product.has_sizes_on_gpu
+    a_axis, b_axis = int(is_ragged_k != bool(options.trans_a)), int(bool(options.trans_b))
+    has_bias = product.bias is not None
+
+    views = product.a, product.b, product.sizes if on_gpu else None, product.bias
+    free_axes = (a_axis, b_axis) if is_ragged_k else (a_axis,)
+    matcher = library.matcher([view.array for view in views if view], free_axes)
+    if matcher is None:
+        return None
+    matches, pointer = matcher
+    read_offsets = _offsets_reader(first_sizes, product.groups, options.are_sizes)
+    sizes_mask = product.sizes.dtype.size - 1
+    bias_mask = product.bias.dtype.size - 1 if product.bias else 0
+    follows_setting = product.operand is FLOAT32 and options.precision is None
+    tf32, alpha, dtype, shape = product.tf32, product.alpha, product.out.dtype, product.out.shape
+    shortest, longest = max(route.shortest, _SHORTEST), min(route.longest, MAX_EXTENT)
+    start, is_current, empty = route.launch.start, driver.context(device).is_current, library.empty
+
+    def layer(a: Any, b: Any, sizes: Any, bias: Any) -> Any:
+        arrays = (a, b, sizes) if on_gpu else (a, b)
+        if not (matches(*arrays, bias) if has_bias else matches(*arrays)):
+            return None
+        length = a.shape[a_axis]
+        if not shortest <= length <= longest or (is_ragged_k and b.shape[b_axis] != length):
+            return None
+        a_at, b_at, bias_at = pointer(a), pointer(b), pointer(bias) if has_bias else 0
+        entries = pointer(sizes) if on_gpu else read_offsets(sizes, length)
+        if not (a_at and b_at and entries) or (has_bias and not bias_at):
+            return None
+        if (a_at | b_at) & 15 or bias_at & bias_mask or (on_gpu and entries & sizes_mask):  # type: ignore[operator]
+            return None
+        if (follows_setting and library.allows_tf32() != tf32) or not is_current():
+            return None
+        stream = library.current_stream(device)
+        counters = shared_counters(device, stream)
+        if counters is None:
+            return None
+        out, out_at = empty(shape if is_ragged_k else (length, shape[1]), dtype, device)
+        start(length, a_at, b_at, out_at, bias_at, entries, alpha, 0.0, counters, stream, scratch)
+        return out
+
+    def scratch(nbytes: int) -> tuple[object, int]:
+        return empty((nbytes // 4, 1), FLOAT32, device)
+
+    return layer
+
+
+def _offsets_reader(first: Any, groups: int, are_sizes: bool) -> Callable[[Any, int], bytes | None]:
+    """Checks and packs sizes on the host that are of the same kind as `first`."""
+    pack, is_sequence = struct.Struct(f"{groups + 1}I").pack, isinstance(first, Sequence)
+    dtype = getattr(first, "dtype", None)
+
+    def read(sizes: Any, length: int) -> bytes | None:
+        try:
+            if is_sequence:
+                offsets = list(sizes)
+            elif sizes.dtype == dtype and (isinstance(sizes, np.ndarray) or sizes.is_cpu):
+                offsets = sizes.tolist()
+            else:
+                return None
+            if are_sizes:
+                offsets = list(accumulate(offsets, initial=0))
+            packed = pack(*offsets)
+        except (AttributeError, TypeError, OverflowError, RuntimeError, struct.error):
+            return None
+        return packed if offsets == sorted(offsets) and offsets[-1] <= length else None
+
+    return read

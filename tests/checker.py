@@ -1,5 +1,7 @@
 """Judges a product element by element, against float64."""
 
+from itertools import pairwise
+
 import ml_dtypes
 import numpy as np
 
@@ -40,6 +42,22 @@ def ragged_reference(a, b, offsets, alpha=1.0, beta=0.0, old=None, bias=None):
             None if bias is None else bias[group],
         )
     return exact, magnitude
+
+
+def stacked_reference(pairs, shape, alpha=1.0, beta=0.0, old=None, bias=None):
+    """For the forms that give each group a matrix."""
+    exact, magnitude = np.zeros(shape), np.zeros(shape)
+    for group, (a, b) in enumerate(pairs):
+        exact[group], magnitude[group] = reference(
+            a, b, alpha, beta, old[group] if beta else None, None if bias is None else bias[group]
+        )
+    return exact, magnitude
+
+
+def gradient_reference(x, dy, offsets, **options):
+    """`x.T @ dy` over each group's rows."""
+    pairs = [(x[start:stop].T, dy[start:stop]) for start, stop in pairwise(offsets)]
+    return stacked_reference(pairs, (len(pairs), x.shape[1], dy.shape[1]), **options)
 
 
 def _assert_within(got, expected, allowed):

@@ -21,7 +21,10 @@ def pytest_runtest_setup(item):
         if backend in usable:
             continue
         reason = f"no GPU for the {backend} backend; see python -m cublas_grouped doctor"
-        other_gpu = cg.capabilities().compute_capability not in (None, (9, 0)) and marker.args
+        other_gpu = backend == "hopper" and cg.capabilities().compute_capability not in (
+            None,
+            (9, 0),
+        )
         if item.config.getoption("--require-gpu") and not other_gpu:
             pytest.fail(reason, pytrace=False)
         pytest.skip(reason)
@@ -30,20 +33,32 @@ def pytest_runtest_setup(item):
 CPU = "cpu"
 CUBLAS = pytest.param("cublas", marks=pytest.mark.gpu)
 HOPPER = pytest.param("hopper", marks=pytest.mark.gpu("hopper"))
+PORTABLE = pytest.param("portable", marks=pytest.mark.gpu("portable"))
 
 
-@pytest.fixture(params=[CPU, CUBLAS, HOPPER])
+@pytest.fixture(params=[CPU, CUBLAS, HOPPER, PORTABLE])
 def runner(request):
     """Each backend, by name."""
     return Runner(request.param)
 
 
-@pytest.fixture(params=[CPU, CUBLAS])
+@pytest.fixture(params=[CPU, CUBLAS, PORTABLE])
 def general_runner(request):
-    """Each backend that takes lists, and all four types."""
+    """Each backend that takes all four types."""
     return Runner(request.param)
 
 
-@pytest.fixture(params=[CUBLAS, HOPPER])
+@pytest.fixture(params=[CPU, CUBLAS])
+def list_runner(request):
+    return Runner(request.param)
+
+
+@pytest.fixture(params=[CUBLAS, HOPPER, PORTABLE])
 def gpu_runner(request):
+    return Runner(request.param)
+
+
+@pytest.fixture(params=[HOPPER, PORTABLE])
+def own_runner(request):
+    """Each backend that leaves sizes on the GPU."""
     return Runner(request.param)

@@ -7,6 +7,7 @@ import pytest
 import cublas_grouped as cg
 
 GUARD = 256  # bytes of 0xff, which are NaN in every type
+FORMS = ("rows", "k", "columns", "batch")
 LAYOUTS = ("plain", "padded", "column", "odd pitch", "offset", "byte offset", "strided", "reversed")
 
 
@@ -110,45 +111,60 @@ class Runner:
     def check_ragged(self, sizes, k, n, dtype, **options):
         """Multiplies small integers and then random numbers, and judges both results.
 
-        `a`, `b`, `out` and `bias` name layouts, and the last two are absent by default.
+        The `form` is that of a layer from k to n features: "rows" is x @ w, "columns" the same
+        transposed, "k" the gradient x.T @ dy, and "batch" has `sizes[0]` rows in each group.
+        `a` and `b` name the layouts of x and of w or dy. `out` and `bias` are absent by default.
         """
         for exact in True, False:
             self._check_ragged(sizes, k, n, dtype, exact, **options)
 
     def _check_ragged(
-        self, sizes, k, n, dtype, exact, *, a="plain", b="plain", out=None, bias=None, first=0,
-        after=0, b_dtype=None, result=None, bias_dtype=None, host_sizes=False, **options,
+        self, sizes, k, n, dtype, exact, *, form="rows", a="plain", b="plain", out=None, bias=None,
+        first=0, after=0, b_dtype=None, result=None, bias_dtype=None, host_sizes=False, **options,
     ):  # fmt: skip
         offsets = np.cumsum([first, *sizes])
-        rows, groups, beta = offsets[-1] + after, len(sizes), options.get("beta", 0)
+        groups, beta = len(sizes), options.get("beta", 0)
+        rows = (groups, sizes[0]) if form == "batch" else (offsets[-1] + after,)
+        shape = (groups, k, n) if form == "k" else (*rows, n)
         if result:
             options["out_dtype"] = result
         result = result or dtype
-        x = sample(self.rng, (rows, k), dtype, exact)
-        x[:first] = x[offsets[-1] :] = np.nan
-        w = sample(self.rng, (groups, k, n), b_dtype or dtype, exact)
-        w[np.equal(sizes, 0)] = np.nan
-        old = sample(self.rng, (rows, n), result, exact) if beta else nans((rows, n), result)
+        x = sample(self.rng, (*rows, k), dtype, exact)
+        w = sample(self.rng, (*rows, n) if form == "k" else (groups, k, n), b_dtype or dtype, exact)
+        old = sample(self.rng, shape, result, exact) if beta else nans(shape, result)
         shift = sample(self.rng, (groups, n), bias_dtype or dtype, exact) if bias else None
+
+        terms = {"alpha": options.get("alpha", 1), "beta": beta, "old": old, "bias": shift}
+        if form == "batch":
+            expected = checker.stacked_reference(zip(x, w, strict=True), shape, **terms)
+        else:
+            x[:first] = x[offsets[-1] :] = np.nan
+            if form == "k":
+                w[:first] = w[offsets[-1] :] = np.nan
+                expected = checker.gradient_reference(x, w, offsets, **terms)
+            else:
+                w[np.equal(sizes, 0)] = np.nan
+                expected = checker.ragged_reference(x, w, offsets, **terms)
+            values = offsets if first else np.array(sizes, np.int32)
+            given = values.tolist() if host_sizes else self.put(values)
+            options["offsets" if first else "group_sizes"] = given
 
         inputs = [self.place(x, a), self.place(w, b)]
         if bias:
             inputs.append(self.place(shift, bias))
             options["bias"] = inputs[-1].array
-        name, values = ("offsets", offsets) if first else ("group_sizes", np.array(sizes, np.int32))
-        options[name] = values.tolist() if host_sizes else self.put(values)
         target = out and self.place(old, out)
+        left, right, written = inputs[0].array, inputs[1].array, out and target.array
+        if form == "k":
+            left = left.T
+        elif form == "columns":
+            left, right, written = right.swapaxes(1, 2), left.T, out and written.T
         self.poison_pool(old.nbytes)
-        returned = self.ragged(
-            inputs[0].array, inputs[1].array, out=out and target.array, **options
-        )
+        returned = self.ragged(left, right, out=written, **options)
 
-        assert returned is target.array if out else returned.flags.c_contiguous
-        got = target.result() if out else fetch(returned)
+        assert returned is written if out else returned.flags.c_contiguous
+        got = target.result() if out else fetch(returned.T if form == "columns" else returned)
         assert got.dtype == result
-        expected = checker.ragged_reference(
-            x, w, offsets, options.get("alpha", 1), beta, old, shift
-        )
         self._judge(got, expected, exact, options)
         for placed in inputs:
             placed.assert_unchanged()

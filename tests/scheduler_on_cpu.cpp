@@ -1,7 +1,7 @@
 // Runs the real tile scheduler on the CPU, each lane of a warp as a coroutine.
 //
-// Reads: clusters, the four fields of Tiling, are_offsets, length, groups, then the entries.
-// Prints each tile as "group row rows column", and last the three counters.
+// Built with FORM defined. Reads: workers, the fields of Tiling, are_offsets, length, groups, then
+// the entries. Prints the fields of each tile, and last the three counters.
 #include <ucontext.h>
 
 #include <algorithm>
@@ -38,7 +38,6 @@ unsigned __shfl_up_sync(unsigned mask, unsigned value, unsigned distance) {
   return __shfl_sync(mask, value, threadIdx.x - (threadIdx.x >= distance ? distance : 0));
 }
 
-unsigned atomicAdd(unsigned* at, unsigned value) { return (*at += value) - value; }
 unsigned atomicInc(unsigned* at, unsigned last) {
   const unsigned old = *at;
   *at = old >= last ? 0 : old + 1;
@@ -67,45 +66,49 @@ void run_warp(std::function<void()> body) {
   if (finished != kWarp) std::abort();  // the lanes took different paths
 }
 
-struct Cluster {
-  TileScheduler::Storage storage;
-  std::vector<TileScheduler> lanes;
+using Scheduler = TileScheduler<FORM<256>>;
+
+struct Worker {
+  Scheduler::Storage storage;
+  std::vector<Scheduler> lanes;
 };
 
 int main() {
   u32 count;
   Tiling tiling;
-  GroupSizes sizes{nullptr, sizeof(i64), ~0ull >> 1, sizeof(i64), sizeof(i64)};
-  std::cin >> count >> tiling.columns >> tiling.tile_columns >> tiling.column_tiles >>
-      tiling.box_rows >> sizes.are_offsets >> sizes.length >> sizes.groups;
+  GroupSizes sizes{nullptr, 0, 0, sizeof(i64), ~0ull >> 1, sizeof(i64), sizeof(i64)};
+  std::cin >> count >> tiling.tile_columns >> tiling.column_tiles >> tiling.row_step >>
+      tiling.piece_length >> tiling.rows >> tiling.columns >> tiling.k >> tiling.heavy_length >>
+      tiling.heavy_workers >> sizes.are_offsets >> sizes.length >> sizes.groups;
   std::vector<i64> entries(sizes.groups + sizes.are_offsets);
   for (i64& entry : entries) std::cin >> entry;
   if (entries.empty()) sizes.width = sizes.load_bytes = 0;
   sizes.data = reinterpret_cast<const char*>(entries.data());
 
   TileCounters counters{};
-  std::vector<Cluster> clusters(count);
-  std::vector<Cluster*> busy;
+  std::vector<Worker> workers(count);
+  std::vector<Worker*> busy;
   for (u32 i = 0; i < count; ++i) {
     for (u32 lane = 0; lane < kWarp; ++lane) {
-      clusters[i].lanes.emplace_back(clusters[i].storage, sizes, tiling, &counters, i, count);
+      workers[i].lanes.emplace_back(workers[i].storage, sizes, tiling, &counters, i, count);
     }
-    busy.push_back(&clusters[i]);
+    busy.push_back(&workers[i]);
   }
 
   for (std::mt19937 random; !busy.empty();) {
     const auto turn = busy.begin() + random() % busy.size();
-    Cluster& cluster = **turn;
+    Worker& worker = **turn;
     Tile tile;
-    run_warp([&] { tile = cluster.lanes[threadIdx.x].claimed_tile(); });
+    run_warp([&] { tile = worker.lanes[threadIdx.x].claimed_tile(); });
     if (tile.rows > 0) {
-      std::cout << tile.group << ' ' << tile.row << ' ' << tile.rows << ' ' << tile.column << '\n';
-      run_warp([&] { cluster.lanes[threadIdx.x].claim(); });
+      std::cout << tile.group << ' ' << tile.row << ' ' << tile.rows << ' ' << tile.column << ' '
+                << tile.k_start << ' ' << tile.k_length << ' ' << tile.partial << '\n';
+      run_warp([&] { worker.lanes[threadIdx.x].claim(); });
     } else {
-      run_warp([&] { cluster.lanes[threadIdx.x].finish(); });
+      run_warp([&] { worker.lanes[threadIdx.x].finish(); });
       busy.erase(turn);
     }
   }
-  std::cout << counters.claimed[0] << ' ' << counters.claimed[1] << ' '
-            << counters.finished_clusters << '\n';
+  std::cout << counters.claimed[0] << ' ' << counters.claimed[1] << ' ' << counters.finished_workers
+            << '\n';
 }

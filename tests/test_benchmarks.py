@@ -24,5 +24,6 @@ def test_one_row_end_to_end(tmp_path):
     pytest.importorskip("torch")
     command = [sys.executable, "-m", "benchmarks", "pyg", "--json", tmp_path / "results.json"]
     subprocess.run(command, cwd=Path(__file__).parent.parent, check=True)
-    (result,) = json.loads((tmp_path / "results.json").read_text())["results"]
-    assert {"ours", "cuBLAS grouped", "loop", "dense", "memory"} <= set(result["microseconds"])
+    forward, gradient = json.loads((tmp_path / "results.json").read_text())["results"]
+    for result in forward, gradient:
+        assert {"ours", "cuBLAS grouped", "loop", "dense", "memory"} <= set(result["microseconds"])

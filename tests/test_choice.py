@@ -4,28 +4,39 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from checker import BF16, F16, F32
+from checker import BF16, F16, F32, F64
+from devices import H20, H100, OTHERS
 from harness import Runner
 
 import cublas_grouped as cg
-from cublas_grouped import _dispatch
+from cublas_grouped import _choice
 from cublas_grouped._arguments import lists, ragged
-from cublas_grouped._cuda.device import Device
+from cublas_grouped._backends import portable_tiles
 from cublas_grouped._cuda.install import Component
+from cublas_grouped._dtypes import FLOAT32
 
-H100 = Device(0, (9, 0), 132, Component((13, 1, 0)), Component((13, 0)))
 DEFAULTS = {"out": None, "bias": None, "alpha": 1.0, "beta": 0.0, "trans_a": False}
 DEFAULTS |= {"trans_b": False, "out_dtype": None, "precision": None}
 
 
-def arguments(runner, dtype=BF16, a="plain", b="plain", k=64):
-    return runner.put(np.ones((8, k), dtype), a), runner.put(np.ones((2, k, 32), dtype), b)
+def arguments(runner, dtype=BF16, a="plain", b="plain", k=64, n=128):
+    return runner.put(np.ones((8, k), dtype), a), runner.put(np.ones((2, k, n), dtype), b)
 
 
-def choose(device=H100, backend="auto", **layouts):
-    call = ragged.parse(*arguments(Runner("cpu"), **layouts), [3, 5], None, **DEFAULTS)
-    name, refused = _dispatch.choose(call.products, device, backend)
-    return name, refused, [copy.role for copy in _dispatch.GPU_BACKENDS[name].copies(call.products)]
+def choose(device=H100, backend="auto", precision=None, **layouts):
+    options = DEFAULTS | {"precision": precision}
+    call = ragged.parse(*arguments(Runner("cpu"), **layouts), [3, 5], None, **options)
+    name, refused, _ = _choice.choose(call.products, device, backend)
+    return name, refused, [copy.role for copy in _choice.GPU_BACKENDS[name].copies(call.products)]
+
+
+def choose_for_large(rows, groups, dtype, device=H100, sizes_on_gpu=False, width=2048):
+    """The arrays are never touched, so they take no memory."""
+    a, b = np.empty((rows, width), dtype), np.empty((groups, width, width), dtype)
+    (product,) = ragged.parse(a, b, [rows // groups] * groups, None, **DEFAULTS).products
+    if sizes_on_gpu:
+        product.sizes.device = 0
+    return _choice.choose([product], device, "auto").at(rows)
 
 
 @pytest.mark.parametrize(
@@ -33,64 +44,109 @@ def choose(device=H100, backend="auto", **layouts):
     [
         ({}, []),
         ({"dtype": F16, "a": "padded", "b": "column"}, []),
+        ({"dtype": F32, "precision": "tf32"}, []),
         ({"k": 0}, []),
         ({"k": 3, "a": "padded"}, []),
         ({"a": "strided", "b": "reversed"}, ["a", "b"]),
     ],
     ids=str,
 )
-def test_hopper_takes_16_bit_experts(problem, copied):
+def test_hopper_takes_experts(problem, copied):
     name, refused, copies = choose(**problem)
     assert (name, copies) == ("hopper", copied)
-    assert set(refused) == {"portable", "cpu"}
+    assert set(refused) == {"cpu"}
 
 
 @pytest.mark.parametrize(
     ("problem", "reason"),
     [
         ({"dtype": F32}, "not float32"),
-        ({"a": "column"}, "a is column-major"),
-        ({"b": "offset"}, "b starts 2 bytes past"),
+        ({"a": "column"}, "contiguous along the ragged axis"),
+        ({"b": "offset"}, "starts 2 bytes past"),
         ({"k": 3}, "strides (6, 2)"),
         ({"device": replace(H100, compute_capability=(8, 0))}, "not 8.0"),
         ({"device": replace(H100, compute_capability=(10, 0))}, "not 10.0"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_cublas_takes_the_rest_in_place(problem, reason):
+def test_portable_takes_the_rest_in_place(problem, reason):
     name, refused, copies = choose(**problem)
-    assert (name, copies) == ("cublas", [])
+    assert (name, copies) == ("portable", [])
     assert reason in refused["hopper"]
     with pytest.raises(cg.BackendError, match="backend='hopper' cannot"):
         choose(backend="hopper", **problem)
 
 
+def test_narrow_layers_go_to_portable():
+    name, refused, _ = choose(n=16, k=32)
+    assert name == "portable" and "hopper" not in refused
+
+
+def test_old_gpus_get_cublas():
+    name, refused, _ = choose(replace(H100, compute_capability=(7, 5)), dtype=F16)
+    assert name == "cublas" and "8.0 or later" in refused["portable"]
+
+
+@pytest.mark.parametrize("device", OTHERS, ids=lambda device: device.name)
+def test_large_groups_on_other_gpus(device):
+    assert choose_for_large(32768, 8, BF16, device) == "cublas"
+    assert choose_for_large(32768, 8, BF16, device, sizes_on_gpu=True) == "portable"
+    assert choose_for_large(64, 8, BF16, device) == "portable"
+    assert choose_for_large(32768, 1000, BF16, device, width=64) == "portable"
+
+
+def test_large_groups_on_hopper():
+    assert choose_for_large(32768, 8, BF16) == "hopper"
+    assert choose_for_large(32768, 8, BF16, width=2047) == "portable"
+    assert choose_for_large(32768, 8, F32) == "portable"
+    assert choose_for_large(32768, 8, F32, H20) == "cublas"
+    assert choose_for_large(32768, 8, F64) == "cublas"
+    assert choose_for_large(512, 8, F64) == "portable"
+
+
+def test_a_few_small_experts_go_to_portable():
+    assert choose_for_large(64, 4, BF16, width=1024) == "portable"
+    assert choose_for_large(68, 4, BF16, width=1024) == "hopper"
+    assert choose_for_large(64, 8, BF16, width=1024) == "hopper"
+
+
+def test_float32_is_summed_in_float64_only_where_that_is_fast():
+    def math(device):
+        return portable_tiles.choose(FLOAT32, False, None, 128, 128, device).math
+
+    assert math(H100) == "Float64Cores"
+    assert {math(device) for device in [H20, *OTHERS]} == {"FloatUnits"}
+
+
 def test_lists_go_to_cublas():
     call = lists.parse(np.ones((2, 8, 8), BF16), np.ones((2, 8, 8), BF16), **DEFAULTS)
-    assert _dispatch.choose(call.products, H100, "auto")[0] == "cublas"
+    assert _choice.choose(call.products, H100, "auto").backend == "cublas"
 
 
 def test_a_missing_library_is_named():
     device = replace(H100, cublas=Component(fault="cuBLAS could not be loaded"))
     assert choose(device)[0] == "hopper"
+    assert choose_for_large(32768, 2, F64, device) == "portable"
     with pytest.raises(cg.BackendError, match="cublas: cuBLAS could not be loaded"):
-        choose(device, dtype=F32)
+        choose(device, "cublas")
 
 
 def test_explain_computes_nothing(runner):
-    out = runner.place(np.zeros((8, 32), BF16))
+    out = runner.place(np.zeros((8, 128), BF16))
     options = {"out": out.array, "backend": runner.backend}
     found = cg.explain(cg.ragged_matmul, *arguments(runner), runner.put([3, 5]), **options)
     assert (found.backend, found.copies) == (runner.backend, [])
     assert found.syncs == (runner.backend == "cublas")
-    assert f"backend: {runner.backend}" in str(found) and "refused: portable" in str(found)
+    assert f"backend: {runner.backend}" in str(found) and "refused: " in str(found)
     out.assert_unchanged()
 
 
 def test_explain_names_each_copy(gpu_runner):
-    a, b = arguments(gpu_runner, a="strided")
+    a, b = arguments(gpu_runner, a="byte offset")
     found = cg.explain(cg.ragged_matmul, a, b, [3, 5], backend=gpu_runner.backend)
     assert [copy.split()[0] for copy in found.copies] == ["a"] and not found.syncs
+    found = cg.explain(cg.ragged_matmul, b.swapaxes(1, 2), a.T, [3, 5], backend=gpu_runner.backend)
+    assert [copy.split()[0] for copy in found.copies] == ["b"]
     found = cg.explain(cg.grouped_gemm, [gpu_runner.put(np.ones((8, 64), F32))], [b[0]])
     assert found.copies == ["B_list[0] is cast from bfloat16 to float32"]
 

@@ -25,7 +25,7 @@ RAGGED = [
     ({"a": [[1.0]]}, TypeError, "a is of type list"),
     ({"b": None}, TypeError, "b is of type NoneType"),
     ({"a": ones(16)}, ValueError, r"a has shape \(16,\)"),
-    ({"b": ones(16, 4)}, ValueError, r"b has shape \(16, 4\)"),
+    ({"b": ones(1, 2, 16, 4)}, ValueError, r"b has shape \(1, 2, 16, 4\)"),
     ({"b": ones(2, 4, 16)}, ValueError, "b has 4 rows but a has 16 columns.*trans_b=True"),
     ({"a": ones(8, 16, dtype="int8")}, TypeError, "a has type int8.*Cast it to float32"),
     ({"b": ones(2, 16, 4, dtype="complex64")}, TypeError, "b has type complex64"),
@@ -70,6 +70,32 @@ RAGGED = [
     ({"backend": "cuda"}, ValueError, "backend is 'cuda'"),
     ({"backend": ["cpu"]}, ValueError, r"backend is \['cpu'\]"),
     ({"backend": "hopper"}, cg.BackendError, "hopper: the arrays are on the host"),
+]
+
+K = {"b": ones(16, 4), "out": ones(2, 8, 4)}
+COLUMNS = {"a": ones(2, 8, 16), "b": ones(16, 4), "group_sizes": [1, 3]}
+BATCH = {"a": ones(2, 8, 16), "group_sizes": None, "out": ones(2, 8, 4)}
+RAGGED += [
+    (K | {"group_sizes": None}, TypeError, "but neither"),
+    (K | {"group_sizes": [9, 8]}, ValueError, "add up to 17, but b has only 16 rows"),
+    (K | offsets(), ValueError, r"offsets has shape \(0,\), but G groups need shape \(G \+ 1,\)"),
+    (
+        K | {"group_sizes": np.zeros(2**20 + 1, "int8")},
+        ValueError,
+        "group_sizes has 1048577 groups",
+    ),
+    (K | {"b": ones(15, 4)}, ValueError, "b has 15 rows but a has 16 columns"),
+    (K | {"out": ones(8, 4)}, ValueError, r"the result has shape \(2, 8, 4\)"),
+    (
+        K | {"out": as_strided(ones(99), (2, 8, 4), (16, 16, 4))},
+        ValueError,
+        "elements share memory",
+    ),
+    (COLUMNS | {"group_sizes": [1, 4]}, ValueError, "but b has only 4 columns"),
+    (COLUMNS | {"group_sizes": [4]}, ValueError, "but a has 2 groups"),
+    (COLUMNS | {"bias": ones(2, 4)}, ValueError, r"must have shape \(2, 8\)"),
+    (BATCH | {"group_sizes": [4, 4]}, ValueError, "group_sizes was given, but a and b both"),
+    (BATCH | {"a": ones(3, 8, 16)}, ValueError, "b has 2 groups but a has 3"),
 ]
 
 LISTS = [

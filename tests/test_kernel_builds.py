@@ -1,43 +1,99 @@
 """Every kernel variant builds with NVRTC, and the cache survives abuse. Neither needs a GPU."""
 
+import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import pytest
+from devices import H20, H100, OTHERS
 
-from cublas_grouped._backends import blend, group_pointers, hopper
+from cublas_grouped._backends import blend, group_pointers, hopper, own_launch, portable
+from cublas_grouped._backends.portable import Reading
+from cublas_grouped._backends.portable_tiles import choose
 from cublas_grouped._cuda import compiler, install
-from cublas_grouped._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS
+from cublas_grouped._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS
+from cublas_grouped._problem import Form
 
 pytestmark = pytest.mark.skipif(bool(install.nvrtc().fault), reason="needs NVRTC")
 
-HOPPER = [
-    hopper.variant(operand, result or operand, k_major, overlapped)
-    for operand, k_major in product([BFLOAT16, FLOAT16], [True, False])
-    for result, overlapped in [(None, True), (None, False), (FLOAT32, False)]
-]
-HELPERS = [group_pointers.VARIANT, *(blend.variant(*types) for types in product(FLOATS, FLOATS))]
 SMALL = group_pointers.VARIANT, "sm_90a"
+ARITHMETIC = [(BFLOAT16, False), (FLOAT32, True), (FLOAT32, False), (FLOAT64, False)]
+SIDES = 16, 32, 64, 128
+# Rows, columns and k, with None for the ragged one.
+LAYERS = [
+    *product([None], SIDES, [*SIDES, 4096]),
+    *product([16], [16, 32], [*SIDES, 4096]),
+    *product(SIDES, SIDES, [None]),
+]
+FEW_LAYERS = [(None, 128, 4096), (None, 16, 16), (16, 32, 4096), (128, 128, None), (16, 16, None)]
 
 
-def assert_clean_build(variant, architecture):
-    binary, report = compiler.build(variant, architecture)
-    assert binary.startswith(b"\x7fELF")
-    assert re.findall(r"(\d+) bytes (?:stack frame|spill)", report) == ["0"] * 3, report
-    assert not re.search("serialized|Performance Loss|ignored|warning", report), report
+def assert_clean_builds(variants, architecture, spill_bytes=0):
+    def build(variant):
+        binary, report = compiler.build(variant, architecture)
+        assert binary.startswith(b"\x7fELF")
+        assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= spill_bytes, variant
+        assert not re.search("serialized|Performance Loss|ignored|warning", report), report
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        assert list(pool.map(build, set(variants)))
 
 
-@pytest.mark.parametrize("variant", HOPPER, ids=lambda variant: " ".join(variant.defines))
-def test_hopper_neither_spills_nor_serialises(variant):
-    assert_clean_build(variant, "sm_90a")
+@pytest.mark.parametrize("form", Form, ids=lambda form: form.value)
+def test_hopper_neither_spills_nor_serialises(form):
+    types = [(half, half, overlapped) for half in (BFLOAT16, FLOAT16) for overlapped in (0, 1)]
+    types += [(BFLOAT16, FLOAT32, 0), (FLOAT16, FLOAT32, 0)]
+    types += [] if form is Form.K else [(FLOAT32, FLOAT32, 0)]
+    variants = [
+        hopper.variant(operand, result, form, k_major, overlapped)
+        for operand, result, overlapped in types
+        for k_major in ([False] if form is Form.K else [False, True])
+    ]
+    assert_clean_builds(variants, "sm_90a")
+
+
+def portable_variants(operand, tf32, layers, device, load_bytes=16, b_k_major=False):
+    for rows, columns, k in layers:
+        tile = choose(operand, tf32, rows, columns, k, device)
+        a, b = Reading(k is not None, load_bytes), Reading(b_k_major, load_bytes)
+        yield portable.variant(operand, operand, Form.ROWS if k else Form.K, tile, a, b)
+
+
+# Spilling a few addresses is faster than giving up a block. Spilled sums would take far more.
+PORTABLE_SPILL = 96
+
+
+@pytest.mark.parametrize(("operand", "tf32"), ARITHMETIC, ids=str)
+def test_every_portable_tile_on_hopper(operand, tf32):
+    assert_clean_builds(portable_variants(operand, tf32, LAYERS, H100), "sm_90a", PORTABLE_SPILL)
+
+
+@pytest.mark.parametrize("device", [H100, *OTHERS], ids=lambda device: device.name)
+def test_portable_on_each_architecture(device):
+    variants = [
+        *portable_variants(FLOAT16, False, FEW_LAYERS[:1], device, load_bytes=2),
+        *portable_variants(FLOAT32, False, FEW_LAYERS[:2], device, load_bytes=4),
+        *portable_variants(FLOAT32, False, FEW_LAYERS[:1], device, b_k_major=True),
+        *(v for kind in ARITHMETIC for v in portable_variants(*kind, FEW_LAYERS, device)),
+        *(own_launch.sum_variant(operand, operand) for operand in FLOATS),
+    ]
+    assert_clean_builds(variants, "sm_{}{}".format(*device.compute_capability), PORTABLE_SPILL)
+
+
+@pytest.mark.parametrize("device", [H100, H20, *OTHERS], ids=lambda device: device.name)
+def test_every_portable_tile_fits_in_shared_memory(device):
+    for (operand, tf32), layer in product(ARITHMETIC, LAYERS):
+        tile = choose(operand, tf32, *layer, device)
+        assert tile.blocks >= 1 and tile.shared_bytes(operand) <= device.block_shared_bytes
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90a"])
 def test_helpers_build(architecture):
-    for variant in HELPERS:
-        assert_clean_build(variant, architecture)
+    blends = (blend.variant(*types) for types in product(FLOATS, FLOATS))
+    assert_clean_builds([group_pointers.VARIANT, *blends], architecture)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Inputs on which grouped GEMMs are known to go wrong, with the right values.
 
-Unless stated, x is all ones and w[g] all g + 1, so a row of group g is exactly K(g + 1).
+Unless stated, x and dy are all ones and w[g] all g + 1. So a row of group g is exactly K(g + 1) in
+y and N(g + 1) in dx, and dw[g] is the group's size.
 """
 
 from itertools import product
@@ -8,7 +9,7 @@ from itertools import product
 import numpy as np
 import pytest
 from checker import BF16, F32, assert_exact
-from harness import fetch, nans, sample
+from harness import FORMS, fetch, nans, sample
 
 import cublas_grouped as cg
 
@@ -26,24 +27,55 @@ def assert_rows(runner, x, w, expected, sizes=None, layout="plain", **options):
     assert_exact(out.result(), np.repeat(np.array(expected)[:, None], w.shape[2], axis=1))
 
 
+def assert_dw(runner, x, dy, sizes, expected, preset=np.nan, **options):
+    shape = len(sizes), x.shape[1], dy.shape[1]
+    out = runner.place(np.full(shape, preset).astype(x.dtype))
+    runner.ragged(runner.put(x).T, runner.put(dy), runner.put(sizes), out=out.array, **options)
+    assert_exact(out.result(), np.broadcast_to(np.array(expected)[:, None, None], shape))
+
+
+def gradients(rows, k=16, n=8):
+    return np.ones((rows, k), BF16), np.ones((rows, n), BF16)
+
+
 def test_every_pattern_of_empty_groups(runner):
     for sizes in product([0, 8], repeat=8):
         assert_rows(runner, *operands(sum(sizes), 8), np.repeat(16 * np.arange(1, 9), sizes), sizes)
+        assert_dw(runner, *gradients(sum(sizes)), sizes, sizes)
+
+
+def test_empty_group_with_out(runner):
+    assert_dw(runner, *gradients(8), [4, 0, 4], [4, 0, 4], preset=7)
+    assert_dw(runner, *gradients(8), [4, 0, 4], [11, 7, 11], preset=7, beta=1)
 
 
 def test_no_rows_at_all(runner):
     x, w = operands(0, 3)
     assert runner.ragged(runner.put(x), runner.put(w), runner.put([0, 0, 0])).shape == (0, 8)
+    assert_dw(runner, *gradients(0), [0, 0, 0], [0, 0, 0])
 
 
 def test_rows_past_the_last_group(runner):
     assert_rows(runner, *operands(8, 2), [16, 16, 32, 32, 32, 0, 0, 0], [2, 3])
+    dy, w = runner.put(np.ones((8, 8), BF16)), runner.put(operands(8, 2)[1])
+    dx = fetch(runner.ragged(dy, w, runner.put([2, 3]), trans_b=True))
+    assert_exact(dx, np.repeat([[8], [8], [16], [16], [16], [0], [0], [0]], 16, axis=1))
 
 
 def test_nan_next_door(runner):
     x, w = operands(12, 3)
     x[8:] = w[1] = np.nan
     assert_rows(runner, x, w, [16] * 3 + [48] * 5 + [0] * 4, [3, 0, 5])
+    assert_dw(runner, x, x[:, :8], [3, 0, 5], [3, 0, 5])
+
+
+def test_gradient_with_zero_strides(runner):
+    xp = pytest.importorskip("cupy") if runner.on_gpu else np
+    dy, sizes = xp.broadcast_to(runner.put(np.ones((1, 1), BF16)), (8, 8)), runner.put([3, 5])
+    x, w = map(runner.put, operands(8, 2))
+    dx, dw = runner.ragged(dy, w, sizes, trans_b=True), runner.ragged(x, dy, sizes, trans_a=True)
+    assert_exact(fetch(dx), np.repeat([[8]] * 3 + [[16]] * 5, 16, axis=1))
+    assert_exact(fetch(dw), np.repeat([3, 5], 16 * 8).reshape(2, 16, 8))
 
 
 def test_nan_stays_in_its_group(runner):
@@ -51,6 +83,8 @@ def test_nan_stays_in_its_group(runner):
     x[3:6], w[1] = np.nan, np.inf
     y = fetch(runner.ragged(runner.put(x), runner.put(w), runner.put([3, 3, 3]))).astype(F32)
     assert (y[:3] == 16).all() and np.isnan(y[3:6]).all() and (y[6:] == 48).all()
+    dw = fetch(runner.ragged(runner.put(x).T, runner.put(x), runner.put([3, 3, 3]))).astype(F32)
+    assert (dw[::2] == 3).all() and np.isnan(dw[1]).all()
 
 
 @pytest.mark.parametrize(
@@ -72,6 +106,7 @@ def test_wrong_sizes(runner, sizes, clamped):
         runner.ragged(runner.put(x), runner.put(w), sizes)
     if runner.on_gpu:
         assert_rows(runner, x, w, np.repeat(16 * np.arange(1, len(sizes) + 1), clamped), sizes)
+        assert_dw(runner, *gradients(8), sizes, clamped)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +120,8 @@ def test_wrong_offsets_on_the_gpu(gpu_runner, offsets, rows):
 def test_rows_narrower_than_16_bytes(runner):
     assert_rows(runner, *operands(4, 3, n=2), [16, 16, 48, 48], [2, 0, 2], refused=True)
     assert_rows(runner, *operands(4, 3, k=2), [2, 2, 6, 6], [2, 0, 2], refused=True)
+    assert_dw(runner, *gradients(4, n=2), [2, 0, 2], [2, 0, 2], refused=True)
+    assert_dw(runner, *gradients(4, k=2), [2, 0, 2], [2, 0, 2], refused=True)
 
 
 @pytest.mark.parametrize("sizes", [[3, 5], [3, 5] * 4], ids=str)
@@ -99,9 +136,9 @@ def test_tile_remainder_in_float32(general_runner):
     assert_rows(general_runner, *operands(512, 2, 64, 160, F32), expected, [257, 255])
 
 
-def test_temporaries_outlive_their_use(general_runner):
-    lefts = [general_runner.put(np.ones((5, 16), BF16)) for _ in range(3)]
-    rights = [general_runner.put(np.full((16, 16), i).astype(BF16))[:, ::2] for i in (1, 2, 3)]
+def test_temporaries_outlive_their_use(list_runner):
+    lefts = [list_runner.put(np.ones((5, 16), BF16)) for _ in range(3)]
+    rights = [list_runner.put(np.full((16, 16), i).astype(BF16))[:, ::2] for i in (1, 2, 3)]
     for i, result in enumerate(cg.grouped_gemm(lefts, rights), 1):
         assert_exact(fetch(result), np.full((5, 8), 16 * i))
 
@@ -117,6 +154,7 @@ def test_out_is_an_input(runner):
 def test_many_groups(runner, groups):
     x, w = operands(groups, groups, dtype=BF16 if runner.backend == "hopper" else F32)
     assert_rows(runner, x, w, 16 * w[:, 0, 0].astype(F32), [1] * groups)
+    assert_dw(runner, x, x[:, :8], [1] * groups, [1] * groups)
 
 
 def test_unasked_tf32(general_runner):
@@ -124,10 +162,17 @@ def test_unasked_tf32(general_runner):
     assert_rows(general_runner, x, w, [64.015625] * 512, [64] * 8)
 
 
-def test_bits_do_not_drift(runner):
-    sizes = runner.put(runner.rng.multinomial(2000, runner.rng.dirichlet(np.ones(12))))
-    x, w = (runner.put(sample(runner.rng, s, BF16)) for s in [(2000, 256), (12, 256, 520)])
-    assert len({fetch(runner.ragged(x, w, sizes)).tobytes() for _ in range(40)}) == 1
+@pytest.mark.parametrize("form", FORMS)
+def test_bits_do_not_drift(runner, form):
+    sizes = runner.put(runner.rng.multinomial(6000, runner.rng.dirichlet(np.ones(4))))
+    x, w = (runner.put(sample(runner.rng, s, BF16)) for s in [(6000, 128), (4, 128, 264)])
+    arguments = {
+        "rows": (x, w, sizes),
+        "k": (x.T, x, sizes),
+        "columns": (w.swapaxes(1, 2), x.T, sizes),
+        "batch": (x.reshape(4, 1500, 128), w),
+    }[form]
+    assert len({fetch(runner.ragged(*arguments, out_dtype=F32)).tobytes() for _ in range(40)}) == 1
 
 
 @pytest.mark.parametrize(("k", "n"), [(4096, 8), (8, 4096)])
@@ -139,5 +184,9 @@ def test_past_2_to_the_31_elements(gpu_runner, k, n):
     x[-8:].set(last)
     y = gpu_runner.ragged(x, gpu_runner.put(w), gpu_runner.put([2**19, 8]))
     assert_exact(fetch(y[-9:]), np.repeat([[0]] + [[2 * k]] * 8, n, axis=1))
-    del x, y
+    dy = cupy.zeros_like(y)
+    dy[-8:].set(np.ones((8, n), BF16))
+    dw = gpu_runner.ragged(x.T, dy, gpu_runner.put([2**19, 8]))
+    assert_exact(fetch(dw), np.repeat([0, 8], k * n).reshape(2, k, n))
+    del x, y, dy
     cupy.get_default_memory_pool().free_all_blocks()

@@ -7,6 +7,7 @@ from itertools import permutations
 import checker
 import numpy as np
 import pytest
+from arrays import Foreign, OldForeign, convert, to_numpy
 from checker import BF16, F32
 from harness import sample
 
@@ -14,43 +15,6 @@ import cublas_grouped as cg
 
 ON_GPU = pytest.param(True, marks=pytest.mark.gpu)
 anywhere = pytest.mark.parametrize("on_gpu", [False, ON_GPU])
-
-
-class Foreign:
-    """A producer that the package knows nothing about."""
-
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack__(self, **options):
-        return self.array.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
-
-
-class OldForeign(Foreign):
-    def __dlpack__(self, stream=None):
-        return self.array.__dlpack__(stream=stream)
-
-
-def convert(values, library, on_gpu):
-    if library == "torch":
-        torch = pytest.importorskip("torch")
-        wide = torch.from_numpy(values.astype(F32) if values.dtype == BF16 else values)
-        return wide.to("cuda" if on_gpu else "cpu", getattr(torch, values.dtype.name))
-    if library == "jax":
-        jax = pytest.importorskip("jax")
-        return jax.device_put(values, jax.devices("gpu" if on_gpu else "cpu")[0])
-    if library == "foreign":
-        return Foreign(convert(values, "torch", on_gpu))
-    return pytest.importorskip("cupy").asarray(values) if on_gpu else values
-
-
-def to_numpy(array):
-    if hasattr(array, "cpu"):
-        return array.float().cpu().numpy()
-    return np.asarray(array.get() if hasattr(array, "get") else array).astype(F32)
 
 
 def problem(dtype):
@@ -80,6 +44,18 @@ def test_results_are_of_the_first_library(first, other, dtype, on_gpu):
     results = cg.grouped_gemm([x] * 5, w)
     assert {type(result) for result in results} == {kind}
     checker.assert_exact(np.stack(list(map(to_numpy, results))), a.astype(F32) @ b.astype(F32))
+
+
+@anywhere
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_the_other_forms(library, on_gpu):
+    a, b, sizes, expected = problem(F32)
+    x, w, given = (convert(array, library, on_gpu) for array in (a, b, sizes))
+    transposed = cg.ragged_matmul(w, x, given, trans_a=True, trans_b=True)
+    checker.assert_exact(to_numpy(transposed), expected.T)
+    dw = cg.ragged_matmul(x, x, given, trans_a=True)
+    checker.assert_exact(to_numpy(dw), checker.gradient_reference(a, a, np.cumsum([0, *sizes]))[0])
+    checker.assert_exact(to_numpy(cg.ragged_matmul(w, w, trans_b=True)), b @ b.swapaxes(1, 2))
 
 
 @anywhere
@@ -196,69 +172,3 @@ def test_precision_follows_the_library(monkeypatch):
     assert uses_tf32("jax")
     with jax.default_matmul_precision("highest"):
         assert not uses_tf32("jax")
-
-
-@pytest.mark.gpu("hopper")
-def test_a_warm_call_allocates_only_its_output():
-    torch = pytest.importorskip("torch")
-    a, b, sizes = (convert(values, "torch", True) for values in problem(BF16)[:3])
-    cg.ragged_matmul(a, b, sizes)
-    before = torch.cuda.memory_stats()["allocation.all.allocated"]
-    cg.ragged_matmul(a[1:], b, sizes)
-    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1
-
-
-@pytest.mark.gpu("hopper")
-@pytest.mark.parametrize("library", ["cupy", "torch"])
-def test_warm_calls_notice_every_change(library):
-    """Calls that look alike skip validation, so each here differs from another in one respect."""
-    rng = np.random.default_rng(0)
-    host = [sample(rng, s, BF16, exact=True) for s in [(40, 48), (3, 32, 32), (3, 32)]]
-    host += [np.array([2, 1, 5, 7, 9, 11], np.int32), np.array([1, 4, 2], np.int64)]
-    variations = [
-        lambda x, w, bias, ints, longs: {},
-        lambda x, w, bias, ints, longs: {"a": x[3:20, :32]},
-        lambda x, w, bias, ints, longs: {"a": x[:1, :32]},
-        lambda x, w, bias, ints, longs: {"a": x[:0, :32]},
-        lambda x, w, bias, ints, longs: {"a": x[:, 8:40]},
-        lambda x, w, bias, ints, longs: {"a": x[:, 1:33]},
-        lambda x, w, bias, ints, longs: {"a": x.reshape(60, 32)},
-        lambda x, w, bias, ints, longs: {"a": x.reshape(-1)[:36].reshape(1, 36)[:, :32]},
-        lambda x, w, bias, ints, longs: {"a": x.reshape(-1)[:360].reshape(10, 36)[:, :32]},
-        lambda x, w, bias, ints, longs: {"b": w.swapaxes(1, 2)},
-        lambda x, w, bias, ints, longs: {"b": w[:, :, :16]},
-        lambda x, w, bias, ints, longs: {"trans_b": True},
-        lambda x, w, bias, ints, longs: {"group_sizes": ints[1:4]},
-        lambda x, w, bias, ints, longs: {"group_sizes": ints[::2]},
-        lambda x, w, bias, ints, longs: {"group_sizes": longs},
-        lambda x, w, bias, ints, longs: {"group_sizes": None, "offsets": ints[1:5]},
-        lambda x, w, bias, ints, longs: {"bias": bias},
-        lambda x, w, bias, ints, longs: {"bias": x[:3, 1:33]},
-        lambda x, w, bias, ints, longs: {"alpha": 2},
-        lambda x, w, bias, ints, longs: {"out_dtype": "float32"},
-    ]
-
-    def arguments(arrays, variation):
-        x, w, _, ints, _ = arrays
-        return {"a": x[:, :32], "b": w, "group_sizes": ints[:3]} | variation(*arrays)
-
-    on_gpu = [convert(array, library, True) for array in host]
-    for variation in variations * 2:
-        y = cg.ragged_matmul(**arguments(on_gpu, variation))
-        expected = arguments(host, variation)
-        rows = len(expected["a"])
-        expected["a"] = np.pad(expected["a"], ((0, 40), (0, 0)))  # the host does not clamp sizes
-        expected = cg.ragged_matmul(**expected)[:rows]
-        assert expected.dtype.name in str(y.dtype)
-        checker.assert_exact(to_numpy(y), expected)
-
-    good = arguments(on_gpu, variations[0])
-    with pytest.raises(ValueError, match="beta"):
-        cg.ragged_matmul(**good, beta=1)
-    with pytest.raises(ValueError, match="group_sizes has shape"):
-        cg.ragged_matmul(**good | {"group_sizes": on_gpu[3][:2]})
-    with pytest.raises(ValueError, match="b has 32 rows but a has 40 columns"):
-        cg.ragged_matmul(**good | {"a": on_gpu[0][:, :40]})
-    if library == "torch":
-        with pytest.raises(TypeError, match="b needs a gradient"):
-            cg.ragged_matmul(**good | {"b": good["b"].detach().requires_grad_()})

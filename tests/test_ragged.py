@@ -4,11 +4,16 @@ import checker
 import numpy as np
 import pytest
 from checker import BF16, F16, F32, F64
-from harness import LAYOUTS, fetch, nans, sample
+from harness import FORMS, LAYOUTS, Runner, fetch, nans, sample
+
+from cublas_grouped import _dispatch
+from cublas_grouped._cuda.device import Device
 
 SIZES = [70, 0, 1, 300, 17, 0, 256, 9]
+TYPES = [(BF16, None), (F16, None), (F32, "tf32"), (F32, "highest"), (F64, None)]
 halves = pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 either_way = pytest.mark.parametrize("b", ["plain", "column"])
+every_form = pytest.mark.parametrize("form", FORMS)
 
 
 @halves
@@ -24,11 +29,81 @@ def test_wide_types(general_runner, dtype, precision, b):
     general_runner.check_ragged(SIZES, 72, 40, dtype, b=b, precision=precision)
 
 
+@either_way
+@pytest.mark.parametrize("form", ["rows", "batch"])
+@pytest.mark.parametrize(("k", "n"), [(4, 8), (200, 328), (1056, 100)])
+def test_tf32(runner, k, n, form, b):
+    runner.check_ragged(SIZES, k, n, F32, form=form, b=b, precision="tf32", bias="plain", alpha=2)
+
+
+@every_form
+@pytest.mark.parametrize("host_sizes", [False, True])
+@pytest.mark.parametrize(("dtype", "precision"), TYPES, ids=str)
+def test_every_form_and_type(runner, form, dtype, precision, host_sizes):
+    refused = dtype.itemsize > 2 and (precision != "tf32" or form == "k")
+    options = {"form": form, "precision": precision, "host_sizes": host_sizes, "refused": refused}
+    runner.check_ragged(SIZES, 136, 152, dtype, **options)
+    epilogue = {"out": "padded", "bias": "plain", "alpha": -0.5, "beta": 2}
+    runner.check_ragged(SIZES, 136, 152, dtype, first=3, after=70, **options, **epilogue)
+
+
+@pytest.mark.parametrize("form", ["rows", "k"])
+@pytest.mark.parametrize(
+    ("k", "n"), [(1, 1), (16, 11), (32, 32), (7, 64), (64, 64), (150, 8), (8, 150)]
+)
+@pytest.mark.parametrize(("dtype", "precision"), TYPES[1:], ids=str)
+def test_narrow_layers(general_runner, dtype, precision, k, n, form):
+    sizes = [5000, 0, 3, 129, 700]
+    general_runner.check_ragged(sizes, k, n, dtype, form=form, precision=precision, after=1)
+    general_runner.check_ragged([2, 0, 17], k, n, dtype, form=form, precision=precision)
+
+
+@pytest.mark.parametrize("k", [16, 24, 56, 104])
+@pytest.mark.parametrize("n", [16, 24, 56, 104])
+@pytest.mark.parametrize(("dtype", "precision"), TYPES[1:], ids=str)
+def test_every_tile_shape(general_runner, dtype, precision, k, n):
+    for form, sizes in ("rows", [4500, 0, 3]), ("rows", [2, 0, 17]), ("k", [1300, 0, 3]):
+        general_runner.check_ragged(sizes, k, n, dtype, form=form, precision=precision)
+
+
+@pytest.mark.gpu("hopper")
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_a_row_keeps_its_bits_in_every_batch(dtype):
+    runner = Runner("hopper")
+    x, w = (runner.put(sample(runner.rng, s, dtype)) for s in [(9000, 520), (2, 520, 392)])
+
+    def row_5(before, size):
+        y = runner.ragged(x[5 - before : 5 + size], w, [before, size], precision="tf32")
+        return fetch(y[before]).tobytes()
+
+    assert len({row_5(*sizes) for sizes in [(0, 1), (5, 9), (3, 200), (1, 8000)]}) == 1
+
+
+@pytest.mark.gpu("portable")
+@pytest.mark.parametrize("form", ["rows", "k"])
+@pytest.mark.parametrize("b", ["plain", "column"])
+@pytest.mark.parametrize(("k", "n"), [(16, 11), (32, 32), (64, 64), (136, 152), (8, 150)])
+def test_float32_as_on_other_gpus(k, n, b, form, monkeypatch):
+    """An H100 would otherwise never run the tiles of the float32 units."""
+    monkeypatch.setattr(Device, "is_like_h100", False)
+    monkeypatch.setattr(_dispatch, "_routes", {})
+    for sizes in [5000, 0, 3, 129, 700], [2, 0, 17]:
+        Runner("portable").check_ragged(sizes, k, n, F32, form=form, b=b, out="plain")
+
+
+@pytest.mark.parametrize("rows", [1, 9, 257, 2100])
+def test_batches(runner, rows):
+    runner.check_ragged([rows] * 5, 72, 264, BF16, form="batch", b="column", bias="plain")
+
+
 @pytest.mark.parametrize(
     ("dtype", "b_dtype", "result"), [(F16, BF16, F32), (BF16, F32, F32), (F64, F16, F64)], ids=str
 )
-def test_unequal_types_promote(general_runner, dtype, b_dtype, result):
-    general_runner.check_ragged(SIZES, 24, 40, dtype, b_dtype=b_dtype, result=result, bias="plain")
+@every_form
+def test_unequal_types_promote(general_runner, dtype, b_dtype, result, form):
+    general_runner.check_ragged(
+        SIZES, 24, 40, dtype, form=form, b_dtype=b_dtype, result=result, bias="plain"
+    )
 
 
 @either_way
@@ -80,31 +155,36 @@ def test_tiny_axes(runner, k, n, b):
     )
 
 
+@every_form
+@pytest.mark.parametrize(("k", "n"), [(0, 8), (8, 0), (1, 8), (8, 1), (3, 5)])
+def test_tiny_axes_in_every_form(general_runner, form, k, n):
+    general_runner.check_ragged([2, 0, 1, 5], k, n, F32, form=form, bias="plain")
+    general_runner.check_ragged([1], k, n, F32, form=form, out="plain", beta=2)
+
+
+@pytest.mark.parametrize("form", ["rows", "k", "columns"])
 @pytest.mark.parametrize("sizes", [[], [0, 0], [1], [0, 1, 0]], ids=str)
 @pytest.mark.parametrize("after", [0, 3])
-def test_next_to_no_rows(runner, sizes, after):
-    runner.check_ragged(sizes, 16, 8, BF16, after=after)
+def test_next_to_no_rows(runner, sizes, after, form):
+    runner.check_ragged(sizes, 16, 8, BF16, after=after, form=form)
 
 
+@every_form
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("role", ["a", "b", "out", "bias"])
-def test_layouts(runner, role, layout):
-    left_to_cublas = {
-        "a": ("column", "odd pitch", "offset"),
-        "b": ("odd pitch", "offset"),
-        "out": ("byte offset",),
-        "bias": ("byte offset",),
-    }
-    options = {"out": "plain", role: layout, "refused": layout in left_to_cublas[role]}
-    runner.check_ragged(SIZES, 48, 40, BF16, after=2, **options)
-    runner.check_ragged(SIZES, 48, 40, BF16, beta=2, host_sizes=True, **options)
+def test_layouts(runner, role, layout, form):
+    unfit = ["odd pitch", "offset"] + ["column"] * (role == "a" or form == "k")
+    options = {"out": "plain", role: layout, "refused": role in "ab" and layout in unfit}
+    runner.check_ragged(SIZES, 48, 40, BF16, form=form, after=2, **options)
+    runner.check_ragged(SIZES, 48, 40, BF16, form=form, beta=2, host_sizes=True, **options)
 
 
+@pytest.mark.parametrize("form", ["rows", "k"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("dtype", "precision"), [(F32, "tf32"), (F64, None)])
-def test_layouts_of_wide_types(general_runner, dtype, precision, layout):
-    layouts = dict.fromkeys(["a", "b", "out", "bias"], layout)
-    general_runner.check_ragged(SIZES, 32, 24, dtype, beta=1, precision=precision, **layouts)
+@pytest.mark.parametrize(("dtype", "precision"), TYPES[2:], ids=str)
+def test_layouts_of_wide_types(general_runner, dtype, precision, layout, form):
+    options = dict.fromkeys(["a", "b", "out", "bias"], layout) | {"precision": precision}
+    general_runner.check_ragged(SIZES, 32, 24, dtype, form=form, beta=1, **options)
 
 
 @pytest.mark.parametrize("axis", ["rows", "groups", "groups and k"])

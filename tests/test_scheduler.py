@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -14,22 +15,36 @@ pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    path = tmp_path_factory.mktemp("scheduler") / "scheduler"
+    """Gives the path of the program for a form."""
     kernels = Path(cublas_grouped.__file__).parent / "_kernels"
     source = Path(__file__).with_name("scheduler_on_cpu.cpp")
-    subprocess.run(["g++", "-std=c++17", "-O1", f"-I{kernels}", source, "-o", path], check=True)
-    return path
+
+    @cache
+    def build(form):
+        path = tmp_path_factory.mktemp("scheduler") / form
+        options = "-std=c++17", "-O1", f"-I{kernels}", f"-DFORM={form}"
+        subprocess.run(["g++", *options, source, "-o", path], check=True)
+        return path
+
+    return build
 
 
-def assert_covered(program, entries, length, are_offsets=False, clusters=6, box_rows=16):
-    columns, tile_columns = 600, 256
-    groups = len(entries) - are_offsets
-    header = clusters, columns, tile_columns, 3, box_rows, int(are_offsets)
-    text = " ".join(map(str, [*header, length, groups, *entries]))
-    output = subprocess.run([program], input=text, capture_output=True, text=True, check=True)
+def schedule(
+    path, entries, length, are_offsets=False, workers=6, row_step=16, piece=2**31, heavy_share=0.5
+):
+    """The tiles for 600 columns, and for 300 rows or a k of 40 where those are not ragged."""
+    tiling = 256, 3, row_step, piece, 300, 600, 40, 256, int(workers * heavy_share)
+    sizes = int(are_offsets), length, len(entries) - are_offsets, *entries
+    text = " ".join(map(str, [workers, *tiling, *sizes]))
+    output = subprocess.run([path], input=text, capture_output=True, text=True, check=True)
     *tiles, counters = [list(map(int, line.split())) for line in output.stdout.splitlines()]
     assert counters == [0, 0, 0]
+    return tiles
 
+
+def assert_covered(program, entries, length, are_offsets=False, **options):
+    tile_columns, groups = 256, len(entries) - are_offsets
+    tiles = schedule(program("RaggedRows"), entries, length, are_offsets, **options)
     held = np.clip(entries, 0, length).astype(int)
     bounds = (
         np.maximum.accumulate(held) if are_offsets else np.minimum(np.cumsum([0, *held]), length)
@@ -37,7 +52,8 @@ def assert_covered(program, entries, length, are_offsets=False, clusters=6, box_
     owners = np.full(length, -1)
     owners[bounds[0] : bounds[-1]] = np.repeat(np.arange(groups), np.diff(bounds))
     visits = np.zeros((length, 3), int)
-    for group, row, rows, column in tiles:
+    for group, row, rows, column, *rest in tiles:
+        assert rest == [0, 40 * (group >= 0), -1]
         assert 0 < rows <= 256 and row + rows <= length and column % tile_columns == 0
         assert (owners[row : row + rows] == group).all()
         visits[row : row + rows, column // tile_columns] += 1
@@ -45,18 +61,18 @@ def assert_covered(program, entries, length, are_offsets=False, clusters=6, box_
     return tiles
 
 
-@pytest.mark.parametrize("box_rows", [8, 16, 32, 64])
-@pytest.mark.parametrize("clusters", [1, 2, 7, 66, 200])
-def test_skewed_groups(program, clusters, box_rows):
+@pytest.mark.parametrize("row_step", [8, 16, 32, 64])
+@pytest.mark.parametrize("workers", [1, 2, 7, 66, 200])
+def test_skewed_groups(program, workers, row_step):
     sizes = [3000, 0, 1, 256, 257, 513, 769, 40, 0]
-    assert_covered(program, sizes, 5200, clusters=clusters, box_rows=box_rows)
+    assert_covered(program, sizes, 5200, workers=workers, row_step=row_step)
 
 
 @pytest.mark.parametrize("length", [256, 257])
-@pytest.mark.parametrize("clusters", [1, 8, 9, 10])
-def test_about_one_tile_for_each_cluster(program, clusters, length):
-    assert_covered(program, [length], length, clusters=clusters)
-    assert_covered(program, [1, 0, 9], length, clusters=clusters)
+@pytest.mark.parametrize("workers", [1, 8, 9, 10])
+def test_about_one_tile_for_each_worker(program, workers, length):
+    assert_covered(program, [length], length, workers=workers)
+    assert_covered(program, [1, 0, 9], length, workers=workers)
 
 
 @pytest.mark.parametrize("groups", [0, 1, 253, 254, 255, 256, 700])
@@ -74,4 +90,35 @@ def test_wrong_entries_are_clamped(program, are_offsets):
 
 def test_a_group_is_cut_into_nearly_equal_parts(program):
     tiles = assert_covered(program, [600], 600)
-    assert {(row, rows) for _, row, rows, _ in tiles} == {(0, 208), (208, 208), (416, 184)}
+    assert {(row, rows) for _, row, rows, *_ in tiles} == {(0, 208), (208, 208), (416, 184)}
+
+
+@pytest.mark.parametrize("heavy_share", [0, 0.5, 1])
+@pytest.mark.parametrize("piece", [128, 384, 2**31])
+def test_pieces_of_k_have_slots_of_their_own(program, piece, heavy_share):
+    sizes = [129, 129, 0, 385, 3000, 128, 1, 257, 384, 385, 385]
+    bounds = np.cumsum([0, *sizes])
+    tiles = schedule(program("RaggedK"), sizes, bounds[-1], piece=piece, heavy_share=heavy_share)
+
+    corners, pieces = {(row, column) for row in (0, 160) for column in (0, 256, 512)}, {}
+    for group, row, _, column, start, length, slot in tiles:
+        pieces.setdefault((group, start, length, slot), []).append((row, column))
+    assert all(sorted(found) == sorted(corners) for found in pieces.values())
+    for group, size in enumerate(sizes):
+        _, starts, lengths, slots = zip(*sorted(p for p in pieces if p[0] == group), strict=True)
+        assert [*starts, bounds[group + 1]] == list(np.cumsum([bounds[group], *lengths]))
+        assert max(lengths) <= piece
+        assert list(slots) == ([-1] if size <= piece else list(range(slots[0], slots[-1] + 1)))
+    slots = [slot for *_, slot in pieces if slot >= 0]
+    assert len(set(slots)) == len(slots) and all(s <= 2 * bounds[-1] // piece for s in slots)
+
+
+def test_a_batch(program):
+    tiles = schedule(program("Batch"), [0] * 300, 0)
+    parts = (0, 160), (160, 140)
+    assert sorted(tiles) == [
+        [group, *part, column, 0, 40, -1]
+        for group in range(300)
+        for part in parts
+        for column in (0, 256, 512)
+    ]

@@ -103,17 +103,22 @@ def test_tables_are_not_reused_while_queued(gpu_runner):
             ]
 
 
-@pytest.mark.gpu("hopper")
-def test_hopper_neither_waits_nor_recompiles(monkeypatch):
-    x, w = cupy.zeros((4096, 64), BF16), cupy.zeros((3, 64, 64), BF16)
+def test_own_kernels_neither_wait_nor_recompile(own_runner, monkeypatch):
+    x, w = cupy.zeros((40_000, 64), BF16), cupy.zeros((3, 64, 64), BF16)
     sizes = cupy.asarray([1, 2, 3])
+
+    def layer(rows):
+        for given in sizes, [0, 1, 0]:
+            own_runner.ragged(x[-rows:], w, given)
+            own_runner.ragged(x[-rows:].T, x[-rows:], given)
+
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        cg.ragged_matmul(x, w, sizes), cg.ragged_matmul(x, w, [1, 2, 3])
+        layer(10)
         monkeypatch.delattr(compiler, "build")
         monkeypatch.delattr(launch, "cubin")
         spin(500)
-        for rows in 1, 7, 300, 4000:
-            cg.ragged_matmul(x[-rows:], w, sizes), cg.ragged_matmul(x[-rows:], w, [0, 1, 0])
+        for rows in 1, 7, 300, 40_000:
+            layer(rows)
         assert not stream.done
         stream.synchronize()
 
@@ -129,6 +134,18 @@ def test_each_call_reads_the_one_before(gpu_runner):
     checker.assert_exact(fetch(x), np.roll(start, 200, axis=1))
 
 
+@pytest.mark.gpu("hopper")
+@pytest.mark.parametrize(("rows", "k", "n"), [(256, 512, 2048), (6000, 128, 264)])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_no_block_leaves_before_its_last_signal(rows, k, n, order):
+    """Signals between a cluster's blocks are slowest behind heavy loads and scattered stores."""
+    x, w = cupy.ones((rows, k), F32), cupy.ones((16, k, n), F32)
+    sizes, out = cupy.full(16, rows // 16), cupy.empty((rows, n), F32, order)
+    for _ in range(2000):
+        cg.ragged_matmul(x, w, sizes, out=out, precision="tf32", backend="hopper")
+    assert (out.get() == k).all()
+
+
 def test_threads_on_their_own_streams(gpu_runner):
     x, w = (sample(gpu_runner.rng, shape, BF16, True) for shape in [(900, 64), (6, 64, 520)])
     operands = gpu_runner.put(x), gpu_runner.put(w)
@@ -141,6 +158,23 @@ def test_threads_on_their_own_streams(gpu_runner):
             expected, _ = checker.ragged_reference(x, w, np.cumsum([0, *sizes]))
             assert len({result.get().tobytes() for result in results}) == 1
             checker.assert_exact(results[0].get(), expected)
+
+    cupy.cuda.Device().synchronize()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+
+
+def test_threads_have_their_own_scratch(own_runner):
+    x = sample(own_runner.rng, (20_000, 72), BF16, exact=True)
+    on_gpu = own_runner.put(x)
+
+    def work(thread):
+        sizes = np.random.default_rng(thread).multinomial(len(x), [1 / 3] * 3)
+        with cupy.cuda.Stream(non_blocking=True) if thread > 1 else cupy.cuda.Stream.null:
+            results = [own_runner.ragged(on_gpu.T, on_gpu, sizes, out_dtype=F32) for _ in range(30)]
+            expected, _ = checker.gradient_reference(x, x, np.cumsum([0, *sizes]))
+            for result in results:
+                checker.assert_exact(result.get(), expected)
 
     cupy.cuda.Device().synchronize()
     with ThreadPoolExecutor(8) as pool:
@@ -174,20 +208,31 @@ def values(array):
     return array.get() if isinstance(array, cupy.ndarray) else array.float().cpu().numpy()
 
 
-@pytest.mark.gpu("hopper")
+@pytest.mark.parametrize("scale", [1, 20], ids=["whole groups", "split groups"])
 @pytest.mark.parametrize("library", ["cupy", "torch"])
-def test_replay_follows_sizes_on_the_gpu(library):
-    rng = np.random.default_rng(0)
-    x, w = sample(rng, (384, 128), BF16), sample(rng, (3, 128, 128), BF16)
+def test_replay_follows_sizes_on_the_gpu(own_runner, library, scale):
+    shapes = [(384 * scale, 128), (384 * scale, 128), (3, 128, 128)]
+    x, dy, w = host = [sample(own_runner.rng, shape, BF16) for shape in shapes]
     sizes = cupy.asarray([100, 100, 100])
-    operands = tuple(shared(library, cupy.asarray(x), cupy.asarray(w), sizes))
-    y, replay = capture(library, lambda: cg.ragged_matmul(*operands))
-    for now in SIZES:
-        sizes.set(np.array(now))
+    operands = tuple(shared(library, *map(cupy.asarray, host), sizes))
+
+    def layer(x, dy, w, sizes):
+        y, dx = own_runner.ragged(x, w, sizes), own_runner.ragged(dy, w, sizes, trans_b=True)
+        return y, dx, own_runner.ragged(x.T, dy, sizes)
+
+    results, replay = capture(library, lambda: layer(*operands))
+    for now in scale * np.array(SIZES):
+        sizes.set(now)
         replay()
-        assert values(y).tobytes() == values(cg.ragged_matmul(*operands)).tobytes()
-        expected = checker.ragged_reference(x, w, np.cumsum([0, *now]))
-        checker.assert_close(values(y).astype(BF16), *expected)
+        offsets = np.cumsum([0, *now])
+        references = (
+            checker.ragged_reference(x, w, offsets),
+            checker.ragged_reference(dy, w.swapaxes(1, 2), offsets),
+            checker.gradient_reference(x, dy, offsets),
+        )
+        for result, eager, expected in zip(results, layer(*operands), references, strict=True):
+            assert values(result).tobytes() == values(eager).tobytes()
+            checker.assert_close(values(result).astype(BF16), *expected)
 
 
 @pytest.mark.parametrize("library", ["cupy", "torch"])
@@ -225,7 +270,7 @@ def test_what_cannot_be_captured_says_so():
     torch = pytest.importorskip("torch")
     x, w, sizes = cupy.zeros((8, 16), F32), cupy.zeros((2, 16, 8), F32), cupy.asarray([3, 5])
     with pytest.raises(cg.BackendError, match="read sizes on the GPU back"):
-        capture("cupy", lambda: cg.ragged_matmul(x, w, sizes))
+        capture("cupy", lambda: cg.ragged_matmul(x, w, sizes, backend="cublas"))
     theirs = torch.from_dlpack(w)
     with pytest.raises(cg.BackendError, match="different stream"):
         capture("cupy", lambda: cg.ragged_matmul(x, theirs, [3, 5]))

@@ -67,6 +67,12 @@ def read_output(call: Call, array: Any, name: str) -> View:
     return view
 
 
+def count_groups(count: int, name: str) -> int:
+    if count > MAX_GROUPS:
+        raise ValueError(f"{name} has {count} groups, but the limit is 2^20. Split the call.")
+    return count
+
+
 def check_float(dtype: DType, name: str) -> None:
     if dtype in FLOATS:
         return

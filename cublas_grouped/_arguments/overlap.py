@@ -22,14 +22,15 @@ def _share_memory(first: View, second: View) -> bool:
         return True
 
 
-def _overlaps_itself(matrix: View) -> bool:
-    (rows, columns), (row_step, column_step) = matrix.shape, map(abs, matrix.strides)
-    if columns > 1 and column_step < matrix.dtype.size:
-        return True
-    if rows == 1 or row_step >= columns * column_step >= matrix.dtype.size:
-        return False
-    # Any two rows meet as the first does with another.
-    return _share_memory(matrix.rows(0, 1), matrix.rows(1, rows))
+def _overlaps_itself(view: View) -> bool:
+    span = view.dtype.size
+    for step, extent in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
+        if extent > 1 and step < span:  # the axes interleave, so look closely
+            # Any two entries meet as the first does with another.
+            first, others = view.entry(0), view.rows(1, view.shape[0])
+            return _overlaps_itself(first) or _share_memory(first, others)
+        span += (extent - 1) * step
+    return False
 
 
 def check(outputs: Iterable[tuple[str, View]], inputs: Iterable[tuple[str, View | None]]) -> None:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from .._arrays.library import Call
 from .._dtypes import FLOAT32, DType, promote
-from .._problem import Product, View
+from .._problem import Product, View, contiguous_strides
 from . import operands, options
 
 
@@ -30,10 +30,13 @@ def build(
     beta: Any,
     result: DType | None,
     precision: str | None,
+    stack: tuple[int, ...] = (),
+    bias_shape: tuple[int, ...] | None = None,
 ) -> Product:
-    """`a` and `b` are as they are multiplied. `b` may have a first axis of groups."""
-    rows, inner = a.shape
+    """`a` and `b` are as they are multiplied. `stack` has the result's axis of groups, if any."""
+    rows, inner = a.shape[-2:]
     columns = b.shape[-1]
+    shape = (*stack, rows, columns)
     if b.shape[-2] != inner:
         hint = ""
         if columns == inner:
@@ -48,23 +51,22 @@ def build(
         options.check_result_type(result, operand, "out_dtype")
 
     if out is not None:
-        _check_output(out, names.out, (rows, columns), operand, result)
+        _check_output(out, names.out, shape, operand, result)
     elif beta:
         raise ValueError(f"{names.beta} is {beta}, so there must be an out for it to scale.")
     else:
         result = result or operand
-        strides = (columns * result.size, result.size)
-        out = View(None, 0, (rows, columns), strides, result, call.device)
+        out = View(None, 0, shape, contiguous_strides(shape, result.size), result, call.device)
     if bias is not None:
         types = {a.dtype, b.dtype, operand, out.dtype}
-        _check_bias(bias, names.bias, (*b.shape[:-2], columns), types)
+        _check_bias(bias, names.bias, bias_shape or (columns,), types)
 
     tf32 = operand is FLOAT32 and (precision == "tf32" if precision else call.library.allows_tf32())
     return Product(a, b, out, bias, alpha, beta, operand, tf32)
 
 
 def _check_output(
-    out: View, name: str, shape: tuple[int, int], operand: DType, result: DType | None
+    out: View, name: str, shape: tuple[int, ...], operand: DType, result: DType | None
 ) -> None:
     if out.shape != shape:
         raise ValueError(f"{name} has shape {out.shape} but the result has shape {shape}.")

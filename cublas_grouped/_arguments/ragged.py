@@ -1,12 +1,15 @@
 """The arguments of `ragged_matmul`."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 from .._arrays.library import Call
-from .._problem import View
+from .._problem import Form, View
 from . import operands, options, overlap, product, sizes
 
 _NAMES = product.Names("a", "b", "out", "bias", "alpha", "beta")
+
+# By the operands' ranks. Ragged columns are run as the ragged rows of the transposed product.
+_FORMS = {(2, 3): Form.ROWS, (2, 2): Form.K, (3, 2): Form.ROWS, (3, 3): Form.BATCH}
 
 
 def parse(
@@ -23,14 +26,15 @@ def parse(
     out_dtype: Any,
     precision: Any,
 ) -> Call:
-    """Every warm call passes here, so options at their defaults cost one comparison each."""
+    """Options at their defaults cost one comparison each."""
     call, a = operands.begin(a, "a")
     b = operands.read(call, b, "b")
-    if len(a.shape) != 2 or len(b.shape) != 3:
-        _refuse_form(a, b)
-    groups = b.shape[0]
-    if groups > operands.MAX_GROUPS:
-        raise ValueError(f"b has {groups} groups, but the limit is 2^20. Split the call.")
+    form = _FORMS.get((len(a.shape), len(b.shape)))
+    if form is None:
+        raise ValueError(
+            f"a has shape {a.shape} and b has shape {b.shape}, but each must have 2 or 3 axes."
+        )
+    call.transposed = len(a.shape) > len(b.shape)
     a = operands.matrices(a, "a", trans_a is not False and options.transposes(trans_a, "trans_a"))
     b = operands.matrices(b, "b", trans_b is not False and options.transposes(trans_b, "trans_b"))
     if out is not None:
@@ -42,18 +46,40 @@ def parse(
     if precision is not None:
         options.check_precision(precision)
 
-    ragged = product.build(call, _NAMES, a, b, out, bias, alpha, beta, out_dtype, precision)
-    ragged.sizes, ragged.are_offsets = sizes.read(call, group_sizes, offsets, groups, a.shape[0])
+    if form is Form.BATCH:
+        groups, entries, are_offsets = _batch_size(a, b, group_sizes, offsets), None, False
+    else:
+        axis = _ragged_axis(a, b)
+        groups, entries, are_offsets = sizes.read(call, group_sizes, offsets, axis)
+    stack = () if form is Form.ROWS else (groups,)
+    bias_shape = groups, a.shape[1] if call.transposed else b.shape[-1]
+    ragged = product.build(
+        call, _NAMES, a, b, out, bias, alpha, beta, out_dtype, precision, stack, bias_shape
+    )
     if out is not None:
         sizes_name = "group_sizes" if offsets is None else "offsets"
-        inputs = ("a", a), ("b", b), ("bias", bias), (sizes_name, ragged.sizes)
-        overlap.check([("out", out)], inputs)
+        overlap.check([("out", out)], [("a", a), ("b", b), ("bias", bias), (sizes_name, entries)])
+    ragged.form, ragged.sizes, ragged.are_offsets = form, entries, are_offsets
+    if call.transposed:
+        ragged.a, ragged.b, ragged.out = b.transposed(), a.transposed(), ragged.out.transposed()
     call.products.append(ragged)
     return call
 
 
-def _refuse_form(a: View, b: View) -> NoReturn:
-    raise ValueError(
-        f"a has shape {a.shape} and b has shape {b.shape}, but ragged_matmul takes only "
-        "(M, K) and (G, K, N) so far. For other products, pass lists to grouped_gemm."
-    )
+def _ragged_axis(a: View, b: View) -> sizes.Axis:
+    if len(b.shape) == 3:
+        return sizes.Axis(a.shape[0], "rows", "a", operands.count_groups(b.shape[0], "b"), "b")
+    if len(a.shape) == 3:
+        return sizes.Axis(b.shape[1], "columns", "b", operands.count_groups(a.shape[0], "a"), "a")
+    return sizes.Axis(b.shape[0], "rows", "b")
+
+
+def _batch_size(a: View, b: View, group_sizes: Any, offsets: Any) -> int:
+    if group_sizes is not None or offsets is not None:
+        raise ValueError(
+            f"{'offsets' if group_sizes is None else 'group_sizes'} was given, but a and b both "
+            "have 3 axes, which is a plain batch with no ragged axis. Leave it out."
+        )
+    if a.shape[0] != b.shape[0]:
+        raise ValueError(f"b has {b.shape[0]} groups but a has {a.shape[0]}.")
+    return operands.count_groups(a.shape[0], "a")

@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,39 +14,56 @@ from .._problem import HOST, View
 from . import operands
 
 
-def read(call: Call, sizes: Any, offsets: Any, groups: int, length: int) -> tuple[View, bool]:
-    """Returns the array, and whether it holds offsets."""
+class Axis(NamedTuple):
+    """The `length` `lines` of the operand `owner`, and how many groups an operand says cut them."""
+
+    length: int
+    lines: str
+    owner: str
+    groups: int | None = None
+    groups_owner: str = ""
+
+
+def read(call: Call, sizes: Any, offsets: Any, axis: Axis) -> tuple[int, View, bool]:
+    """Returns the number of groups, the array, and whether it holds offsets."""
     are_offsets = sizes is None
     if are_offsets == (offsets is None):
         given = "neither was" if are_offsets else "both were"
         raise TypeError(f"Give exactly one of group_sizes and offsets, but {given} given.")
     value, name = (offsets, "offsets") if are_offsets else (sizes, "group_sizes")
-    shape = (groups + are_offsets,)
 
     if library_of(value.__class__) is None and isinstance(value, Sequence):
-        _check_shape((len(value),), shape, name, groups)
-        return _checked_offsets(_integers(value, name), name, are_offsets, length), True
+        groups = _count_groups((len(value),), name, are_offsets, axis)
+        return groups, _checked_offsets(_integers(value, name), name, are_offsets, axis), True
     library, view = operands.inspect(value, name)
     if not view.dtype.max_integer:
         raise TypeError(f"{name} has type {view.dtype}, but must be integers. Cast it to int32.")
-    if view.shape != shape:
-        _check_shape(view.shape, shape, name, groups)
+    groups = _count_groups(view.shape, name, are_offsets, axis)
     if view.device == HOST:
-        return _checked_offsets(view.numpy(), name, are_offsets, length), True
+        return groups, _checked_offsets(view.numpy(), name, are_offsets, axis), True
     if library is not call.library or view.device != call.device:
         operands.admit(call, library, view, name)
-    return view, are_offsets
+    return groups, view, are_offsets
 
 
-def _check_shape(found: tuple[int, ...], needed: tuple[int], name: str, groups: int) -> None:
-    if found != needed:
-        raise ValueError(
-            f"{name} has shape {found}, but b has {groups} groups, so it must have shape {needed}."
-        )
+def _count_groups(shape: tuple[int, ...], name: str, are_offsets: bool, axis: Axis) -> int:
+    if axis.groups is not None:
+        if shape != (needed := (axis.groups + are_offsets,)):
+            raise ValueError(
+                f"{name} has shape {shape}, but {axis.groups_owner} has {axis.groups} groups, so "
+                f"it must have shape {needed}."
+            )
+        return axis.groups
+    if len(shape) != 1 or shape[0] < are_offsets:
+        needed_text = "(G + 1,)" if are_offsets else "(G,)"
+        raise ValueError(f"{name} has shape {shape}, but G groups need shape {needed_text}.")
+    return operands.count_groups(shape[0] - are_offsets, name)
 
 
 def _integers(values: Sequence[Any], name: str) -> NDArray[Any]:
-    integers = []
+    with suppress(TypeError, OverflowError):
+        return np.fromiter(map(operator.index, values), np.int64, len(values))
+    integers = []  # only to find what is wrong
     for index, value in enumerate(values):
         try:
             integers.append(operator.index(value))
@@ -54,17 +72,21 @@ def _integers(values: Sequence[Any], name: str) -> NDArray[Any]:
     return np.array(integers, dtype=object)  # they may be past 64 bits
 
 
-def _checked_offsets(values: NDArray[Any], name: str, are_offsets: bool, length: int) -> View:
+def _checked_offsets(values: NDArray[Any], name: str, are_offsets: bool, axis: Axis) -> View:
+    length, lines, owner, *_ = axis
     if (outside := (values < 0) | (values > length)).any():
         index = outside.argmax()
         raise ValueError(
-            f"{name}[{index}] is {values[index]}, but must be from 0 to the {length} rows of a."
+            f"{name}[{index}] is {values[index]}, but must be from 0 to the {length} {lines} of "
+            f"{owner}."
         )
     offsets = values.astype(np.int64)
     if not are_offsets:
         offsets = np.concatenate(([0], offsets.cumsum()))
         if offsets[-1] > length:
-            raise ValueError(f"{name} add up to {offsets[-1]}, but a has only {length} rows.")
+            raise ValueError(
+                f"{name} add up to {offsets[-1]}, but {owner} has only {length} {lines}."
+            )
     elif (falls := offsets[1:] < offsets[:-1]).any():
         index = falls.argmax() + 1
         raise ValueError(

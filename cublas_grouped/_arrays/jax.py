@@ -136,7 +136,7 @@ class Jax(Library):
             if isinstance(view.array, jax.Array) and view.device != HOST
         }
         # One more output, since XLA would drop a computation whose outputs are all empty.
-        outputs = (*((out.shape, out.dtype.numpy) for out in fresh), ((1,), np.uint8))
+        outputs = (*((call.shape_of(out), out.dtype.numpy) for out in fresh), ((1,), np.uint8))
         done: Future[None] = Future()
         with _lock:
             _pending[:] = [(work, done)]

@@ -1,8 +1,8 @@
 """What the package needs of an array library, and how one call runs on its arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from .._cuda import driver
 from .._cuda.device import probe
@@ -18,6 +18,13 @@ class UnusableArray(Exception):
     """The message completes a sentence that starts with the argument's name."""
 
 
+class Matcher(NamedTuple):
+    """The quickest way to tell that arrays have a layout seen before, and to find them."""
+
+    matches: Callable[..., bool]
+    pointer: Callable[[Any], int]
+
+
 class Library(ABC):
     name: str
     has_stream = True  # one that other libraries' work can be ordered against
@@ -25,13 +32,13 @@ class Library(ABC):
     @abstractmethod
     def view(self, array: Any) -> View: ...
 
-    def signature(self, array: Any) -> tuple[int, tuple[int, ...], object] | None:
-        """The pointer, the shape, and a key for all else that `view` depends on. Must be quick."""
+    def matcher(self, arrays: Sequence[Any], free_axes: Sequence[int]) -> Matcher | None:
+        """Recognises arrays like these. Each of the first few may differ in one free axis."""
         return None
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> tuple[Any, int]:
-        """A C-contiguous matrix, and its pointer. The device has to be current."""
+        """A C-contiguous array, and its pointer. The device has to be current."""
 
     def scratch(self, nbytes: int, stream: Stream) -> tuple[object, int]:
         raise NotImplementedError
@@ -66,7 +73,7 @@ class Library(ABC):
         for product in call.products:
             out = product.out
             if out.array is None:
-                out.array, out.pointer = self.empty(out.shape, out.dtype, out.device)
+                out.array, out.pointer = self.empty(call.shape_of(out), out.dtype, out.device)
 
     def _submit(self, call: "Call", launch: Launch, handle: int, guest_streams: set[int]) -> None:
         stream = Stream(handle, probe(call.device), self)
@@ -91,7 +98,7 @@ class Library(ABC):
 class Call:
     """A problem, and the libraries that its arrays come from. That of the first operand leads."""
 
-    __slots__ = ("device", "guests", "library", "outputs", "products")
+    __slots__ = ("device", "guests", "library", "outputs", "products", "transposed")
 
     def __init__(self, library: Library, device: int) -> None:
         self.library = library
@@ -99,6 +106,11 @@ class Call:
         self.products: list[Product] = []
         self.guests: list[tuple[Library, View]] = []  # GPU arrays that the lead does not own
         self.outputs: list[tuple[Library, View]] = []  # those that the caller gave
+        self.transposed = False  # the product is the transpose of what the caller asked for
+
+    def shape_of(self, out: View) -> tuple[int, ...]:
+        """As the caller sees it."""
+        return out.shape[::-1] if self.transposed else out.shape
 
     def guest_streams(self) -> set[int]:
         if not self.guests:

@@ -1,5 +1,6 @@
 """PyTorch tensors."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -9,11 +10,12 @@ from torch.autograd import forward_ad
 from .._cuda.stream import LEGACY_STREAM, Stream
 from .._dtypes import FLOATS, DType, named
 from .._problem import HOST, View
-from .library import Library, UnusableArray
+from .library import Library, Matcher, UnusableArray
 
 _TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in FLOATS}
 
-# The allocation calls of torch.compile's own output. They take half the time of torch.empty.
+# What torch.compile's own output allocates and checks its inputs with. That takes half the time of
+# torch.empty, and a fifth of that of reading each tensor's attributes.
 _guards = torch._C._dynamo.guards
 
 
@@ -48,15 +50,28 @@ class PyTorch(Library):
         dtype, strides = _layout(array.dtype, steps)
         return View(array, pointer, tuple(array.shape), strides, dtype, array.get_device())
 
-    def signature(self, array: Any) -> tuple[int, tuple[int, ...], object] | None:
-        if (array.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
-            return None
-        rest = array.dtype, array.stride(), array.get_device(), array.is_neg()
-        return array.data_ptr(), array.shape, rest
+    def matcher(self, arrays: Sequence[Any], free_axes: Sequence[int]) -> Matcher | None:
+        shapes = [list(array.shape) for array in arrays]
+        for shape, axis in zip(shapes, free_axes, strict=False):
+            shape[axis] = None
+        strides = [list(array.stride()) for array in arrays]
+        check = _guards.TensorGuards(
+            *arrays, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides
+        ).check
+        has_leaves = any(array.requires_grad for array in arrays)
+
+        def matches(*others: Any) -> bool:
+            is_recording = forward_ad._current_level >= 0 or (
+                has_leaves and torch.is_grad_enabled()
+            )
+            return not is_recording and check(*others)
+
+        return Matcher(matches, torch.Tensor.data_ptr)
 
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> tuple[Any, int]:
         allocate = _guards._empty_strided_cpu if device == HOST else _guards._empty_strided_cuda
-        tensor = allocate(shape, (shape[1], 1), _TORCH_DTYPES[dtype])
+        strides = (shape[1], 1) if len(shape) == 2 else (shape[1] * shape[2], shape[2], 1)
+        tensor = allocate(shape, strides, _TORCH_DTYPES[dtype])
         return tensor, tensor.data_ptr()
 
     def scratch(self, nbytes: int, stream: Stream) -> tuple[object, int]:

@@ -24,7 +24,7 @@ class Blend(NamedTuple):
 
 
 def variant(target: DType, source: DType) -> Variant:
-    return Variant("blend", (f"TARGET={target}", f"SOURCE={source}"))
+    return Variant.of("blend", TARGET=target, SOURCE=source)
 
 
 def run(blends: list[Blend], stream: Stream) -> None:

@@ -12,10 +12,10 @@ from .._problem import Product
 def run(products: list[Product], stream: None) -> None:
     with np.errstate(all="ignore"):  # NaN and overflow are results here, as they are on a GPU
         for product in products:
-            if product.sizes is None:
+            if product.form is None:
                 _multiply(product)
                 continue
-            offsets = product.sizes.array.tolist()
+            offsets = product.host_offsets()
             for group, (start, stop) in enumerate(pairwise(offsets)):
                 _multiply(product.group(group, start, stop))
             for outside in product.outside_groups(offsets[0], offsets[-1]):

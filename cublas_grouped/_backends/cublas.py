@@ -12,7 +12,7 @@ from .._cuda.device import Device
 from .._cuda.stream import Stream
 from .._dtypes import BFLOAT16, FLOAT32, FLOAT64
 from .._errors import BackendError
-from .._problem import HOST, Product, View
+from .._problem import Form, Product, View
 from . import blend, group_pointers, staging
 from .blend import Blend
 from .group_pointers import Walk
@@ -25,6 +25,9 @@ class _Gemm(NamedTuple):
     types: Types
     shape: Shape
     pointers: tuple[int, ...]  # A, B and C
+
+    def has_sums(self) -> bool:
+        return 0 not in (self.shape.m, self.shape.n, self.shape.k)
 
     def is_groupable(self) -> bool:
         operand, result, _ = self.types
@@ -76,52 +79,48 @@ def copies(products: list[Product]) -> list[Copy]:
 
 
 def prepare(products: list[Product], device: Device) -> Callable[[list[Product], Stream], None]:
-    return _run
+    return run
 
 
-def _run(products: list[Product], stream: Stream) -> None:
-    sizes = products[0].sizes
-    if sizes and sizes.device != HOST and stream.is_capturing():
+def run(products: list[Product], stream: Stream) -> None:
+    if products[0].has_sizes_on_gpu and stream.is_capturing():
         raise BackendError(
             "The cublas backend has to read sizes on the GPU back, which a CUDA graph cannot "
             "capture. Pass sizes on the host; explain() says why no other backend took the call."
         )
-    staging.run(products, copies(products), stream, _run_ragged if sizes else _run_list)
+    staging.run(products, copies(products), stream, _run_ragged if products[0].form else _run_list)
 
 
 def _run_list(products: list[Product], stream: Stream) -> None:
     _prefill(products, stream)
-    _multiply([_describe(p)[0] for p in products if _has_products(p)], stream)
+    _multiply([_describe(p)[0] for p in products if p.has_sums], stream)
 
 
 def _run_ragged(products: list[Product], stream: Stream) -> None:
     (product,) = products
-    assert product.sizes is not None
-    whole = product.group(0, 0, product.a.shape[0])
-    walks = [
-        Walk(product.a.pointer, 0, product.a.strides[0]),
-        Walk(product.b.pointer, product.b.strides[0], 0),
-        Walk(product.out.pointer, 0, product.out.strides[0]),
-    ]
-    gemm, transposed = _describe(whole) if _has_products(product) else (None, False)
+    walks = _walks(product)
+    gemm, transposed = None, False
+    if product.has_sums:
+        gemm, transposed = _describe(product.group(0, 0, product.length))
     if transposed:
         walks[:2] = walks[1], walks[0]
-    if product.sizes.device == HOST:
-        table, offsets = None, product.sizes.array.tolist()
-    else:
+    if product.has_sizes_on_gpu:
         table, offsets = group_pointers.build(product, walks, stream)
+    else:
+        table, offsets = None, product.host_offsets()
 
     spans = list(enumerate(pairwise(offsets)))
     parts = product.outside_groups(offsets[0], offsets[-1])
-    if _needs_prefill(product):
-        parts += [product.group(group, start, stop) for group, (start, stop) in spans]
+    all_need_it = _needs_prefill(product)
+    if all_need_it or product.form is Form.K:
+        parts += [product.group(g, *span) for g, span in spans if all_need_it or span[0] == span[1]]
     _prefill(parts, stream)
     if gemm:
-        ragged_axis = "n" if transposed else "m"
+        axis = "k" if product.form is Form.K else "n" if transposed else "m"
         gemms = [
             _Gemm(
                 gemm.types,
-                gemm.shape._replace(**{ragged_axis: stop - start}),
+                gemm.shape._replace(**{axis: stop - start}) if product.sizes else gemm.shape,  # type: ignore[arg-type]
                 tuple([walk.at(group, start) for walk in walks]),
             )
             for group, (start, stop) in spans
@@ -129,12 +128,19 @@ def _run_ragged(products: list[Product], stream: Stream) -> None:
         _multiply(gemms, stream, table)
 
 
-def _has_products(product: Product) -> bool:
-    return 0 not in product.a.shape and 0 not in product.b.shape
+def _walks(product: Product) -> list[Walk]:
+    """Of `a`, `b` and `out`. Each either has an axis of groups or is cut by them."""
+    a = product.a.transposed() if product.form is Form.K else product.a
+    return [
+        Walk(view.pointer, view.strides[0], 0)
+        if len(view.shape) == 3
+        else Walk(view.pointer, 0, view.strides[0])
+        for view in (a, product.b, product.out)
+    ]
 
 
 def _needs_prefill(product: Product) -> bool:
-    return product.bias is not None or product.a.shape[1] == 0
+    return product.bias is not None or product.a.shape[-1] == 0
 
 
 def _prefill(products: list[Product], stream: Stream) -> None:
@@ -171,12 +177,12 @@ def _describe(product: Product) -> tuple[_Gemm, bool]:
 
 def _multiply(gemms: list[_Gemm], stream: Stream, table: int | None = None) -> None:
     """`table`, if given, holds the pointers of `gemms` on the GPU already, in their order."""
-    count = sum(1 for gemm in gemms if gemm.shape.m and gemm.shape.n)
+    count = sum(1 for gemm in gemms if gemm.has_sums())
     alone, together, placed = [], defaultdict(list), []
     for gemm in gemms:
         groupable = gemm.is_groupable()
         table = table if groupable else None
-        if gemm.shape.m and gemm.shape.n:
+        if gemm.has_sums():
             if groupable and not gemm.is_faster_alone(count):
                 together[gemm.types].append(gemm)
                 placed.append(gemm.shape)

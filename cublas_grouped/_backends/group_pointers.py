@@ -1,10 +1,8 @@
 """Launches the kernel that builds cuBLAS's pointer arrays from group sizes on the GPU."""
 
 import ctypes
-import struct
 from collections.abc import Sequence
 from functools import cache
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +11,21 @@ from .._cuda import compiler
 from .._cuda.launch import Launcher
 from .._cuda.stream import Stream
 from .._problem import Product
-from . import sizes
+from .sizes import GroupSizes
 
 VARIANT = compiler.Variant("group_pointers")
-_ARGUMENTS = struct.Struct(f"{sizes.SIZES_FORMAT} 9q QQ")
 _THREADS = 32
+
+
+class _Arguments(ctypes.Structure):
+    """`Arguments` in group_pointers.cu"""
+
+    _fields_ = (
+        ("walks", ctypes.c_int64 * 3 * 3),
+        ("pointers", ctypes.c_uint64),
+        ("offsets", ctypes.c_uint64),
+        ("sizes", GroupSizes),
+    )
 
 
 class Walk(NamedTuple):
@@ -25,10 +33,10 @@ class Walk(NamedTuple):
 
     base: int
     group_stride: int
-    row_stride: int
+    step: int  # along the ragged axis
 
-    def at(self, group: int, row: int) -> int:
-        return self.base + group * self.group_stride + row * self.row_stride
+    def at(self, group: int, start: int) -> int:
+        return self.base + group * self.group_stride + start * self.step
 
 
 @cache
@@ -40,17 +48,15 @@ def _raw_kernel() -> Any:
 
 def build(product: Product, walks: Sequence[Walk], stream: Stream) -> tuple[int, list[int]]:
     """Returns the address of the three arrays, and the clamped offsets, for which it waits."""
-    groups = product.b.shape[0]
-    offsets = np.empty(groups + 1, np.int32)
-    table = stream.scratch(24 * groups + offsets.nbytes)
-    arguments = _ARGUMENTS.pack(
-        sizes.address(product, stream), *sizes.layout(product), product.a.shape[0],
-        *chain(*walks), table, table + 24 * groups,
-    )  # fmt: skip
+    assert product.sizes is not None
+    offsets = np.empty(product.groups + 1, np.int32)
+    table = stream.scratch(24 * product.groups + offsets.nbytes)
+    arguments = _Arguments(tuple(walks), table, table + 24 * product.groups, GroupSizes.of(product))
+    arguments.sizes.data = product.sizes.pointer
     if stream.owner.name == "CuPy":
-        _raw_kernel()((1,), (_THREADS,), (np.frombuffer(arguments, f"V{len(arguments)}"),))
+        packed = np.frombuffer(bytes(arguments), f"V{ctypes.sizeof(arguments)}")
+        _raw_kernel()((1,), (_THREADS,), (packed,))
     else:  # the other libraries' users need not have CuPy
-        parameter = ctypes.create_string_buffer(arguments)
-        Launcher(VARIANT, stream.device, [parameter], 1, _THREADS).launch(stream.handle)
-    stream.download(table + 24 * groups, offsets)
+        Launcher(VARIANT, stream.device, [arguments], 1, _THREADS).launch(stream.handle)
+    stream.download(arguments.offsets, offsets)
     return table, offsets.tolist()

@@ -1,34 +1,31 @@
-"""Our own TMA and wgmma kernel for 16-bit products whose groups cut the rows."""
+"""Our own TMA and wgmma kernel, for 16-bit and TF32 products whose operands TMA can read."""
 
-import ctypes
-import struct
-import threading
+from abc import abstractmethod
 from collections.abc import Callable
-from functools import partial
 
 from .._cuda.compiler import Variant
 from .._cuda.device import Device
 from .._cuda.install import dotted
 from .._cuda.launch import Launcher, TensorMap
 from .._cuda.stream import Stream
-from .._dtypes import FLOAT32, DType
-from .._problem import Product, View
-from . import sizes, staging
+from .._dtypes import DType
+from .._problem import Form, Product, View
+from . import own_launch, staging
+from .own_launch import OwnLaunch, ceil_div, strides_with_groups
 from .staging import Copy
 
 READS_SIZES_BACK = False
 
 _THREADS, _SHARED_BYTES, _CLUSTER_BLOCKS = 384, 227 * 1024, 2
-_TILE_ROWS, _TILE_COLUMNS, _SLICE_COLUMNS, _BLOCK_K = 256, 256, 64, 64
-_OUTPUT_FORMAT = "Qqq Qqq ffI4x"  # `Output` in epilogue.cuh
-_TILING_FORMAT = "4I"  # `Tiling` in scheduler.cuh
-_ARGUMENTS = struct.Struct(f"{sizes.SIZES_FORMAT} {_OUTPUT_FORMAT} Q {_TILING_FORMAT} I")
+_TILE_ROWS, _TILE_COLUMNS, _SLICE_COLUMNS, _LINE_BYTES = 256, 256, 64, 128
+_LEAST_PIECE = 1024
 
 
-def variant(operand: DType, result: DType, k_major: bool, overlapped: bool) -> Variant:
+def variant(operand: DType, result: DType, form: Form, k_major: bool, overlapped: bool) -> Variant:
     epilogue = f"{'Overlapped' if overlapped else 'Direct'}Epilogue<{result}>"
-    defines = f"OPERAND={operand}", f"WEIGHTS_K_MAJOR={int(k_major)}", f"EPILOGUE={epilogue}"
-    return Variant("hopper_ragged_rows", defines)
+    return Variant.of(
+        "hopper_gemm", OPERAND=operand, FORM=form.value, B_K_MAJOR=int(k_major), EPILOGUE=epilogue
+    )
 
 
 def fault(device: Device) -> str | None:
@@ -38,23 +35,30 @@ def fault(device: Device) -> str | None:
 
 
 def refusal(products: list[Product], device: Device) -> str | None:
-    if not products or products[0].sizes is None:
-        return "it runs ragged_matmul, and not yet lists"
+    if reason := own_launch.refusal(products):
+        return reason
     (product,) = products
-    if product.operand.size != 2:
-        return f"it multiplies float16 and bfloat16, not {product.operand}"
-    for name, view in ("out", product.out), ("bias", product.bias):
-        if view and not view.is_aligned(view.dtype.size):
-            return f"the elements of {name} are not aligned to their size"
-    if 0 in product.a.shape or 0 in product.b.shape:
+    size = product.operand.size
+    if size != 2 and not product.tf32:
+        return f"it multiplies float16, bfloat16 and TF32, not {product.operand}"
+    if product.form is Form.K and product.tf32:
+        return "wgmma takes TF32 only with k contiguous, which a ragged k cannot be"
+    if not product.has_sums:
         return None
     copied = [copy.role for copy in copies(products)]
-    if "a" not in copied and product.a.strides[1] != 2:
-        return "a is column-major"
-    for name, view in ("a", product.a), ("b", product.b):
-        if name not in copied and not _suits_tma(view):
+    a = product.a.transposed() if product.form is Form.K else product.a
+    for role, view in ("a", a), ("b", product.b):
+        if role in copied:
+            continue
+        if view.strides[-1] != size and (role == "a" or product.form is Form.K):
             return (
-                f"{name} starts {view.pointer % 16} bytes past a multiple of 16 and has byte "
+                "the rows of a are not contiguous"
+                if product.form is Form.BATCH
+                else "an operand is contiguous along the ragged axis, where TMA cannot start a box"
+            )
+        if not _suits_tma(view):
+            return (
+                f"an operand starts {view.pointer % 16} bytes past a multiple of 16 and has byte "
                 f"strides {view.strides}, but TMA needs multiples of 16, from 0 to below 2^40"
             )
     return None
@@ -66,103 +70,118 @@ def _suits_tma(view: View) -> bool:
 
 
 def copies(products: list[Product]) -> list[Copy]:
-    """Only what no kernel can read in place: other layouts are refused, and left to cuBLAS."""
-    return staging.operand_copies(0, products[0])
+    """Only what is no ordinary matrix. An operand that merely does not suit TMA is refused."""
+    return staging.operand_copies(0, products[0]) + own_launch.epilogue_copies(products[0])
 
 
 def prepare(products: list[Product], device: Device) -> Callable[[list[Product], Stream], None]:
-    if needed := copies(products):
-        return partial(_run_staged, needed)
-    return _Launch(products[0], device)
+    kind = _RaggedK if products[0].form is Form.K else _FixedK
+    return own_launch.prepare(kind, products, copies(products), device)
 
 
-def _run_staged(needed: list[Copy], products: list[Product], stream: Stream) -> None:
-    def launch(staged: list[Product], stream: Stream) -> None:
-        _Launch(staged[0], stream.device)(staged, stream)
+class _Launch(OwnLaunch):
+    """The layouts of the tensor maps are explained in hopper/stage.cuh."""
 
-    staging.run(products, needed, stream, launch)
-
-
-class _Launch:
-    """The kernel and the arguments that its problems have in common."""
-
-    def __init__(self, product: Product, device: Device) -> None:
-        a, b, out, bias = product.a, product.b, product.out, product.bias
-        groups, k, columns = b.shape
-        k_major = b.strides[2] != 2
+    def __init__(
+        self, product: Product, device: Device, a: TensorMap, b: TensorMap, k_major: bool
+    ) -> None:
+        super().__init__(product)
+        assert product.form is not None
+        out, tiling = product.out, self._tiling
+        *outer_strides, column_stride = strides_with_groups(out)
         overlapped = (
-            out.dtype.size == out.strides[1] == 2
-            and (out.pointer | out.strides[0] | 2 * columns) % 16 == 0
+            out.dtype.size == column_stride == 2
+            and not any(value % 16 for value in (out.pointer, *outer_strides, 2 * tiling.columns))
             and not product.beta
         )
-        self._a = TensorMap((k, 0), a.strides[:1], (_BLOCK_K, 0))
-        self._b = TensorMap(
-            (k, columns, groups) if k_major else (columns, k, groups),
-            (b.strides[2 if k_major else 1], b.strides[0]),
-            (_BLOCK_K, _SLICE_COLUMNS, 1),
-        )
-        self._k_blocks = -(-k // _BLOCK_K) if groups else 0
-        if self._k_blocks:  # or else the maps are never read, and could not be made
-            self._b.encode(b.pointer)
-        self._arguments = ctypes.create_string_buffer(_ARGUMENTS.size)
-        clusters = device.multiprocessors // _CLUSTER_BLOCKS
+        self._a, self._b, self._has_sums = a, b, product.has_sums  # or else no map can be made
+        self._aimed_at: tuple[int, int, int] | None = None
+        self._clusters = device.multiprocessors // _CLUSTER_BLOCKS
         self._launcher = Launcher(
-            variant(product.operand, out.dtype, k_major, overlapped),
+            variant(product.operand, out.dtype, product.form, k_major, overlapped),
             device,
-            (self._a.parameter, self._b.parameter, self._arguments),
-            clusters * _CLUSTER_BLOCKS,
+            (a.parameter, b.parameter, self._problem),
+            self._clusters * _CLUSTER_BLOCKS,
             _THREADS,
             _SHARED_BYTES,
             starts_early=True,
         )
-        self._lock = threading.Lock()
 
-        self._groups, self._columns = groups, columns
-        self._narrow_rows = _most_rows_for_narrow_tiles(groups, columns, clusters)
-        self._sizes_layout = sizes.layout(product)
-        self._out_strides = out.strides
-        self._bias_strides = bias.strides if bias else (0, 0)
-        self._bias_is_float32 = bias is not None and bias.dtype is FLOAT32
+    def _aim(self, length: int, a: int, b: int) -> Launcher:
+        if (length, a, b) != self._aimed_at:  # allocators tend to repeat addresses at each step
+            self._aimed_at = None
+            self._retarget(length, a, b)
+            self._aimed_at = length, a, b
+        return self._launcher
 
-    def __call__(self, products: list[Product], stream: Stream) -> None:
-        (p,) = products
-        self.start(
-            p.a.shape[0], p.a.pointer, p.b.pointer, p.out.pointer, p.bias.pointer if p.bias else 0,
-            sizes.address(p, stream), p.alpha, p.beta, stream.counters(), stream.handle,
-        )  # fmt: skip
+    @abstractmethod
+    def _retarget(self, length: int, a: int, b: int) -> None: ...
 
-    def start(
-        self,
-        rows: int,
-        a: int,
-        b: int,
-        out: int,
-        bias: int,
-        sizes: int,
-        alpha: float,
-        beta: float,
-        counters: int,
-        stream: int,
-    ) -> None:
-        columns = self._columns
-        tile_columns = _TILE_COLUMNS if rows > self._narrow_rows else _TILE_COLUMNS // 2
+    def _column_tiles(self, narrow: bool) -> tuple[int, int]:
+        """Their width, and their number."""
+        width = _TILE_COLUMNS // 2 if narrow else _TILE_COLUMNS
+        return width, ceil_div(self._tiling.columns, width)
+
+
+class _FixedK(_Launch):
+    def __init__(self, product: Product, device: Device) -> None:
+        a, b, size = product.a, product.b, product.operand.size
+        (groups, k, columns), block_k = b.shape, _LINE_BYTES // size
+        a_group_stride, a_row_stride, _ = strides_with_groups(a)
+        is_batch, k_major = product.form is Form.BATCH, b.strides[2] != size
+        a_map = TensorMap(
+            size, (k, 0, groups if is_batch else 1), (a_row_stride, a_group_stride), (block_k, 0, 1)
+        )
+        b_map = TensorMap(
+            size,
+            (k, columns, groups) if k_major else (columns, k, groups),
+            (b.strides[2 if k_major else 1], b.strides[0]),
+            (block_k, _SLICE_COLUMNS if k_major else block_k, 1),
+        )
+        super().__init__(product, device, a_map, b_map, k_major)
+        if self._has_sums:
+            b_map.encode(b.pointer)
+        self._tiling.heavy_length, self._tiling.heavy_workers = _TILE_ROWS, self._clusters // 2
+        self._batch_rows = a.shape[1] if is_batch else 0
+        self._wide, self._narrow = self._column_tiles(False), self._column_tiles(True)
+
+        # Half-wide tiles pay while they all fit in one wave, however the rows are grouped.
+        parts = self._clusters // self._narrow[1]
+        if is_batch:
+            self._narrow_rows, self._few_rows = parts // groups * _TILE_ROWS, 16
+        else:
+            self._narrow_rows = parts if parts < groups else (parts - groups + 1) * _TILE_ROWS
+            self._few_rows = 8 * groups
+
+    def _retarget(self, length: int, a: int, b: int) -> None:
+        rows, tiling = self._batch_rows or length, self._tiling
+        tiles = self._wide if rows > self._narrow_rows else self._narrow
+        tiling.tile_columns, tiling.column_tiles = tiles
         # Each box costs the producer time, and each row past a group's end costs a load.
-        box_rows = 16 if rows <= 8 * self._groups else 32
-        with self._lock:
-            if self._k_blocks:
-                self._a.shape[1], self._a.box[1] = rows, box_rows
-                self._a.encode(a)
-                self._b.move(b)
-            _ARGUMENTS.pack_into(
-                self._arguments, 0, sizes, *self._sizes_layout, rows, out, *self._out_strides,
-                bias, *self._bias_strides, alpha, beta, self._bias_is_float32,
-                counters, columns, tile_columns, -(-columns // tile_columns), box_rows,
-                self._k_blocks,
-            )  # fmt: skip
-            self._launcher.launch(stream)
+        tiling.row_step = box_rows = 16 if rows <= self._few_rows else 32
+        if self._has_sums:
+            self._a.shape[1], self._a.box[1] = rows, box_rows
+            self._a.encode(a)
+            self._b.move(b)
 
 
-def _most_rows_for_narrow_tiles(groups: int, columns: int, clusters: int) -> int:
-    """Half-wide tiles pay while they all fit in one wave, however the rows are grouped."""
-    parts = clusters // -(-columns // (_TILE_COLUMNS // 2))
-    return parts if parts < groups else (parts - groups + 1) * _TILE_ROWS
+class _RaggedK(_Launch):
+    def __init__(self, product: Product, device: Device) -> None:
+        (_, rows, columns), block_k = product.out.shape, _LINE_BYTES // 2
+        a_map, b_map = (
+            TensorMap(2, (outer, block_k, 0), (step, step), (block_k, block_k, 1))
+            for outer, step in ((rows, product.a.strides[1]), (columns, product.b.strides[0]))
+        )
+        super().__init__(product, device, a_map, b_map, k_major=False)
+        tiling, parts = self._tiling, ceil_div(rows, _TILE_ROWS)
+        tiling.row_step = 16
+        tiling.heavy_length, tiling.heavy_workers = 2 * _TILE_ROWS, 2 * self._clusters // 3
+        tiling.tile_columns, tiling.column_tiles = self._column_tiles(False)
+        tiles = parts * tiling.column_tiles
+        self._split_long_groups(product, device, self._clusters, tiles, _LEAST_PIECE)
+
+    def _retarget(self, length: int, a: int, b: int) -> None:
+        if self._has_sums:
+            self._a.shape[2] = self._b.shape[2] = length
+            self._a.encode(a)
+            self._b.encode(b)

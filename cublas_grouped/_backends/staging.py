@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from .._cuda.stream import Stream
 from .._dtypes import DType
-from .._problem import Product, View
+from .._problem import Form, Product, View
 from . import blend
 from .blend import Blend
 
 
 class Copy(NamedTuple):
     position: int  # of the product in the problem
-    role: str  # "a", "b" or "out"
+    role: str  # "a", "b", "bias" or "out"
     dtype: DType
     reason: str
 
@@ -30,16 +30,24 @@ def leading_dimension(view: View) -> tuple[bool, int] | None:
     return None
 
 
-def layout_copy(position: int, role: str, view: View, dtype: DType) -> list[Copy]:
-    """The copy, if any, that makes `view` an ordinary row- or column-major array of `dtype`."""
+def element_copy(position: int, role: str, view: View, dtype: DType) -> list[Copy]:
+    """The copy, if any, after which `view` has aligned elements of `dtype`."""
     if 0 in view.shape:
         return []
     if view.dtype is not dtype:
         return [Copy(position, role, dtype, f"is cast from {view.dtype} to {dtype}")]
-    if leading_dimension(view) is None:
-        reason = f"is neither row- nor column-major with aligned elements (strides {view.strides})"
-        return [Copy(position, role, dtype, reason)]
+    if not view.is_aligned(dtype.size):
+        return [Copy(position, role, dtype, "has elements that are not aligned to their size")]
     return []
+
+
+def layout_copy(position: int, role: str, view: View, dtype: DType) -> list[Copy]:
+    """The copy, if any, that makes `view` an ordinary row- or column-major array of `dtype`."""
+    needed = element_copy(position, role, view, dtype)
+    if not needed and 0 not in view.shape and leading_dimension(view) is None:
+        reason = f"is neither row- nor column-major (byte strides {view.strides})"
+        return [Copy(position, role, dtype, reason)]
+    return needed
 
 
 def operand_copies(position: int, product: Product) -> list[Copy]:
@@ -47,10 +55,13 @@ def operand_copies(position: int, product: Product) -> list[Copy]:
     return layout_copy(position, "a", a, dtype) + layout_copy(position, "b", b, dtype)
 
 
-def _packed(view: View, copy: Copy) -> tuple[View, int]:
+def _packed(product: Product, copy: Copy) -> tuple[View, int]:
     """A layout that every kernel takes, and its bytes. Groups that are broadcast stay so."""
-    dtype = copy.dtype
-    column_major = copy.role == "b" and 0 < abs(view.strides[-2]) < abs(view.strides[-1])
+    view, dtype = getattr(product, copy.role), copy.dtype
+    if product.form is Form.K:  # a ragged axis is best not contiguous
+        column_major = copy.role == "a"
+    else:
+        column_major = copy.role == "b" and 0 < abs(view.strides[-2]) < abs(view.strides[-1])
     *groups, lines, length = (view.transposed() if column_major else view).shape
     pitch = -(-length * dtype.size // 16) * 16
     strides = (dtype.size, pitch) if column_major else (pitch, dtype.size)
@@ -70,7 +81,7 @@ def run(
     if not copies:
         return launch(products, stream)
     originals = [getattr(products[copy.position], copy.role) for copy in copies]
-    layouts = [_packed(view, copy) for view, copy in zip(originals, copies, strict=True)]
+    layouts = [_packed(products[copy.position], copy) for copy in copies]
     pointer = stream.scratch(sum(nbytes for _, nbytes in layouts))
 
     staged, before, after = list(products), [], []
@@ -80,10 +91,11 @@ def run(
         staged[copy.position] = replace(staged[copy.position], **{copy.role: packed})  # type: ignore[arg-type]
         if copy.role == "out":
             after.append(Blend(original, packed))
+            if not products[copy.position].beta:
+                continue
         if len(packed.shape) == 3 and not packed.strides[0]:
-            before.append(Blend(packed.entry(0), original.entry(0)))
-        elif copy.role != "out" or products[copy.position].beta:
-            before.append(Blend(packed, original))
+            packed, original = packed.entry(0), original.entry(0)
+        before.append(Blend(packed, original))
     blend.run(before, stream)
     launch(staged, stream)
     blend.run(after, stream)

@@ -23,6 +23,10 @@ class Variant:
     name: str
     defines: tuple[str, ...] = ()
 
+    @classmethod
+    def of(cls, name: str, **macros: object) -> "Variant":
+        return cls(name, tuple(f"{macro}={value}" for macro, value in macros.items()))
+
 
 @cache
 def source(name: str) -> str:

@@ -102,7 +102,7 @@ def is_aligned_for_grouping(shape: Shape, size: int, a: int, b: int, c: int) -> 
     It cannot see them, so it picks its kernel by the shape. The manual's rule is that pointers are
     aligned as the bytes of k are, up to 16. To be safe, the leading dimension counts likewise.
     """
-    return not any(
+    return (a | b | c) % 16 == 0 or not any(
         pointer % min(16, size * max(shape.k & -shape.k, leading & -leading))
         for pointer, leading in ((a, shape.lda), (b, shape.ldb), (c, shape.ldc))
     )

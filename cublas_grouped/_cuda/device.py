@@ -5,17 +5,25 @@ from functools import cache
 from typing import Any
 
 from .._errors import BackendError
-from . import install
+from . import driver, install
 from .install import Component
 
 
 @dataclass(frozen=True, eq=False)
 class Device:
     index: int
+    name: str
     compute_capability: tuple[int, int]
     multiprocessors: int
+    block_shared_bytes: int  # the most that one block may have
+    multiprocessor_shared_bytes: int
     cublas: Component
     nvrtc: Component
+
+    @property
+    def is_like_h100(self) -> bool:
+        """By name, for the H800 and H20 share its compute capability but not its float64 rate."""
+        return "H100" in self.name or "H200" in self.name
 
 
 def _runtime() -> Any:
@@ -45,12 +53,16 @@ def current_device() -> int:
 def probe(index: int) -> Device:
     """Asks for single attributes: a full property query takes milliseconds."""
     attributes = _runtime().cudaDeviceAttr
-    major, minor, multiprocessors = (
+    major, minor, multiprocessors, block_bytes, multiprocessor_bytes = (
         _ask("cudaDeviceGetAttribute", attribute, index)
         for attribute in (
             attributes.cudaDevAttrComputeCapabilityMajor,
             attributes.cudaDevAttrComputeCapabilityMinor,
             attributes.cudaDevAttrMultiProcessorCount,
+            attributes.cudaDevAttrMaxSharedMemoryPerBlockOptin,
+            attributes.cudaDevAttrMaxSharedMemoryPerMultiprocessor,
         )
     )
-    return Device(index, (major, minor), multiprocessors, install.cublas(), install.nvrtc())
+    limits = multiprocessors, block_bytes, multiprocessor_bytes
+    name = driver.call("cuDeviceGetName", 256, index).partition(b"\0")[0].decode()
+    return Device(index, name, (major, minor), *limits, install.cublas(), install.nvrtc())

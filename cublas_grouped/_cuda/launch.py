@@ -43,7 +43,7 @@ def _load(variant: Variant, device: Device, shared_bytes: int) -> c_void_p:
 
 
 class Launcher:
-    """Launches a kernel with whatever its `parameters` hold by then. For one thread at a time.
+    """Launches a kernel with whatever its ctypes `parameters` hold by then. Not thread-safe.
 
     A kernel that `starts_early` may overlap the one before it, and has to wait for it by itself.
     """
@@ -52,7 +52,7 @@ class Launcher:
         self,
         variant: Variant,
         device: Device,
-        parameters: Sequence["ctypes.Array[Any]"],
+        parameters: Sequence[Any],
         blocks: int,
         threads: int,
         shared_bytes: int = 0,
@@ -66,7 +66,7 @@ class Launcher:
             shared_bytes,
             None,
             ctypes.pointer(overlap),
-            starts_early,
+            starts_early and device.compute_capability >= (9, 0),
         )
         self._parameters = parameters
         self._arguments = (
@@ -84,14 +84,18 @@ class Launcher:
 
 
 class TensorMap:
-    """Describes 16-bit data to the tensor memory accelerator, with the 128-byte swizzle.
+    """Describes 16-bit or TF32 data to the tensor memory accelerator, with the 128-byte swizzle.
 
     Axes run from the contiguous one, which has no stride, outwards. `shape` and `box` may be
     changed in place before `encode`, which fills `parameter`.
     """
 
-    def __init__(self, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> None:
+    def __init__(
+        self, size: int, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]
+    ) -> None:
         rank, names = len(shape), driver.bindings()
+        types = names.CUtensorMapDataType  # the second rounds, where wgmma would truncate
+        kind = {2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16, 4: types.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32}
         memory = ctypes.create_string_buffer(128 + 63)
         self.parameter = (ctypes.c_char * 128).from_buffer(memory, -ctypes.addressof(memory) % 64)
         self.shape = (c_uint64 * rank)(*shape)
@@ -99,7 +103,7 @@ class TensorMap:
         self._pointer = c_void_p()
         self._arguments = (
             ctypes.byref(self.parameter),
-            int(names.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16),
+            int(kind[size]),
             rank,
             self._pointer,
             ctypes.byref(self.shape),

@@ -5,7 +5,7 @@
 
 using Target = TARGET;
 using Source = SOURCE;
-using Wide = decltype(+Target(0.f) + +Source(0.f));  // float, or double if either is
+using Wide = decltype(SumOf<Target>() + SumOf<Source>());
 
 constexpr u32 kThreads = 256, kTileElements = 2048;
 
@@ -35,7 +35,7 @@ __device__ inline void copy_bytes(void* to, const void* from, u32 count) {
 template <class T>
 __device__ Wide load(const char* address, bool aligned) {
   if (aligned) return *reinterpret_cast<const T*>(address);
-  T value(0.f);
+  T value;
   copy_bytes(&value, address, sizeof(T));
   return value;
 }

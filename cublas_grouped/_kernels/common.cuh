@@ -8,7 +8,7 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 constexpr u32 kWarp = 32;
-[[maybe_unused]] constexpr u32 kAllLanes = 0xffffffff;
+constexpr u32 kAllLanes = 0xffffffff;
 
 __device__ inline u32 lane_id() { return threadIdx.x % kWarp; }
 __device__ constexpr u32 ceil_div(u32 value, u32 step) { return (value + step - 1) / step; }
@@ -18,6 +18,26 @@ template <class A, class B>
 constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
+
+template <bool kFirst, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool kFirst, class A, class B>
+using Choose = typename Choice<kFirst, A, B>::Type;
+
+// Tells the compiler that all lanes hold the same value, so that it may use uniform registers.
+__device__ inline u32 uniform(u32 value) { return __shfl_sync(kAllLanes, value, 0); }
+
+__device__ inline void prefetch(const char* address) {
+#ifdef __CUDA_ARCH__  // the scheduler's tests build this file for the CPU
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+#endif
+}
 
 // Inclusive scan over the lanes of a warp.
 template <class Combine>

@@ -1,31 +1,31 @@
 // Builds the pointer arrays of cuBLAS's grouped call from group sizes on the GPU. One warp.
 #include "groups.cuh"
 
-// Mirrored by `_ARGUMENTS` in _backends/group_pointers.py.
+// Mirrored in _backends/group_pointers.py.
 struct Arguments {
-  GroupSizes sizes;
   struct {
-    i64 base, group_stride, row_stride;  // in bytes
-  } matrices[3];                         // cuBLAS's A, B and C
-  i64* pointers;                         // 3 x groups
-  u32* offsets;                          // groups + 1, clamped
+    i64 base, group_stride, step;  // in bytes; a step is along the ragged axis
+  } matrices[3];                   // cuBLAS's A, B and C
+  i64* pointers;                   // 3 x groups
+  u32* offsets;                    // groups + 1, clamped
+  GroupSizes sizes;
 };
 
-extern "C" __global__ void group_pointers(const Arguments args) {
+extern "C" __global__ void group_pointers(const __grid_constant__ Arguments args) {
   __shared__ SegmentWindow window;
   const u32 groups = args.sizes.groups;
 
   for (u32 first = 0; first < args.sizes.segments(); first += window.kSegments) {
     window.load(args.sizes, first);
     for (u32 slot = lane_id(); slot < window.kSegments; slot += kWarp) {
-      const u32 group = first + slot - 1, row = window.bounds[slot];
-      if (group <= groups) args.offsets[group] = row;
+      const u32 group = first + slot - 1, start = window.bounds[slot];
+      if (group <= groups) args.offsets[group] = start;
       if (group >= groups) continue;
 #pragma unroll
       for (u32 i = 0; i < 3; ++i) {
         const auto& matrix = args.matrices[i];
         args.pointers[i * groups + group] =
-            matrix.base + group * matrix.group_stride + row * matrix.row_stride;
+            matrix.base + group * matrix.group_stride + start * matrix.step;
       }
     }
   }

@@ -5,16 +5,22 @@
 #pragma once
 #include "common.cuh"
 
-// Mirrored by `SIZES_FORMAT` in _backends/sizes.py.
+struct Segment {
+  int group;  // negative before the first and after the last
+  u32 start, length;
+};
+
+// Mirrored in _backends/sizes.py.
 struct GroupSizes {
-  const char* data;
+  const char* data;  // null if the entries are in `listed`
+  u32 length;        // of the ragged axis
+  u32 groups;
   i64 stride;        // in bytes
   u64 max_positive;  // bit patterns above this one are negative numbers
   u16 width;         // bytes in one entry, or 0 if there is none
   u16 load_bytes;    // the same if entries are aligned, and otherwise 1
   u32 are_offsets;
-  u32 groups;
-  u32 length;  // of the ragged axis
+  u32 listed[66];  // a few offsets from the host travel here, without an upload
 
   __device__ u32 segments() const { return groups + 2; }
 };
@@ -26,6 +32,11 @@ struct SegmentWindow {
   static constexpr u32 kSegments = kPerLane * kWarp;
 
   u32 bounds[kSegments + 1];
+
+  __device__ Segment segment(const GroupSizes& sizes, u32 first, u32 slot) const {
+    const u32 group = first + slot - 1;
+    return {group < sizes.groups ? int(group) : -1, bounds[slot], bounds[slot + 1] - bounds[slot]};
+  }
 
   // Windows are loaded in order, starting at `first == 0`.
   __device__ void load(const GroupSizes& sizes, u32 first) {
@@ -73,12 +84,14 @@ struct SegmentWindow {
   template <class Load>
   __device__ static void read(const GroupSizes& sizes, u32 first, u32 (&entries)[kPerLane],
                               Load load) {
+    const char* data = sizes.data ? sizes.data : reinterpret_cast<const char*>(sizes.listed);
     const u32 last = sizes.groups + sizes.are_offsets - 1;
 #pragma unroll
     for (u32 i = 0; i < kPerLane; ++i) {
       const u32 index = first + i - !sizes.are_offsets;  // sizes have none for the first segment
-      const u32 entry = within_axis(sizes, load(sizes.data + min(index, last) * sizes.stride));
+      const u32 entry = within_axis(sizes, load(data + min(index, last) * sizes.stride));
       entries[i] = first + i > sizes.groups ? sizes.length : int(index) < 0 ? 0 : entry;
     }
+    if (sizes.data && first + kSegments < last) prefetch(data + (first + kSegments) * sizes.stride);
   }
 };

@@ -1,37 +1,18 @@
-// Hands out the output tiles of a product whose groups cut the rows. Run by one warp a cluster.
+// Hands out tiles to the workers of a persistent kernel. Run by one warp of each worker.
 //
-// A group is cut into nearly equal parts of at most kTileRows rows, and each part into column
-// tiles. Tiles are numbered in two queues. Heavy groups, of several parts, are bound by arithmetic,
-// and the others by reading their weights, so clusters start on different queues to keep the tensor
-// cores and the memory busy at once. A cluster whose queue is empty moves to the other.
+// Tiles are numbered in two queues, of heavy and of light segments, and a worker whose queue is
+// empty moves to the other. Long segments are bound by arithmetic and short ones by memory, so
+// starting on both keeps both busy. Starting on the heavy one leaves short tiles to fill the end.
 #pragma once
-#include "groups.cuh"
-
-constexpr u32 kTileRows = 256;
-constexpr u32 kBandParts = 8;  // the tiles in flight form a square, and share their operands in L2
-
-struct alignas(16) Tile {
-  int group;  // negative for rows that belong to no group
-  u32 row;
-  u16 rows;          // 0 once there is no tile left
-  u16 owns_weights;  // no other tile reads them
-  u32 column;
-};
-
-// Mirrored by `_TILING_FORMAT` in _backends/hopper.py.
-struct Tiling {
-  u32 columns;       // of the output
-  u32 tile_columns;  // of one tile
-  u32 column_tiles;  // across the output
-  u32 box_rows;      // rows are loaded in boxes of this many, so parts start at its multiples
-};
+#include "tiles.cuh"
 
 // Zero before a launch, and again after it.
 struct TileCounters {
   u32 claimed[2];
-  u32 finished_clusters;
+  u32 finished_workers;
 };
 
+template <class Form>
 class TileScheduler {
  public:
   struct Storage {
@@ -40,22 +21,23 @@ class TileScheduler {
   };
 
   __device__ TileScheduler(Storage& storage, const GroupSizes& sizes, const Tiling& tiling,
-                           TileCounters* counters, u32 cluster, u32 clusters)
+                           TileCounters* counters, u32 worker, u32 workers)
       : storage_(storage),
         sizes_(sizes),
         tiling_(tiling),
         counters_(counters),
-        clusters_(clusters),
-        heavy_(cluster < starters(true)),
-        on_last_queue_(sizes.length <= kTileRows),
-        index_(cluster - (heavy_ ? 0 : starters(true))) {}
+        workers_(workers),
+        heavy_(worker < starters(true)),
+        on_last_queue_(sizes.length <= tiling.heavy_length),
+        ticket_(worker - (heavy_ ? starters(true) : workers)) {}
 
-  // The tile last claimed. A cluster's first is its own by number, without a trip to the counter.
+  // The tile last claimed. A worker's first is its own by number, without a trip to the counter.
   // Claims only rise within a queue, so the window only moves forward.
   __device__ Tile claimed_tile() {
-    while (index_ >= tiles_end_) {
+    u32 index;
+    while ((index = starters(heavy_) + uniform(ticket_)) >= tiles_end_) {
       if (on_last_window()) {
-        if (on_last_queue_) return Tile{};
+        if (on_last_queue_ || last_lane(running_sum(passed_over_)) <= starters(!heavy_)) return {};
         on_last_queue_ = true;
         heavy_ = !heavy_;
         segments_end_ = tiles_end_ = 0;
@@ -66,25 +48,29 @@ class TileScheduler {
     u32 slot = 0;
 #pragma unroll
     for (u32 step = kSegments / 2; step > 0; step /= 2) {
-      if (index_ >= storage_.first_tiles[slot + step]) slot += step;
+      if (index >= storage_.first_tiles[slot + step]) slot += step;
     }
-    return cut(slot, index_ - storage_.first_tiles[slot]);
+    const Segment segment = storage_.window.segment(sizes_, segments_end_ - kSegments, slot);
+    return Form::at(tiling_, segment, index - storage_.first_tiles[slot]);
   }
 
+  // Does not wait for the counter's answer.
   __device__ void claim() {
     if (on_last_window() && tiles_end_ <= starters(heavy_)) {
-      index_ = tiles_end_;  // each tile was some cluster's first
-      return;
+      ticket_ = 0;  // each tile was some worker's first
+    } else if (lane_id() == 0) {
+      ticket_ = atomicInc(&counters_->claimed[heavy_], ~0u);
     }
-    const u32 claimed = lane_id() == 0 ? atomicAdd(&counters_->claimed[heavy_], 1) : 0;
-    index_ = starters(heavy_) + __shfl_sync(kAllLanes, claimed, 0);
   }
 
-  // Called once a cluster, after its last claim. The last caller zeroes the counters.
+  // In place of `claim` and `finish`, for even tiles in one queue: the workers take turns.
+  __device__ void take_turn() { ticket_ += workers_; }
+
+  // Called once a worker, after its last claim. The last caller zeroes the counters.
   __device__ void finish() {
     if (lane_id() != 0) return;
     __threadfence();
-    if (atomicInc(&counters_->finished_clusters, clusters_ - 1) == clusters_ - 1) {
+    if (atomicInc(&counters_->finished_workers, workers_ - 1) == workers_ - 1) {
       __threadfence();
       counters_->claimed[0] = counters_->claimed[1] = 0;
     }
@@ -94,12 +80,18 @@ class TileScheduler {
   static constexpr u32 kSegments = SegmentWindow::kSegments;
   static constexpr u32 kPerLane = SegmentWindow::kPerLane;
 
+  __device__ static u32 last_lane(u32 value) { return __shfl_sync(kAllLanes, value, kWarp - 1); }
+
+  __device__ static u32 running_sum(u32 value) {
+    return warp_scan(value, [](u32 a, u32 b) { return a + b; });
+  }
+
   __device__ bool on_last_window() const { return segments_end_ >= sizes_.segments(); }
 
-  // How many clusters start on a queue.
+  // How many workers start on a queue.
   __device__ u32 starters(bool heavy) const {
-    const u32 on_heavy = sizes_.length > kTileRows ? clusters_ / 2 : 0;
-    return heavy ? on_heavy : clusters_ - on_heavy;
+    const u32 on_heavy = sizes_.length > tiling_.heavy_length ? tiling_.heavy_workers : 0;
+    return heavy ? on_heavy : workers_ - on_heavy;
   }
 
   __device__ void advance_window() {
@@ -109,47 +101,30 @@ class TileScheduler {
     u32 tiles = 0;
 #pragma unroll
     for (u32 i = 0; i < kPerLane; ++i) {
-      const u32 parts = ceil_div(length(mine + i), kTileRows);
+      const Segment segment = storage_.window.segment(sizes_, segments_end_, mine + i);
+      const u32 count = Form::count(tiling_, segment);
       first_tiles[i] = tiles;
-      if ((parts > 1) == heavy_) tiles += parts * tiling_.column_tiles;
+      const bool is_here = (segment.length > tiling_.heavy_length) == heavy_;
+      tiles += is_here ? count : 0;
+      passed_over_ += is_here ? 0 : count;
     }
-    const u32 end = tiles_end_ + warp_scan(tiles, [](u32 a, u32 b) { return a + b; });
+    const u32 end = tiles_end_ + running_sum(tiles);
 #pragma unroll
-    for (u32 i = 0; i < kPerLane; ++i)
+    for (u32 i = 0; i < kPerLane; ++i) {
       storage_.first_tiles[mine + i] = end - tiles + first_tiles[i];
+    }
     __syncwarp();
-    tiles_end_ = __shfl_sync(kAllLanes, end, kWarp - 1);
+    tiles_end_ = last_lane(end);
     segments_end_ += kSegments;
-  }
-
-  __device__ u32 length(u32 slot) const {
-    return storage_.window.bounds[slot + 1] - storage_.window.bounds[slot];
-  }
-
-  // Tile `index` of one segment: band by band, then column by column, then part by part.
-  __device__ Tile cut(u32 slot, u32 index) const {
-    const u32 rows = length(slot);
-    const u32 parts = ceil_div(rows, kTileRows);
-    const u32 part_rows = round_up(ceil_div(rows, parts), tiling_.box_rows);
-    const u32 band_parts = ceil_div(parts, ceil_div(parts, kBandParts));
-
-    const u32 band_start = index / (band_parts * tiling_.column_tiles) * band_parts;
-    const u32 in_band = index - band_start * tiling_.column_tiles;
-    const u32 parts_here = min(band_parts, parts - band_start);
-    const u32 row = (band_start + in_band % parts_here) * part_rows;
-
-    const u32 group = segments_end_ - kSegments + slot - 1;
-    return Tile{group < sizes_.groups ? int(group) : -1, storage_.window.bounds[slot] + row,
-                u16(min(part_rows, rows - row)), parts == 1,
-                in_band / parts_here * tiling_.tile_columns};
   }
 
   Storage& storage_;
   const GroupSizes& sizes_;
   const Tiling& tiling_;
   TileCounters* const counters_;
-  const u32 clusters_;
+  const u32 workers_;
   bool heavy_, on_last_queue_;
-  u32 index_;                             // of the latest tile, in its queue
+  u32 ticket_;                            // in lane 0: the latest tile, less the queue's starters
+  u32 passed_over_ = 0;                   // this lane's count of the other queue's tiles
   u32 segments_end_ = 0, tiles_end_ = 0;  // of the window
 };

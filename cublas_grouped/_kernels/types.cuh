@@ -1,4 +1,4 @@
-// The element types, under their NumPy names. Conversions round to nearest even.
+// The element types, under their NumPy names, and vectors of them. Conversions round to even.
 #pragma once
 #include "common.cuh"
 
@@ -8,6 +8,7 @@ using float64 = double;
 struct float16 {
   u16 bits;
 
+  float16() = default;
   __device__ explicit float16(float value) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   }
@@ -21,6 +22,7 @@ struct float16 {
 struct bfloat16 {
   u16 bits;
 
+  bfloat16() = default;
   __device__ explicit bfloat16(float value) {
 #if __CUDA_ARCH__ >= 800
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
@@ -42,4 +44,25 @@ __device__ u32 pack(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
+}
+
+// What products of T are accumulated in.
+template <class T>
+using SumOf = Choose<kSame<T, float64>, double, float>;
+
+// Moved with the widest loads and stores that there are.
+template <class T, u32 kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
+  T values[kCount];
+
+  __device__ T& operator[](u32 i) { return values[i]; }
+  __device__ void operator+=(const Vector other) {
+#pragma unroll
+    for (u32 i = 0; i < kCount; ++i) values[i] += other.values[i];
+  }
+};
+
+// PTX addresses shared memory by 32-bit offsets.
+__device__ inline u32 shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
 }

@@ -1,16 +1,20 @@
 // The two queues in shared memory between the roles of a Hopper kernel: tiles and stages.
 // Each block of a cluster has its own copy at the same address, and they move in step.
+//
+// A signal that reaches a block which has left kills the context. So each writer drains its queue
+// before it leaves. A relaxed cluster barrier would not do: it overtakes signals on their way.
 #pragma once
-#include "ptx.cuh"
+#include "hopper/ptx.cuh"
 
 constexpr u32 kClusterBlocks = 2;
+constexpr u16 kAllBlocks = (1 << kClusterBlocks) - 1;
 constexpr u32 kConsumers = 2;  // warpgroups in a block
 constexpr u32 kConsumerWarps = 4 * kConsumers;
 
-// Carries 16-byte tile descriptions from the scheduler, in block 0, to all blocks.
+// Carries tiles from the scheduler, in block 0, to all blocks.
 template <class Tile>
 struct TileQueue {
-  static_assert(sizeof(Tile) == sizeof(uint4));
+  static constexpr u32 kWords = sizeof(Tile) / sizeof(uint4);
   static constexpr u32 kSlots = 4;
 
   Tile tiles[kSlots];
@@ -31,8 +35,18 @@ struct TileQueue {
     if (number >= kSlots) empty[slot].wait(number / kSlots - 1);
     if (const u32 rank = lane_id(); rank < kClusterBlocks) {
       full[slot].arrive_in_block_expecting(rank, sizeof(Tile));
-      store_in_block(rank, shared_address(&tiles[slot]), reinterpret_cast<const uint4&>(tile),
-                     full[slot]);
+#pragma unroll
+      for (u32 i = 0; i < kWords; ++i) {
+        store_in_block(rank, shared_address(&tiles[slot]) + i * sizeof(uint4),
+                       reinterpret_cast<const uint4*>(&tile)[i], full[slot]);
+      }
+    }
+  }
+
+  // By the scheduler, after its last push. Waits until every tile has been popped by all.
+  __device__ void drain(u32 pushed) {
+    for (u32 number = pushed - min(pushed, kSlots); number < pushed; ++number) {
+      empty[number % kSlots].wait(number / kSlots);
     }
   }
 
@@ -40,8 +54,12 @@ struct TileQueue {
   __device__ Tile pop(u32 number) {
     const u32 slot = number % kSlots;
     full[slot].wait(number / kSlots);
-    uint4 words = load_shared(shared_address(&tiles[slot]));
-    words = {uniform(words.x), uniform(words.y), uniform(words.z), uniform(words.w)};
+    uint4 words[kWords];
+#pragma unroll
+    for (u32 i = 0; i < kWords; ++i) {
+      const uint4 word = load_shared(shared_address(&tiles[slot]) + i * sizeof(uint4));
+      words[i] = {uniform(word.x), uniform(word.y), uniform(word.z), uniform(word.w)};
+    }
     __syncwarp();
     if (lane_id() == 0) empty[slot].arrive_in_block(0);
     return reinterpret_cast<const Tile&>(words);
@@ -94,20 +112,30 @@ class StageWriter : StageCursor {
 
   // Waits until the consumers of all blocks have released the stages that lie in the way.
   __device__ Stage acquire(u32 bytes) {
-    constexpr u32 kSlots = StageRing::kSlots;
     const u32 offset = place(bytes);
     if (offset == 0) lap_ += StageRing::kBytes;
     const u32 position = lap_ + offset;
-    for (; released_ != placed_; ++released_) {
-      if (position + bytes - ring_.positions[released_ % kSlots] <= StageRing::kBytes) break;
-      ring_.empty[released_ % kSlots].wait(released_ / kSlots);
+    while (released_ != placed_ &&
+           position + bytes - ring_.positions[released_ % kSlots] > StageRing::kBytes) {
+      wait_for_oldest();
     }
     const u32 slot = placed_++ % kSlots;
     ring_.positions[slot] = position;
     return {base_ + offset, ring_.full[slot]};
   }
 
+  __device__ void drain() {
+    while (released_ != placed_) wait_for_oldest();
+  }
+
  private:
+  static constexpr u32 kSlots = StageRing::kSlots;
+
+  __device__ void wait_for_oldest() {
+    ring_.empty[released_ % kSlots].wait(released_ / kSlots);
+    ++released_;
+  }
+
   u32 lap_ = 0, released_ = 0;
 };
 

@@ -1,13 +1,9 @@
 // One named wrapper for each Hopper PTX instruction in use, other than wgmma.
 // Addresses in shared memory are 32-bit offsets.
 #pragma once
-#include "common.cuh"
+#include "types.cuh"
 
-__device__ inline u32 shared_address(const void* pointer) {
-  return __cvta_generic_to_shared(pointer);
-}
-
-// ---- Warps, clusters and grids
+// ---- Warps and clusters
 
 // True in one lane of the warp.
 __device__ inline bool elect_one() {
@@ -16,9 +12,6 @@ __device__ inline bool elect_one() {
                : "=r"(elected));
   return elected;
 }
-
-// Tells the compiler that all lanes hold the same value, so that it may use uniform registers.
-__device__ inline u32 uniform(u32 value) { return __shfl_sync(kAllLanes, value, 0); }
 
 template <u32 kRegisters>
 __device__ void shrink_registers() {
@@ -44,12 +37,6 @@ __device__ inline u32 in_block(u32 rank, u32 address) {
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
   return mapped;
 }
-
-// With dependent launch a grid starts early, and may touch global memory only after this wait.
-__device__ inline void wait_for_earlier_grids() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-}
-__device__ inline void let_next_grid_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // ---- Barriers in shared memory
 
@@ -141,12 +128,12 @@ __device__ inline void load_box(u32 to, const TensorMap& map, u32 x, u32 y, u32 
 }
 
 // Delivers the box to the same address, and the same barrier, in each block of `blocks`.
-__device__ inline void multicast_box(u32 to, const TensorMap& map, u32 x, u32 y, Barrier& full,
-                                     u16 blocks) {
+__device__ inline void multicast_box(u32 to, const TensorMap& map, u32 x, u32 y, u32 z,
+                                     Barrier& full, u16 blocks) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-      "l"(&map), "r"(x), "r"(y), "r"(full.address()), "h"(blocks)
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(full.address()), "h"(blocks)
       : "memory");
 }
 
@@ -174,5 +161,11 @@ __device__ inline uint4 load_shared(u32 address) {
                : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
                : "r"(address)
                : "memory");
+  return value;
+}
+
+__device__ inline u32 load_shared_word(u32 address) {
+  u32 value;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
   return value;
 }

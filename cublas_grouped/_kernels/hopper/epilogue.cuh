@@ -3,18 +3,9 @@
 // Both epilogues have the same interface: `take` is given a finished accumulator, and `step` or
 // `flush` write out what `take` has held back.
 #pragma once
-#include "ptx.cuh"
-#include "wgmma.cuh"
-
-// Mirrored in _backends/hopper.py. Strides are in bytes.
-struct Output {
-  char* data;
-  i64 row_stride, column_stride;
-  const char* bias;  // null if there is none
-  i64 bias_group_stride, bias_column_stride;
-  float alpha, beta;
-  u32 bias_is_float32;
-};
+#include "hopper/ptx.cuh"
+#include "hopper/wgmma.cuh"
+#include "problem.cuh"
 
 // The part of the output that one warpgroup holds.
 struct Slice {
@@ -28,7 +19,7 @@ __device__ inline u32 thread_in_warpgroup() { return threadIdx.x % 128; }
 __device__ inline u32 thread_column() { return thread_in_warpgroup() / kWarp * 16 + lane_id() / 4; }
 
 // `alpha * sum + bias` for one thread. Made before the products, which hide the bias's latency.
-template <class T>
+template <class T, class Result>
 class Affine {
  public:
   __device__ Affine(const Output& out, int group, const Slice& slice) : out_(out) {
@@ -36,10 +27,9 @@ class Affine {
     for (u32 half = 0; half < 2; ++half) {
       const u32 column = thread_column() + 8 * half;
       if (!out.bias || group < 0 || column >= slice.columns) continue;
-      const char* bias = out.bias + group * out.bias_group_stride +
-                         (slice.column + column) * out.bias_column_stride;
-      bias_bits_[half] = out.bias_is_float32 ? *reinterpret_cast<const u32*>(bias)
-                                             : *reinterpret_cast<const u16*>(bias);
+      const char* bias = out.bias_at(group, slice.column + column);
+      bias_bits_[half] =
+          is_float32() ? *reinterpret_cast<const u32*>(bias) : *reinterpret_cast<const u16*>(bias);
     }
   }
 
@@ -54,9 +44,13 @@ class Affine {
   }
 
  private:
+  __device__ bool is_float32() const {
+    return sizeof(T) == 4 || (sizeof(Result) == 4 && out_.bias_has_result_type);
+  }
+
   __device__ float decode(u32 half) const {
     const u32 bits = bias_bits_[half];
-    return out_.bias_is_float32 ? __uint_as_float(bits) : float(reinterpret_cast<const T&>(bits));
+    return is_float32() ? __uint_as_float(bits) : float(reinterpret_cast<const T&>(bits));
   }
 
   const Output& out_;
@@ -74,17 +68,18 @@ constexpr u32 kStagingBytes = 2 * kChunkRows * 128;  // of one warpgroup
 template <class T>
 class OverlappedEpilogue {
  public:
+  using Result = T;
+
   __device__ OverlappedEpilogue(const Output& out, u32 staging, u32 barrier)
       : out_(out), staging_(staging), barrier_(barrier) {}
 
-  __device__ void take(const Accumulator& sum, const Slice& slice) {
+  __device__ void take(const Accumulator& sum, int group, const Slice& slice) {
 #pragma unroll
     for (u32 i = 0; i < sum.kValues / 2; ++i) {
       pairs_[i] = pack<T>(sum.values[2 * i], sum.values[2 * i + 1]);
     }
     const u32 row = thread_in_warpgroup() / 8, column = thread_in_warpgroup() % 8 * 8;
-    to_ =
-        out_.data + (slice.row + row) * out_.row_stride + (slice.column + column) * i64(sizeof(T));
+    to_ = out_.at(group, slice.row + row, slice.column + column);
     thread_rows_ = column < slice.columns ? int(slice.rows - row) : 0;
     chunk_ = 0;
     chunks_ = ceil_div(slice.rows, kChunkRows);
@@ -134,44 +129,51 @@ class OverlappedEpilogue {
   u32 chunk_ = 0, chunks_ = 0;
 };
 
-// For any type, strides and beta: each thread writes its own elements before the next tile starts.
+// Each thread writes its own elements, plus `beta` times what was there.
 template <class Result>
+__device__ void write_directly(const Output& out, float beta, const Accumulator& sum, int group,
+                               const Slice& slice) {
+  const u32 row = lane_id() % 4 * 2, column = thread_column();
+  char* corner = out.at(group, slice.row + row, slice.column + column);
+  int rows = slice.rows - row;
+  const bool has_column[2] = {column < slice.columns, column + 8 < slice.columns};
+
+  constexpr u32 kBatch = 4 * kChunkRows / 8;  // a chunk's loads are in flight together
+#pragma unroll
+  for (u32 first = 0; first < sum.kValues; first += kBatch) {
+    if (rows <= 0) break;
+    const auto each_element = [&](auto visit) {
+      char* pair = corner;
+#pragma unroll
+      for (u32 i = 0; i < kBatch; ++i) {
+        char* element = pair + i % 2 * out.row_stride + i / 2 % 2 * 8 * out.column_stride;
+        if (int(i / 4 * 8 + i % 2) < rows && has_column[i / 2 % 2]) {
+          visit(i, *reinterpret_cast<Result*>(element));
+        }
+        if (i % 4 == 3) pair += 8 * out.row_stride;
+      }
+    };
+    float old[kBatch] = {};
+    if (beta != 0) each_element([&](u32 i, Result& element) { old[i] = element; });
+    each_element([&](u32 i, Result& element) {
+      element = Result(fmaf(beta, old[i], sum.values[first + i]));
+    });
+    corner += kChunkRows * out.row_stride;
+    rows -= kChunkRows;
+  }
+}
+
+// For any type, strides and beta: a tile is written before the next one starts.
+template <class T>
 class DirectEpilogue {
  public:
+  using Result = T;
+
   __device__ DirectEpilogue(const Output& out, u32, u32) : out_(out) {}
 
-  __device__ void take(const Accumulator& sum, const Slice& slice) {
-    const u32 row = lane_id() % 4 * 2, column = thread_column();
-    char* corner = out_.data + (slice.row + row) * out_.row_stride +
-                   (slice.column + column) * out_.column_stride;
-    int rows = slice.rows - row;
-    const bool has_column[2] = {column < slice.columns, column + 8 < slice.columns};
-
-    constexpr u32 kBatch = 4 * kChunkRows / 8;  // a chunk's loads are in flight together
-#pragma unroll
-    for (u32 first = 0; first < sum.kValues; first += kBatch) {
-      if (rows <= 0) break;
-      const auto each_element = [&](auto visit) {
-        char* pair = corner;
-#pragma unroll
-        for (u32 i = 0; i < kBatch; ++i) {
-          char* element = pair + i % 2 * out_.row_stride + i / 2 % 2 * 8 * out_.column_stride;
-          if (int(i / 4 * 8 + i % 2) < rows && has_column[i / 2 % 2]) {
-            visit(i, *reinterpret_cast<Result*>(element));
-          }
-          if (i % 4 == 3) pair += 8 * out_.row_stride;
-        }
-      };
-      float old[kBatch] = {};
-      if (out_.beta != 0) each_element([&](u32 i, Result& element) { old[i] = element; });
-      each_element([&](u32 i, Result& element) {
-        element = Result(fmaf(out_.beta, old[i], sum.values[first + i]));
-      });
-      corner += kChunkRows * out_.row_stride;
-      rows -= kChunkRows;
-    }
+  __device__ void take(const Accumulator& sum, int group, const Slice& slice) {
+    write_directly<T>(out_, out_.beta, sum, group, slice);
   }
-
   __device__ void step() {}
   __device__ void flush() {}
 

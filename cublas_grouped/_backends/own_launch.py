@@ -1,0 +1,214 @@
+"""What the launches of our own GEMM kernels have in common: all but the operands and the tiles."""
+
+import ctypes
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from ctypes import c_double, c_int64, c_uint32, c_uint64
+from functools import partial
+
+from .._cuda.compiler import Variant
+from .._cuda.device import Device
+from .._cuda.launch import Launcher
+from .._cuda.stream import Stream
+from .._dtypes import FLOAT64, DType
+from .._problem import Product, View
+from . import staging
+from .sizes import MOST_LISTED, GroupSizes
+from .staging import Copy
+
+NEVER = 1 << 31  # longer than any axis
+_PIECE_STEP = 128  # `Pieces::kStep` in tiles.cuh
+_WAVES = 2  # of pieces, to balance the load
+_SHORT_PIECE = 768  # shorter ones cost more to add up than they balance, so come in one wave
+_SUM_THREADS, _SUM_BLOCKS_EACH = 256, 3
+
+
+class Output(ctypes.Structure):
+    """`Output` in problem.cuh"""
+
+    _fields_ = (
+        ("data", c_uint64),
+        ("bias", c_uint64),
+        ("alpha", c_double),
+        ("beta", c_double),
+        ("strides", c_int64 * 3),
+        ("bias_strides", c_int64 * 2),
+        ("bias_has_result_type", c_uint32),
+        ("has_vectors", c_uint32),
+    )
+
+
+class Tiling(ctypes.Structure):
+    """`Tiling` in tiles.cuh"""
+
+    _fields_ = (
+        ("tile_columns", c_uint32),
+        ("column_tiles", c_uint32),
+        ("row_step", c_uint32),
+        ("piece_length", c_uint32),
+        ("rows", c_uint32),
+        ("columns", c_uint32),
+        ("k", c_uint32),
+        ("heavy_length", c_uint32),
+        ("heavy_workers", c_uint32),
+    )
+
+
+class Problem(ctypes.Structure):
+    """`Problem` in problem.cuh"""
+
+    _fields_ = (
+        ("counters", c_uint64),
+        ("out", Output),
+        ("partials", Output),
+        ("tiling", Tiling),
+        ("sizes", GroupSizes),
+    )
+
+
+def ceil_div(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def strides_with_groups(view: View) -> tuple[int, ...]:
+    return (0, *view.strides)[-3:]
+
+
+def sum_variant(operand: DType, result: DType) -> Variant:
+    return Variant.of("sum_pieces", OPERAND=operand, RESULT=result)
+
+
+def refusal(products: list[Product]) -> str | None:
+    return None if products and products[0].form else "it runs ragged_matmul, and not yet lists"
+
+
+def epilogue_copies(product: Product) -> list[Copy]:
+    out, bias = product.out, product.bias
+    needed = staging.element_copy(0, "out", out, out.dtype)
+    if bias:
+        dtype = bias.dtype if bias.dtype is out.dtype else product.operand
+        needed += staging.element_copy(0, "bias", bias, dtype)
+    return needed
+
+
+class OwnLaunch(ABC):
+    """A kernel, with the arguments that its problems have in common already packed."""
+
+    def __init__(self, product: Product) -> None:
+        out, bias = product.out, product.bias
+        (rows, columns), k = out.shape[-2:], product.a.shape[-1]
+        self._problem = problem = Problem(sizes=GroupSizes.of(product))
+        self._out, self._tiling, self._sizes = problem.out, problem.tiling, problem.sizes
+        self._listed = memoryview(self._sizes.listed).cast("B")
+        self._lock = threading.Lock()
+        self._pieces = 0
+
+        tiling = self._tiling
+        tiling.rows, tiling.columns, tiling.k = rows, columns, k
+        tiling.piece_length = tiling.heavy_length = NEVER
+        self._out.strides = strides = strides_with_groups(out)
+        vector = min(4 * out.dtype.size, 16)
+        self._out.has_vectors = (
+            strides[2] == out.dtype.size
+            and columns % 4 == (out.pointer | strides[0] | strides[1]) % vector == 0
+        )
+        if bias:
+            self._out.bias_strides = bias.strides
+            self._out.bias_has_result_type = bias.dtype is out.dtype
+
+    def _split_long_groups(
+        self, product: Product, device: Device, workers: int, tiles: int, least: int
+    ) -> None:
+        """Lets a ragged k be cut into pieces of `least` or more, if a group has too few `tiles`.
+
+        Their number follows from that of the `workers`, which therefore bounds the scratch memory.
+        """
+        pieces = _WAVES * workers // tiles
+        if pieces < 2:
+            return
+        # Each group's last piece is short, so leave room for those or a few would wait for a wave.
+        self._pieces = pieces - min(_WAVES * product.groups, pieces // 4)
+        self._least_piece = least
+        _, rows, columns = product.out.shape
+        size = 8 if product.operand is FLOAT64 else 4
+        pitch = ceil_div(columns, 4) * 4 * size
+        self._slot_bytes = rows * pitch
+        self._partials = self._problem.partials
+        self._partials.strides = self._slot_bytes, pitch, size
+        self._sum = Launcher(
+            sum_variant(product.operand, product.out.dtype),
+            device,
+            [self._problem],
+            _SUM_BLOCKS_EACH * device.multiprocessors,
+            _SUM_THREADS,
+            starts_early=True,
+        )
+
+    @abstractmethod
+    def _aim(self, length: int, a: int, b: int) -> Launcher:
+        """Sets the operands, and whatever of the tiling depends on the ragged length."""
+
+    def __call__(self, products: list[Product], stream: Stream) -> None:
+        (p,) = products
+        sizes: int | bytes = p.sizes.pointer if p.sizes else 0
+        if p.sizes and not p.has_sizes_on_gpu:
+            offsets = p.sizes.array.tobytes()
+            sizes = offsets if p.groups < MOST_LISTED else stream.upload(offsets)
+        self.start(
+            p.length, p.a.pointer, p.b.pointer, p.out.pointer, p.bias.pointer if p.bias else 0,
+            sizes, p.alpha, p.beta, stream.counters(), stream.handle,
+            lambda nbytes: (None, stream.scratch(nbytes)),
+        )  # fmt: skip
+
+    def start(
+        self,
+        length: int,
+        a: int,
+        b: int,
+        out: int,
+        bias: int,
+        sizes: int | bytes,
+        alpha: float,
+        beta: float,
+        counters: int,
+        stream: int,
+        scratch: Callable[[int], tuple[object, int]],
+    ) -> None:
+        """`sizes` is an address or the offsets. `scratch` gives an owner and an address."""
+        partials, piece_length = 0, NEVER
+        if self._pieces:
+            share = ceil_div(length, self._pieces)
+            share = max(share * _WAVES if share < _SHORT_PIECE else share, self._least_piece)
+            piece_length = ceil_div(share, _PIECE_STEP) * _PIECE_STEP
+            if piece_length < length:
+                _memory, partials = scratch((2 * length // piece_length + 1) * self._slot_bytes)
+        with self._lock:
+            output = self._out
+            output.data, output.bias, output.alpha, output.beta = out, bias, alpha, beta
+            self._problem.counters, self._sizes.length = counters, length
+            if isinstance(sizes, int):
+                self._sizes.data = sizes
+            else:
+                self._listed[: len(sizes)] = sizes
+            if self._pieces:
+                self._tiling.piece_length, self._partials.data = piece_length, partials
+            self._aim(length, a, b).launch(stream)
+            if partials:
+                self._sum.launch(stream)
+
+
+_Kind = Callable[[Product, Device], OwnLaunch]
+
+
+def prepare(
+    kind: _Kind, products: list[Product], copies: list[Copy], device: Device
+) -> Callable[[list[Product], Stream], None]:
+    return partial(_run_staged, kind, copies) if copies else kind(products[0], device)
+
+
+def _run_staged(kind: _Kind, copies: list[Copy], products: list[Product], stream: Stream) -> None:
+    def launch(staged: list[Product], stream: Stream) -> None:
+        kind(staged[0], stream.device)(staged, stream)
+
+    staging.run(products, copies, stream, launch)

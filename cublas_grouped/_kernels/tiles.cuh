@@ -1,0 +1,114 @@
+// How each form of product is cut into tiles.
+//
+// A form says how many tiles a segment of the ragged axis has, and which each of them is. An output
+// matrix is cut into nearly equal parts of at most kTileRows rows, and each part into column tiles.
+#pragma once
+#include "groups.cuh"
+
+struct alignas(16) Tile {
+  int group;  // negative for rows that belong to no group
+  u32 row;
+  u32 rows;  // 0 once there is no tile left
+  u32 column;
+  u32 k_start, k_length;
+  int partial;       // the slot for its sums if they are one piece of several, and otherwise -1
+  u32 owns_weights;  // no other tile reads its part of b
+};
+
+// Mirrored in _backends/own_launch.py.
+struct Tiling {
+  u32 tile_columns;
+  u32 column_tiles;
+  u32 row_step;          // parts start at multiples of this
+  u32 piece_length;      // a ragged k that is longer is split; a multiple of Pieces::kStep
+  u32 rows, columns, k;  // of one group's product; the ragged one is not used
+  u32 heavy_length;      // segments that are longer go in the heavy queue
+  u32 heavy_workers;     // how many workers start on that queue
+};
+
+template <u32 kTileRows>
+struct MatrixTiles {
+  static constexpr u32 kBandParts = 8;  // the tiles in flight form a square, and share L2
+
+  __device__ static u32 count(const Tiling& tiling, u32 rows) {
+    return ceil_div(rows, kTileRows) * tiling.column_tiles;
+  }
+
+  // Band by band, then column by column, then part by part.
+  __device__ static Tile at(const Tiling& tiling, int group, u32 rows, u32 index) {
+    const u32 parts = ceil_div(rows, kTileRows);
+    const u32 part_rows = ceil_div(rows, parts) + tiling.row_step - 1 & -tiling.row_step;
+    const u32 band_parts = ceil_div(parts, ceil_div(parts, kBandParts));
+
+    const u32 band_start = index / (band_parts * tiling.column_tiles) * band_parts;
+    const u32 in_band = index - band_start * tiling.column_tiles;
+    const u32 parts_here = min(band_parts, parts - band_start);
+    const u32 row = (band_start + in_band % parts_here) * part_rows;
+    const u32 column = in_band / parts_here * tiling.tile_columns;
+    return {group, row, min(part_rows, rows - row), column, 0, tiling.k, -1, parts == 1};
+  }
+};
+
+// Groups cut the rows of a and out.
+template <u32 kTileRows>
+struct RaggedRows {
+  static constexpr bool kRaggedK = false, kRowsByGroup = false;
+
+  __device__ static u32 count(const Tiling& tiling, const Segment& segment) {
+    return MatrixTiles<kTileRows>::count(tiling, segment.length);
+  }
+
+  __device__ static Tile at(const Tiling& tiling, const Segment& segment, u32 index) {
+    Tile tile = MatrixTiles<kTileRows>::at(tiling, segment.group, segment.length, index);
+    tile.row += segment.start;
+    if (segment.group < 0) tile.k_length = 0;
+    return tile;
+  }
+};
+
+// Each group has whole matrices of its own.
+template <u32 kTileRows>
+struct Batch {
+  static constexpr bool kRaggedK = false, kRowsByGroup = true;
+
+  __device__ static u32 count(const Tiling& tiling, const Segment& segment) {
+    return segment.group < 0 ? 0 : MatrixTiles<kTileRows>::count(tiling, tiling.rows);
+  }
+
+  __device__ static Tile at(const Tiling& tiling, const Segment& segment, u32 index) {
+    return MatrixTiles<kTileRows>::at(tiling, segment.group, tiling.rows, index);
+  }
+};
+
+// A long ragged k is split into nearly equal pieces, whose sums go to consecutive slots.
+struct Pieces {
+  static constexpr u32 kStep = 128;  // whole blocks of k for every kernel
+
+  u32 count, first_slot;
+
+  // A split group is longer than a piece, so two slots for each piece's length keep groups apart.
+  __device__ Pieces(const Tiling& tiling, const Segment& segment)
+      : count(max(ceil_div(segment.length, tiling.piece_length), 1u)),
+        first_slot(segment.start / (tiling.piece_length / 2)) {}
+};
+
+// Groups cut k, and each has an output matrix.
+template <u32 kTileRows>
+struct RaggedK {
+  static constexpr bool kRaggedK = true, kRowsByGroup = false;
+
+  __device__ static u32 count(const Tiling& tiling, const Segment& segment) {
+    return Batch<kTileRows>::count(tiling, segment) * Pieces(tiling, segment).count;
+  }
+
+  __device__ static Tile at(const Tiling& tiling, const Segment& segment, u32 index) {
+    const Pieces pieces(tiling, segment);
+    const u32 tiles = Batch<kTileRows>::count(tiling, segment), piece = index / tiles;
+    const u32 length = round_up(ceil_div(segment.length, pieces.count), Pieces::kStep);
+    Tile tile = Batch<kTileRows>::at(tiling, segment, index % tiles);
+    tile.k_start = segment.start + piece * length;
+    tile.k_length = min(length, segment.length - piece * length);
+    if (pieces.count > 1) tile.partial = pieces.first_slot + piece;
+    return tile;
+  }
+};

@@ -1,0 +1,42 @@
+"""Moves values between NumPy and each array library."""
+
+import numpy as np
+import pytest
+from checker import BF16, F32
+
+
+class Foreign:
+    """A producer that the package knows nothing about."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+class OldForeign(Foreign):
+    def __dlpack__(self, stream=None):
+        return self.array.__dlpack__(stream=stream)
+
+
+def convert(values, library, on_gpu):
+    if library == "torch":
+        torch = pytest.importorskip("torch")
+        wide = torch.from_numpy(values.astype(F32) if values.dtype == BF16 else values)
+        return wide.to("cuda" if on_gpu else "cpu", getattr(torch, values.dtype.name))
+    if library == "jax":
+        jax = pytest.importorskip("jax")
+        return jax.device_put(values, jax.devices("gpu" if on_gpu else "cpu")[0])
+    if library == "foreign":
+        return Foreign(convert(values, "torch", on_gpu))
+    return pytest.importorskip("cupy").asarray(values) if on_gpu else values
+
+
+def to_numpy(array):
+    if hasattr(array, "cpu"):
+        return array.float().cpu().numpy()
+    return np.asarray(array.get() if hasattr(array, "get") else array).astype(F32)

@@ -1,0 +1,129 @@
+"""Calls that repeat an earlier one, and skip validation."""
+
+import checker
+import numpy as np
+import pytest
+from arrays import convert, to_numpy
+from checker import BF16, F32, F64
+from harness import sample
+
+import cublas_grouped as cg
+from cublas_grouped import _dispatch
+from cublas_grouped._arguments import ragged
+
+pytestmark = pytest.mark.gpu("portable")
+
+
+def test_a_warm_call_allocates_only_its_output():
+    torch = pytest.importorskip("torch")
+    a, b, sizes = (
+        convert(values, "torch", True)
+        for values in (np.ones((12, 16), BF16), np.ones((2, 16, 128), BF16), np.array([3, 5]))
+    )
+    cg.ragged_matmul(a, b, sizes)
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    cg.ragged_matmul(a[1:], b, sizes)
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_warm_calls_notice_every_change(library):
+    """Calls that look alike skip validation, so each here differs from another in one respect."""
+    rng = np.random.default_rng(0)
+    host = [sample(rng, s, BF16, exact=True) for s in [(40, 48), (3, 32, 32), (3, 32)]]
+    host += [np.array([2, 1, 5, 7, 9, 11], np.int32), np.array([1, 4, 2], np.int64)]
+    variations = [
+        lambda x, w, bias, ints, longs: {},
+        lambda x, w, bias, ints, longs: {"a": x[3:20, :32]},
+        lambda x, w, bias, ints, longs: {"a": x[:1, :32]},
+        lambda x, w, bias, ints, longs: {"a": x[:0, :32]},
+        lambda x, w, bias, ints, longs: {"a": x[:, 8:40]},
+        lambda x, w, bias, ints, longs: {"a": x[:, 1:33]},
+        lambda x, w, bias, ints, longs: {"a": x.reshape(60, 32)},
+        lambda x, w, bias, ints, longs: {"a": x.reshape(-1)[:36].reshape(1, 36)[:, :32]},
+        lambda x, w, bias, ints, longs: {"a": x.reshape(-1)[:360].reshape(10, 36)[:, :32]},
+        lambda x, w, bias, ints, longs: {"b": w.swapaxes(1, 2)},
+        lambda x, w, bias, ints, longs: {"b": w[:, :, :16]},
+        lambda x, w, bias, ints, longs: {"trans_b": True},
+        lambda x, w, bias, ints, longs: {"group_sizes": ints[1:4]},
+        lambda x, w, bias, ints, longs: {"group_sizes": ints[::2]},
+        lambda x, w, bias, ints, longs: {"group_sizes": longs},
+        lambda x, w, bias, ints, longs: {"group_sizes": None, "offsets": ints[1:5]},
+        lambda x, w, bias, ints, longs: {"bias": bias},
+        lambda x, w, bias, ints, longs: {"bias": x[:3, 1:33]},
+        lambda x, w, bias, ints, longs: {"alpha": 2},
+        lambda x, w, bias, ints, longs: {"out_dtype": "float32"},
+    ]
+
+    def arguments(arrays, variation):
+        x, w, _, ints, _ = arrays
+        return {"a": x[:, :32], "b": w, "group_sizes": ints[:3]} | variation(*arrays)
+
+    on_gpu = [convert(array, library, True) for array in host]
+    for variation in variations * 2:
+        y = cg.ragged_matmul(**arguments(on_gpu, variation))
+        expected = arguments(host, variation)
+        rows = len(expected["a"])
+        expected["a"] = np.pad(expected["a"], ((0, 40), (0, 0)))  # the host does not clamp sizes
+        expected = cg.ragged_matmul(**expected)[:rows]
+        assert expected.dtype.name in str(y.dtype)
+        checker.assert_exact(to_numpy(y), expected)
+
+    good = arguments(on_gpu, variations[0])
+    with pytest.raises(ValueError, match="beta"):
+        cg.ragged_matmul(**good, beta=1)
+    with pytest.raises(ValueError, match="group_sizes has shape"):
+        cg.ragged_matmul(**good | {"group_sizes": on_gpu[3][:2]})
+    with pytest.raises(ValueError, match="b has 32 rows but a has 40 columns"):
+        cg.ragged_matmul(**good | {"a": on_gpu[0][:, :40]})
+    if library == "torch":
+        with pytest.raises(TypeError, match="b needs a gradient"):
+            cg.ragged_matmul(**good | {"b": good["b"].detach().requires_grad_()})
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+@pytest.mark.parametrize("kind", [list, tuple, np.array, "torch"])
+@pytest.mark.parametrize("name", ["group_sizes", "offsets"])
+def test_sizes_on_the_host_are_still_checked(library, kind, name, monkeypatch):
+    kind = pytest.importorskip("torch").tensor if kind == "torch" else kind
+    x, w = (convert(np.ones(shape, F32), library, True) for shape in [(9, 4), (2, 4, 4)])
+    good = {"group_sizes": [[3, 5], [0, 2]], "offsets": [[0, 3, 8], [0, 0, 2]]}[name]
+    bad = {
+        "group_sizes": [[5, 5], [-1, 3], [3], [1.0, 2.0], [2**40, 0]],
+        "offsets": [[0, 3, 10], [-1, 3, 4], [0, 4, 3], [0, 3], [0.0, 1.0, 2.0]],
+    }[name]
+
+    def call(entries):
+        return to_numpy(cg.ragged_matmul(x, w, **{name: kind(entries)}))[:, 0].tolist()
+
+    assert call(good[0]) == [4] * 8 + [0]
+    for entries in bad:
+        with pytest.raises((ValueError, TypeError), match=name):
+            call(entries)
+    monkeypatch.delattr(ragged, "parse")
+    assert call(good[1]) == [4] * 2 + [0] * 7
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_a_weight_gradient_repeats(library, monkeypatch):
+    x = convert(np.ones((9000, 8), F32), library, True)
+    sizes = convert(np.array([5, 8000]), library, True)
+    cg.ragged_matmul(x[:10].T, x[:10], sizes)
+    with pytest.raises(ValueError, match="b has 11 rows but a has 10 columns"):
+        cg.ragged_matmul(x[:10].T, x[:11], sizes)
+    monkeypatch.delattr(ragged, "parse")
+    for length, expected in (7, [5, 2]), (9000, [5, 8000]):
+        dw = cg.ragged_matmul(x[-length:].T, x[-length:], sizes)
+        assert to_numpy(dw)[:, 0, 0].tolist() == expected
+
+
+@pytest.mark.parametrize(("dtype", "long"), [(BF16, 33), (F64, 60_000)], ids=str)
+def test_a_layer_changes_backend_with_its_length(dtype, long, monkeypatch):
+    x, w = (convert(np.ones(s, dtype), "cupy", True) for s in [(long, 512), (2, 512, 512)])
+    cg.ragged_matmul(x[:4], w, [1, 2])
+    assert cg.explain(cg.ragged_matmul, x[:4], w, [1, 2]).backend == "portable"
+    assert cg.explain(cg.ragged_matmul, x, w, [1, 2]).backend != "portable"
+    monkeypatch.delattr(_dispatch, "_prepare")
+    for rows in [long, 32, 3] * 2:
+        y = cg.ragged_matmul(x[:rows], w, [1, rows - 2])
+        assert to_numpy(y[-3:])[:, 0].tolist() == [512, 512, 0]
