@@ -35,7 +35,8 @@ def assert_clean_builds(variants, architecture, spill_bytes=0):
     def build(variant):
         binary, report = compiler.build(variant, architecture)
         assert binary.startswith(b"\x7fELF")
-        assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= spill_bytes, variant
+        frame, stores, loads = map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", report))
+        assert frame <= spill_bytes and (spill_bytes or stores == loads == 0), (variant, report)
         assert not re.search("serialized|Performance Loss|ignored|warning", report), report
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
