@@ -7,12 +7,14 @@ import torch
 
 from .workloads import Workload
 
-_DTYPES = {
+DTYPES = {
     "bf16": torch.bfloat16,
     "f16": torch.float16,
     "f32": torch.float32,
     "tf32": torch.float32,
     "f64": torch.float64,
+    "c64": torch.complex64,
+    "c128": torch.complex128,
 }
 
 
@@ -24,7 +26,7 @@ class Case:
         self.workload = workload
         self.tf32 = workload.dtype == "tf32"
         groups, k, n = workload.groups, workload.k, workload.n
-        options = {"dtype": _DTYPES[workload.dtype], "device": "cuda"}
+        options = {"dtype": DTYPES[workload.dtype], "device": "cuda"}
         x = torch.randn(workload.rows, k, **options)
         self.is_gradient = workload.form == "wgrad"
         if self.is_gradient:
@@ -53,17 +55,22 @@ class Case:
         return self.a.nbytes + int(share_of_b * self.b.nbytes) + self.out.nbytes
 
     def check(self, name: str, y: torch.Tensor, sizes: np.ndarray, slack: float = 0) -> None:
-        """Every element is finite, and up to 32 groups' end rows match float64.
-
-        `slack` allows for peers that may round partial sums to 16 bits.
-        """
         assert y.isfinite().all(), f"{name} left elements unwritten"
-        products = self.products(sizes, y)
-        relative = 16 * torch.finfo(torch.promote_types(y.dtype, torch.float32)).eps / 2
-        relative += self.tf32 * 2.0**-9 + slack * torch.finfo(y.dtype).eps
-        underflow = torch.finfo(y.dtype).smallest_normal * torch.finfo(y.dtype).eps / 2
-        for a, b, got in products[:: -(-len(products) // 32)]:
-            a, b = a[[0, -1]].double(), b.double()
-            exact = a @ b
-            allowed = torch.finfo(y.dtype).eps / 2 * exact.abs() + relative * (a.abs() @ b.abs())
-            assert ((got[[0, -1]] - exact).abs() <= allowed + underflow).all(), f"{name} is wrong"
+        check(name, self.products(sizes, y), self.tf32, slack)
+
+
+def check(name: str, products: list[Product], tf32: bool, slack: float) -> None:
+    """The end rows of up to 32 products match float64.
+
+    `slack` allows for peers that may round partial sums to 16 bits.
+    """
+    dtype = products[0][2].dtype
+    limits, wide = torch.finfo(dtype), torch.promote_types(dtype, torch.float64)
+    relative = 16 * torch.finfo(torch.promote_types(dtype, torch.float32)).eps / 2
+    relative += tf32 * 2.0**-9 + slack * limits.eps
+    underflow = limits.smallest_normal * limits.eps / 2
+    for a, b, got in products[:: -(-len(products) // 32)]:
+        a, b = a[[0, -1]].to(wide), b.to(wide)
+        exact = a @ b
+        allowed = limits.eps / 2 * exact.abs() + relative * (a.abs() @ b.abs())
+        assert ((got[[0, -1]] - exact).abs() <= allowed + underflow).all(), f"{name} is wrong"

@@ -15,7 +15,9 @@ import cublas_grouped as cg
 from cublas_grouped._cuda import cublas
 from cublas_grouped._dtypes import named
 
-from .case import Case
+from .case import Case, Product
+
+Call = Callable[[], object]
 
 
 class Entry(NamedTuple):
@@ -42,23 +44,27 @@ def ours(case: Case, sizes: np.ndarray) -> Entry:
 
 
 def cublas_grouped(case: Case, sizes: np.ndarray) -> Entry:
-    """The bare call, with every table built beforehand."""
     products, k, n = case.products(sizes), case.workload.k, case.workload.n
     k_major = case.workload.form == "nt"
-    shapes = [  # of the transposed product, since cuBLAS is column-major
+    shapes = [
         cublas.Shape(k_major, case.is_gradient, n, *a.shape, k if k_major else n, k, n, 1, 0)
         for a, _, _ in products
     ]
+    return _writing(case, grouped_call(products, shapes, case.tf32))
+
+
+def grouped_call(products: list[Product], shapes: list[cublas.Shape], tf32: bool) -> Call:
+    """The bare call, with every table built. `shapes` are transposed: cuBLAS is column-major."""
     pointers = [(b.data_ptr(), a.data_ptr(), out.data_ptr()) for a, b, out in products]
-    table = torch.tensor(pointers).T.contiguous().cuda()
-    dtype = named(str(case.a.dtype).removeprefix("torch."), case.a.element_size())
-    types = cublas.Types(dtype, dtype, case.tf32)
+    table, first = torch.tensor(pointers).T.contiguous().cuda(), products[0][0]
+    dtype = named(str(first.dtype).removeprefix("torch."), first.element_size())
+    types = cublas.Types(dtype, dtype, tf32)
     grouped = cublas.GroupedCall(types, [(shape, 1) for shape in shapes], table.data_ptr())
 
     def call(keep: object = table) -> None:
         grouped.run(_handle())
 
-    return _writing(case, call)
+    return call
 
 
 @cache
@@ -68,13 +74,17 @@ def _handle() -> object:
     return _handle.borrowed.__enter__()
 
 
-def _products(case: Case, sizes: np.ndarray) -> list[Callable[[], object]]:
-    return [partial(torch.mm, a, b, out=out) for a, b, out in case.products(sizes)]
+def _calls(products: list[Product]) -> list[Call]:
+    return [partial(torch.mm, a, b, out=out) for a, b, out in products]
 
 
 def loop(case: Case, sizes: np.ndarray) -> Entry:
-    products = _products(case, sizes)
-    return _writing(case, lambda: [product() for product in products])
+    return _writing(case, loop_call(case.products(sizes)))
+
+
+def loop_call(products: list[Product]) -> Call:
+    calls = _calls(products)
+    return lambda: [call() for call in calls]
 
 
 @cache
@@ -83,15 +93,19 @@ def _streams() -> list[torch.cuda.Stream]:
 
 
 def graph_loop(case: Case, sizes: np.ndarray, streams: int) -> Entry:
-    products, (first, *others) = _products(case, sizes), _streams()[:streams]
+    return _writing(case, graph_call(case.products(sizes), streams))
+
+
+def graph_call(products: list[Product], streams: int) -> Call:
+    calls, (first, *others) = _calls(products), _streams()[:streams]
 
     def enqueue() -> None:
         for stream in others:
             stream.wait_stream(first)
         for turn, stream in enumerate([first, *others]):
             with torch.cuda.stream(stream):
-                for product in products[turn::streams]:
-                    product()
+                for call in calls[turn::streams]:
+                    call()
         for stream in others:
             first.wait_stream(stream)
 
@@ -103,7 +117,7 @@ def graph_loop(case: Case, sizes: np.ndarray, streams: int) -> Entry:
         enqueue()
         graph.capture_end()
     torch.cuda.synchronize()
-    return _writing(case, graph.replay)
+    return graph.replay
 
 
 def pytorch(case: Case, sizes: np.ndarray) -> Entry | None:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from . import _dispatch, _warm
+from . import _dispatch, _list_dispatch, _warm, _warm_list
 from ._arguments import lists, ragged
+from ._plan import Plan
 
 Array = Any  # of CuPy, PyTorch, JAX, NumPy or any other DLPack producer
 Transpose = bool | Literal["H"]
@@ -18,8 +19,8 @@ def grouped_gemm(
     *,
     out: Sequence[Array] | Array | None = None,
     bias: Sequence[Array | None] | Array | None = None,
-    alpha: float | Sequence[float] = 1.0,
-    beta: float | Sequence[float] = 0.0,
+    alpha: complex | Sequence[complex] = 1.0,
+    beta: complex | Sequence[complex] = 0.0,
     trans_a: Transpose | Sequence[Transpose] = False,
     trans_b: Transpose | Sequence[Transpose] = False,
     out_dtype: Any = None,
@@ -31,28 +32,63 @@ def grouped_gemm(
     Args:
         A_list: Matrices of shape (m, k), or one 3-D array taken along its first axis.
         B_list: As many matrices of shape (k, n).
-        out: As many matrices of shape (m, n) to write into. They may overlap nothing.
+        out: As many matrices of shape (m, n) to write into. They may overlap nothing, but with
+            `beta=1` the very same matrix may stand several times. Its products are added in order.
         bias: As many vectors of shape (n,), or None for a pair without.
-        alpha: One real number, or one for each pair.
+        alpha: One number, or one for each pair.
         beta: Likewise. Where it is zero `out` is not read, and anything else needs `out`.
-        trans_a: Whether A is stored as (k, m), once or for each pair. Nothing is copied.
+        trans_a: Whether A is stored as (k, m), once or for each pair. "H" also conjugates.
         trans_b: Whether B is stored as (n, k), likewise.
         out_dtype: The operands' promoted type, or float32 from 16-bit operands.
         precision: For float32, "highest" or "tf32". None follows the array library's matmul.
         backend: "auto", or the name of the one backend that may run the call.
 
     Returns:
-        The entries of `out`, or else new C-contiguous arrays of the first operand's library.
+        The entries of `out`, or else new C-contiguous arrays of the first operand's library, which
+        may share one allocation.
 
     Raises:
         TypeError, ValueError: For a bad argument, before anything is written.
         BackendError: For a refusal, a missing CUDA library or a CUDA failure.
     """
-    call = lists.parse(
-        A_list, B_list, out, bias, alpha, beta, trans_a, trans_b, out_dtype, precision
+    options = beta, trans_a, trans_b, out_dtype, precision, backend
+    results, key = _warm_list.repeat(A_list, B_list, out, bias, alpha, options)
+    if results is None:
+        listing = lists.parse(
+            A_list, B_list, out, bias, alpha, beta, trans_a, trans_b, out_dtype, precision
+        )
+        prepared, is_known = _list_dispatch.find(listing, backend)
+        results = prepared.run(listing.call, listing.values)
+        if is_known and key is not None:
+            _warm_list.remember(key, listing, prepared, A_list, B_list, out, bias)
+    return results if out is None else list(out)
+
+
+def plan(
+    A_list: Sequence[Array] | Array,
+    B_list: Sequence[Array] | Array,
+    *,
+    out: Sequence[Array] | Array | None = None,
+    bias: Sequence[Array | None] | Array | None = None,
+    alpha: complex | Sequence[complex] = 1.0,
+    beta: complex | Sequence[complex] = 0.0,
+    trans_a: Transpose | Sequence[Transpose] = False,
+    trans_b: Transpose | Sequence[Transpose] = False,
+    out_dtype: Any = None,
+    precision: Precision = None,
+    backend: Backend = "auto",
+) -> Plan:
+    """Checks, allocates and uploads all that `grouped_gemm` needs, and multiplies nothing yet.
+
+    The arguments and errors are those of `grouped_gemm`, except that JAX arrays are refused.
+
+    Returns:
+        A plan, whose `run()` multiplies what the operands hold then and returns the outputs.
+    """
+    listing = lists.parse(
+        A_list, B_list, out, bias, alpha, beta, trans_a, trans_b, out_dtype, precision, is_plan=True
     )
-    _dispatch.run_list(call, backend)
-    return [product.out.array for product in call.products] if out is None else list(out)
+    return Plan(listing, backend, None if out is None else list(out))
 
 
 def ragged_matmul(
@@ -63,8 +99,8 @@ def ragged_matmul(
     offsets: Sequence[int] | Array | None = None,
     out: Array | None = None,
     bias: Array | None = None,
-    alpha: float = 1.0,
-    beta: float = 0.0,
+    alpha: complex = 1.0,
+    beta: complex = 0.0,
     trans_a: Transpose = False,
     trans_b: Transpose = False,
     out_dtype: Any = None,
@@ -89,9 +125,9 @@ def ragged_matmul(
         offsets: G + 1 boundaries, like a CSR pointer, in place of `group_sizes`.
         out: An array of the result's shape to write into. It may overlap nothing.
         bias: One vector for each group.
-        alpha: A real number.
+        alpha: A number.
         beta: Likewise. If it is zero `out` is not read, and anything else needs `out`.
-        trans_a: Whether to swap the last two axes of `a` first. Nothing is copied.
+        trans_a: Whether to swap the last two axes of `a` first. "H" also conjugates.
         trans_b: Likewise for `b`.
         out_dtype: The operands' promoted type, or float32 from 16-bit operands.
         precision: For float32, "highest" or "tf32". None follows the array library's matmul.
@@ -113,10 +149,10 @@ def ragged_matmul(
         result, key = _warm.repeat(a, b, sizes, bias, options)
         if result is not None:
             return result
-    call = ragged.parse(
+    call, product = ragged.parse(
         a, b, group_sizes, offsets, out, bias, alpha, beta, trans_a, trans_b, out_dtype, precision
     )
-    route = _dispatch.run_ragged(call, backend)
+    result, route = _dispatch.run(call, product, backend)
     if key is not None:
-        _warm.remember(key, call, route, sizes, options)
-    return call.products[0].out.array if out is None else out
+        _warm.remember(key, call, product, route, sizes, options)
+    return result if out is None else out

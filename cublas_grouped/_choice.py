@@ -1,8 +1,10 @@
-"""Which backend runs a problem. The rule for "auto" is set out in docs/backends.md."""
+"""Which backend runs a ragged product. The rule for "auto" is set out in docs/backends.md."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
+from . import _rates
 from ._backends import GpuBackend, cublas, hopper, portable
 from ._cuda.device import Device
 from ._errors import BackendError
@@ -13,20 +15,6 @@ NAMES = (*GPU_BACKENDS, "cpu")
 
 _NARROW = 64  # a layer no wider than this on either side leaves most of a hopper tile idle
 _FEW_ROWS = 16  # in each group
-
-# Measured on an H100, for one multiprocessor: bytes a second, and for each kind of arithmetic
-# cuBLAS's FLOP a second with the share of that which the portable kernel reaches.
-_BANDWIDTH = 22e9
-_RATES = {
-    "16 bits": (5.0e12, 0.55),
-    "16 bits, unaligned": (1.0e12, 1.05),
-    "tf32": (2.4e12, 0.55),
-    "tf32, unaligned": (0.8e12, 1.05),
-    "float32": (0.36e12, 1.15),
-    "float64": (0.43e12, 0.9),
-}
-_UNTUNED_SHARE = 0.5
-_CUBLAS_CALL, _CUBLAS_GROUP, _CUBLAS_GAP = 230e-6, 10e-6, 5e-6  # seconds
 
 
 class Choice(NamedTuple):
@@ -40,33 +28,40 @@ class Choice(NamedTuple):
         return "portable" if length <= self.short_length else self.backend
 
 
-def _refusal(name: str, products: list[Product], device: Device | None) -> str | None:
-    if name == "cpu":
-        return None if device is None else "the arrays are on a GPU"
-    if device is None:
-        return "the arrays are on the host"
-    return GPU_BACKENDS[name].fault(device) or GPU_BACKENDS[name].refusal(products, device)
-
-
-def choose(products: list[Product], device: Device | None, backend: object) -> Choice:
-    """`device` is None for the host. The choice holds for every ragged length."""
+def candidates(backend: object) -> tuple[str, ...]:
     if not (isinstance(backend, str) and backend in ("auto", *NAMES)):
         raise ValueError(f'backend is {backend!r}, but must be "auto" or one of {NAMES}.')
-    refused = {name: reason for name in NAMES if (reason := _refusal(name, products, device))}
-    candidates = NAMES if backend == "auto" else (backend,)
-    usable = [name for name in candidates if name not in refused]
-    if not products:
-        return Choice((usable or candidates)[0], refused)
-    if not usable:
-        lines = "".join(f"\n  {name}: {refused[name]}" for name in candidates)
-        raise BackendError(f"backend={backend!r} cannot run this call.{lines}")
+    return NAMES if backend == "auto" else (backend,)
+
+
+def refusals(device: Device | None, refusal: Callable[[str, Device], str | None]) -> dict[str, str]:
+    """`device` is None for the host. `refusal` is asked about each backend that works there."""
+    if device is None:
+        return dict.fromkeys(GPU_BACKENDS, "the arrays are on the host")
+    reasons = {name: b.fault(device) or refusal(name, device) for name, b in GPU_BACKENDS.items()}
+    reasons["cpu"] = "the arrays are on a GPU"
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
+def usable_backends(backend: object, refused: dict[str, str]) -> list[str]:
+    names = candidates(backend)
+    if usable := [name for name in names if name not in refused]:
+        return usable
+    lines = "".join(f"\n  {name}: {refused[name]}" for name in names)
+    raise BackendError(f"backend={backend!r} cannot run this call.{lines}")
+
+
+def choose(product: Product, device: Device | None, backend: object) -> Choice:
+    """The choice holds for every ragged length."""
+    refused = refusals(device, lambda name, device: GPU_BACKENDS[name].refusal(product, device))
+    usable = usable_backends(backend, refused)
     if device is None or "portable" not in usable:
         return Choice(usable[0], refused)
 
-    (product,) = products
+    conjugates = product.a.conjugated or product.b.conjugated  # cuBLAS might need a copy
     if "hopper" in usable and max(_widths(product)) > _NARROW:
         choice = Choice("hopper", refused, _too_short_for_hopper(product, device))
-    elif "cublas" in usable and not product.has_sizes_on_gpu:
+    elif "cublas" in usable and not (product.has_sizes_on_gpu or conjugates):
         choice = Choice("cublas", refused, _too_short_for_cublas(product, device))
     else:
         return Choice("portable", refused)
@@ -89,19 +84,14 @@ def _too_short_for_hopper(product: Product, device: Device) -> float:
 
 def _too_short_for_cublas(product: Product, device: Device) -> float:
     """It may multiply faster, but takes long to call and leaves a gap after each group."""
-    size, (other, columns) = product.operand.size, _widths(product)
-    kind = "16 bits" if size == 2 else "tf32" if product.tf32 else product.operand.name
-    if any(max(view.strides[-2:]) % 16 for view in (product.a, product.b)):
-        kind = f"{kind}, unaligned" if size == 2 or product.tf32 else kind
-    rate, share = _RATES[kind]
-    if not device.is_like_h100:
-        share = min(share, _UNTUNED_SHARE)
+    other, columns = _widths(product)
+    is_aligned = not any(max(view.strides[-2:]) % 16 for view in (product.a, product.b))
+    rates = _rates.of(product.operand, product.tf32, is_aligned, device)
 
     # Seconds for each step along the ragged axis.
-    arithmetic = 2 * other * columns / rate / device.multiprocessors
-    memory = (other + columns) * size / _BANDWIDTH / device.multiprocessors
-    ours, theirs = max(arithmetic / share, memory), max(arithmetic, memory)
+    memory = (other + columns) * rates.element
+    ours, theirs = (max(other * columns * rate, memory) for rate in (rates.portable, rates.cublas))
     if ours <= theirs:
         return math.inf
-    call = _CUBLAS_CALL + _CUBLAS_GROUP * product.groups
-    return int(max(call / ours, _CUBLAS_GAP * product.groups / (ours - theirs)))
+    call = _rates.CUBLAS_CALL + _rates.CUBLAS_GROUP * product.groups
+    return int(max(call / ours, _rates.CUBLAS_GAP * product.groups / (ours - theirs)))

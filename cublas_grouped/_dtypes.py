@@ -39,10 +39,22 @@ FLOAT16 = named("float16", 2)
 BFLOAT16 = named("bfloat16", 2)
 FLOAT32 = named("float32", 4)
 FLOAT64 = named("float64", 8)
-FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
+COMPLEX64 = named("complex64", 8)
+COMPLEX128 = named("complex128", 16)
+COMPLEX = (COMPLEX64, COMPLEX128)
+TYPES = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64, *COMPLEX)  # all that can be multiplied
+TYPE_NAMES = "float16, bfloat16, float32, float64, complex64 or complex128"
+DOUBLES = (FLOAT64, COMPLEX128)
 
 
 def promote(a: DType, b: DType) -> DType:
     if a is b:
         return a
-    return FLOAT64 if FLOAT64 in (a, b) else FLOAT32
+    is_double = a in DOUBLES or b in DOUBLES
+    if a in COMPLEX or b in COMPLEX:
+        return COMPLEX128 if is_double else COMPLEX64
+    return FLOAT64 if is_double else FLOAT32
+
+
+def accumulator(dtype: DType) -> DType:
+    return FLOAT32 if dtype.size == 2 else dtype

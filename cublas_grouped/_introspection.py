@@ -7,18 +7,15 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from . import _api, _choice, _dispatch
+from . import _api, _choice, _dispatch, _list_choice
 from ._arguments import lists, ragged
 from ._arrays.library import Call
-from ._backends.staging import Copy
 from ._cuda import install
 from ._cuda.device import current_device, device_count, probe
+from ._pairs import ROLE_NAMES
 from ._problem import HOST
 
-_PARSERS: dict[object, Callable[..., Any]] = {
-    _api.grouped_gemm: lists.parse,
-    _api.ragged_matmul: ragged.parse,
-}
+_LIST_NAMES = dict(zip(("a", "b", "out", "bias"), ROLE_NAMES, strict=True))
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,9 +24,11 @@ class Explanation:
     refused: dict[str, str]
     copies: list[str]
     syncs: bool
+    _helpers: tuple[str, ...] = ()  # other backends that get some pairs of a list
 
     def __repr__(self) -> str:
-        lines = [f"backend: {self.backend}", f"syncs:   {'yes' if self.syncs else 'no'}"]
+        lines = [f"backend: {self.backend}", *(f"also:    {text}" for text in self._helpers)]
+        lines += [f"syncs:   {'yes' if self.syncs else 'no'}"]
         lines += [f"copies:  {copy}" for copy in self.copies or ["none"]]
         lines += [f"refused: {name}: {reason}" for name, reason in self.refused.items()]
         return "\n".join(lines)
@@ -42,30 +41,49 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         An object with `backend` (its name), `refused` (each refusing backend's reason), `copies`
         (a description of each operand copy) and `syncs` (whether the host would wait for the GPU).
     """
-    if not callable(function) or function not in _PARSERS:
-        raise TypeError(f"function is {function!r}, but must be grouped_gemm or ragged_matmul.")
+    if not any(function is ours for ours in (_api.grouped_gemm, _api.ragged_matmul, _api.plan)):
+        raise TypeError(
+            f"function is {function!r}, but must be grouped_gemm or ragged_matmul or plan."
+        )
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
-    requested = bound.arguments.pop("backend")
-    call = _PARSERS[function](**bound.arguments)
-    choice = _choice.choose(call.products, _dispatch.device_of(call), requested)
-    if call.device == HOST or all(0 in product.out.shape for product in call.products):
+    backend = bound.arguments.pop("backend")
+    if function is _api.ragged_matmul:
+        return _explain_ragged(bound.arguments, backend)
+    return _explain_list(bound.arguments, backend, function is _api.plan)
+
+
+def _explain_ragged(arguments: dict[str, Any], requested: object) -> Explanation:
+    call, product = ragged.parse(**arguments)
+    choice = _choice.choose(product, _dispatch.device_of(call), requested)
+    if call.device == HOST or 0 in product.out.shape:
         return Explanation(choice.backend, choice.refused, [], False)
-
-    name = choice.at(call.products[0].length)
+    name = choice.at(product.length)
     backend = _choice.GPU_BACKENDS[name]
-    copies = [_describe(copy, call) for copy in backend.copies(call.products)]
-    reads_back = backend.READS_SIZES_BACK and call.products[0].has_sizes_on_gpu
-    waits = any(not library.has_stream for library, _ in call.guests)
-    return Explanation(name, choice.refused, copies, reads_back or waits)
+    copies = [f"{product.name_of(copy.role)} {copy.reason}" for copy in backend.copies(product)]
+    reads_back = backend.READS_SIZES_BACK and product.has_sizes_on_gpu
+    return Explanation(name, choice.refused, copies, reads_back or _waits_for_guests(call))
 
 
-def _describe(copy: Copy, call: Call) -> str:
-    if not call.products[0].form:
-        name = {"a": "A_list", "b": "B_list"}.get(copy.role, copy.role) + f"[{copy.position}]"
-    else:
-        name = {"a": "b", "b": "a"}.get(copy.role, copy.role) if call.transposed else copy.role
-    return f"{name} {copy.reason}"
+def _explain_list(arguments: dict[str, Any], requested: object, is_plan: bool) -> Explanation:
+    listing = lists.parse(**arguments, is_plan=is_plan)
+    device = _dispatch.device_of(listing.call)
+    name, refused, parts = _list_choice.choose(lists.check(listing)[0], device, requested, is_plan)
+    if device is None or not parts:
+        return Explanation(name, refused, [], False)
+    copies = [
+        f"{_LIST_NAMES[copy.role]}[{position}] {copy.reason}"
+        for backend, pairs in parts
+        for position, copy in _list_choice.LIST_BACKENDS[backend].copies(pairs, listing.values)
+    ]
+    helpers = [
+        f"{backend}, for {len(pairs)} of the pairs" for backend, pairs in parts if backend != name
+    ]
+    return Explanation(name, refused, copies, _waits_for_guests(listing.call), tuple(helpers))
+
+
+def _waits_for_guests(call: Call) -> bool:
+    return any(not library.has_stream for library, _ in call.guests)
 
 
 @dataclass(frozen=True)

@@ -23,33 +23,46 @@ class View:
     strides: tuple[int, ...]  # in bytes
     dtype: DType
     device: int
+    conjugated: bool = False  # it stands for the conjugate of what is in memory
+
+    def _part(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> "View":
+        pointer = self.pointer + offset
+        return View(self.array, pointer, shape, strides, self.dtype, self.device, self.conjugated)
 
     def transposed(self) -> "View":
         """With the last two axes swapped."""
         shape, strides = self.shape, self.strides
-        return View(
-            self.array,
-            self.pointer,
-            (*shape[:-2], shape[-1], shape[-2]),
-            (*strides[:-2], strides[-1], strides[-2]),
-            self.dtype,
-            self.device,
+        return self._part(
+            0, (*shape[:-2], shape[-1], shape[-2]), (*strides[:-2], strides[-1], strides[-2])
         )
 
     def entry(self, index: int) -> "View":
         """`self[index]`"""
-        pointer = self.pointer + index * self.strides[0]
-        return View(self.array, pointer, self.shape[1:], self.strides[1:], self.dtype, self.device)
+        return self._part(index * self.strides[0], self.shape[1:], self.strides[1:])
 
     def rows(self, start: int, stop: int) -> "View":
         """`self[start:stop]`"""
-        pointer = self.pointer + start * self.strides[0]
-        shape = (stop - start, *self.shape[1:])
-        return View(self.array, pointer, shape, self.strides, self.dtype, self.device)
+        return self._part(start * self.strides[0], (stop - start, *self.shape[1:]), self.strides)
 
     def repeated(self, times: int) -> "View":
         """Broadcast along a new first axis."""
         return replace(self, shape=(times, *self.shape), strides=(0, *self.strides))
+
+    def settled(self) -> "View":
+        """An axis of one element may have any stride. Gives it one that every kernel accepts."""
+        if 1 not in self.shape:
+            return self
+        *groups, rows, columns = self.shape
+        *group_strides, row_stride, column_stride = self.strides
+        size = self.dtype.size
+        if columns == 1:
+            is_free = rows == 1 or row_stride != size
+            column_stride = size if is_free else ceil_div(rows * size, 16) * 16
+        if rows == 1:
+            row_stride = size if column_stride != size else ceil_div(columns * size, 16) * 16
+        if groups == [1]:
+            group_strides = [0]
+        return self._part(0, self.shape, (*group_strides, row_stride, column_stride))
 
     def is_aligned(self, size: int) -> bool:
         """Whether every element's address is a multiple of `size`."""
@@ -68,6 +81,11 @@ class View:
         }
         exporter = SimpleNamespace(__array_interface__=interface, array=self.array)
         return np.asarray(exporter).view(self.dtype.numpy)
+
+
+def ceil_div(value: Any, step: Any) -> Any:
+    """Of integers, or of arrays of them."""
+    return -(-value // step)
 
 
 def contiguous_strides(shape: tuple[int, ...], size: int) -> tuple[int, ...]:
@@ -90,23 +108,28 @@ class Form(Enum):
 
 @dataclass(slots=True, eq=False)
 class Product:
-    """`out = alpha * a @ b + beta * out + bias`. A problem is a list of these.
+    """`out = alpha * a @ b + beta * out + bias`.
 
-    Without a `form` the operands are matrices. With one, `bias` has a first axis of groups, and the
-    product is alone in its problem. Sizes on the host are always checked int32 offsets.
+    Without a `form` the operands are matrices. With one, `bias` has a first axis of groups. Sizes
+    on the host are always checked int32 offsets.
     """
 
     a: View
     b: View
     out: View
     bias: View | None
-    alpha: float
-    beta: float
+    alpha: complex  # a float unless the operands are complex
+    beta: complex
     operand: DType  # what `a` and `b` promote to
     tf32: bool
     form: Form | None = None
     sizes: View | None = None
     are_offsets: bool = False
+    is_transposed: bool = False  # of what the caller asked for
+
+    def name_of(self, role: str) -> str:
+        """As the caller knows it."""
+        return {"a": "b", "b": "a"}.get(role, role) if self.is_transposed else role
 
     @property
     def groups(self) -> int:

@@ -16,11 +16,12 @@ from ._arguments.operands import MAX_EXTENT
 from ._arrays.library import Call
 from ._backends.own_launch import OwnLaunch
 from ._backends.sizes import MOST_LISTED
+from ._choice import Choice
 from ._cuda import driver
-from ._cuda.stream import shared_counters
+from ._cuda.stream import identity, shared_counters
 from ._dispatch import Route
 from ._dtypes import FLOAT32
-from ._problem import Form
+from ._problem import Form, Product
 
 _MAX_KEYS, _MAX_ALIKE = 1024, 8
 _SHORTEST = 2  # an axis of one element passes with a stride that a longer one would not
@@ -57,58 +58,77 @@ def repeat(a: Any, b: Any, sizes: Any, bias: Any, options: object) -> tuple[Any,
     return None, key
 
 
-def remember(key: object, call: Call, route: Route, sizes: Any, options: tuple[Any, ...]) -> None:
-    if _can_repeat(call, route) and (layer := _layer(call, route, sizes, _Options(*options))):
+def remember(
+    key: object, call: Call, product: Product, route: Route, sizes: Any, options: tuple[Any, ...]
+) -> None:
+    launch = route.launches[route.choice.at(product.length)]
+    if not (isinstance(launch, OwnLaunch) and _can_repeat(call, product)):
+        return
+    if layer := _layer(call, product, route.choice, launch, sizes, _Options(*options)):
         if len(_layers) >= _MAX_KEYS:
             _layers.clear()
         _layers[key] = layer, *_layers.get(key, ())[: _MAX_ALIKE - 1]
 
 
-def _can_repeat(call: Call, route: Route) -> bool:
-    (product,) = call.products
+def _can_repeat(call: Call, product: Product) -> bool:
     sizes = product.sizes
     return (
-        isinstance(route.launch, OwnLaunch)
-        and not (call.guests or call.transposed)
+        not (call.guests or product.is_transposed)
         and product.length >= _SHORTEST
         and (product.a.pointer | product.b.pointer) % 16 == 0
         and sizes is not None
         and sizes.is_aligned(sizes.dtype.size)
         and (product.has_sizes_on_gpu or product.groups < MOST_LISTED)
+        and call.library.has_stream
+        and not _is_capturing(call)  # a layer that is known already declines then
     )
 
 
-def _layer(call: Call, route: Route, first_sizes: Any, options: _Options) -> _Layer | None:
+def _is_capturing(call: Call) -> bool:
+    with driver.context(call.device):
+        return identity(call.library.current_stream(call.device)) is None
+
+
+def _layer(
+    call: Call,
+    product: Product,
+    choice: Choice,
+    launch: OwnLaunch,
+    first_sizes: Any,
+    options: _Options,
+) -> _Layer | None:
     """A closure, since its variables are quicker to read than attributes. It keeps no array."""
-    (product,), library, device = call.products, call.library, call.device
-    assert isinstance(route.launch, OwnLaunch) and product.sizes is not None
+    library, device = call.library, call.device
+    assert product.sizes is not None
     is_ragged_k, on_gpu = product.form is Form.K, product.has_sizes_on_gpu
     a_axis, b_axis = int(is_ragged_k != bool(options.trans_a)), int(bool(options.trans_b))
     has_bias = product.bias is not None
 
     views = product.a, product.b, product.sizes if on_gpu else None, product.bias
     free_axes = (a_axis, b_axis) if is_ragged_k else (a_axis,)
-    matcher = library.matcher([view.array for view in views if view], free_axes)
-    if matcher is None:
+    match = library.matcher([view.array for view in views if view], free_axes)
+    if match is None:
         return None
-    matches, pointer = matcher
     read_offsets = _offsets_reader(first_sizes, product.groups, options.are_sizes)
     sizes_mask = product.sizes.dtype.size - 1
     bias_mask = product.bias.dtype.size - 1 if product.bias else 0
     follows_setting = product.operand is FLOAT32 and options.precision is None
     tf32, alpha, dtype, shape = product.tf32, product.alpha, product.out.dtype, product.out.shape
-    shortest, longest = max(route.shortest, _SHORTEST), min(route.longest, MAX_EXTENT)
-    start, is_current, empty = route.launch.start, driver.context(device).is_current, library.empty
+    shortest, longest = max(choice.short_length + 1, _SHORTEST), float(MAX_EXTENT)
+    if product.length <= choice.short_length:
+        shortest, longest = _SHORTEST, min(choice.short_length, longest)
+    start, is_current, empty = launch.start, driver.context(device).is_current, library.empty
 
     def layer(a: Any, b: Any, sizes: Any, bias: Any) -> Any:
         arrays = (a, b, sizes) if on_gpu else (a, b)
-        if not (matches(*arrays, bias) if has_bias else matches(*arrays)):
+        pointers = match((*arrays, bias) if has_bias else arrays)
+        if pointers is None:
             return None
         length = a.shape[a_axis]
         if not shortest <= length <= longest or (is_ragged_k and b.shape[b_axis] != length):
             return None
-        a_at, b_at, bias_at = pointer(a), pointer(b), pointer(bias) if has_bias else 0
-        entries = pointer(sizes) if on_gpu else read_offsets(sizes, length)
+        a_at, b_at, bias_at = pointers[0], pointers[1], pointers[-1] if has_bias else 0
+        entries = pointers[2] if on_gpu else read_offsets(sizes, length)
         if not (a_at and b_at and entries) or (has_bias and not bias_at):
             return None
         if (a_at | b_at) & 15 or bias_at & bias_mask or (on_gpu and entries & sizes_mask):  # type: ignore[operator]

@@ -38,5 +38,6 @@ def convert(values, library, on_gpu):
 
 def to_numpy(array):
     if hasattr(array, "cpu"):
-        return array.float().cpu().numpy()
-    return np.asarray(array.get() if hasattr(array, "get") else array).astype(F32)
+        return (array.resolve_conj() if array.is_complex() else array.float()).cpu().numpy()
+    array = np.asarray(array.get() if hasattr(array, "get") else array)
+    return array if array.dtype.kind == "c" else array.astype(F32)

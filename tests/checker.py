@@ -7,6 +7,7 @@ import numpy as np
 
 F16, BF16 = np.dtype("float16"), np.dtype(ml_dtypes.bfloat16)
 F32, F64 = np.dtype("float32"), np.dtype("float64")
+C64, C128 = np.dtype("complex64"), np.dtype("complex128")
 
 # Errors of the accumulator, in its unit roundoff times the sum of the terms' magnitudes.
 ACCUMULATION = 16
@@ -17,19 +18,25 @@ def roundoff(dtype):
     return float(ml_dtypes.finfo(dtype).eps) / 2
 
 
+def wide(array):
+    array = np.asarray(array)
+    return array.astype(C128 if array.dtype.kind == "c" else F64)
+
+
 def reference(a, b, alpha=1.0, beta=0.0, old=None, bias=None):
     """The exact result, and the sum of its terms' magnitudes."""
-    a, b = a.astype(F64), b.astype(F64)
+    a, b = wide(a), wide(b)
     terms = [alpha * (a @ b)]
     if beta:
-        terms.append(beta * old.astype(F64))
+        terms.append(beta * wide(old))
     if bias is not None:
-        terms.append(bias.astype(F64))
+        terms.append(wide(bias))
     return sum(terms), abs(alpha) * (abs(a) @ abs(b)) + sum(map(abs, terms[1:]))
 
 
 def ragged_reference(a, b, offsets, alpha=1.0, beta=0.0, old=None, bias=None):
-    exact = beta * old.astype(F64) if beta else np.zeros((len(a), b.shape[2]))
+    dtype = np.result_type(wide(a[:0]), wide(b[:0]))
+    exact = beta * wide(old) if beta else np.zeros((len(a), b.shape[2]), dtype)
     magnitude = abs(exact)
     for group in np.flatnonzero(np.diff(offsets)):
         rows = slice(offsets[group], offsets[group + 1])
@@ -46,12 +53,12 @@ def ragged_reference(a, b, offsets, alpha=1.0, beta=0.0, old=None, bias=None):
 
 def stacked_reference(pairs, shape, alpha=1.0, beta=0.0, old=None, bias=None):
     """For the forms that give each group a matrix."""
-    exact, magnitude = np.zeros(shape), np.zeros(shape)
+    exact, magnitude = np.zeros(shape, C128), np.zeros(shape)
     for group, (a, b) in enumerate(pairs):
         exact[group], magnitude[group] = reference(
             a, b, alpha, beta, old[group] if beta else None, None if bias is None else bias[group]
         )
-    return exact, magnitude
+    return (exact if exact.imag.any() else exact.real), magnitude
 
 
 def gradient_reference(x, dy, offsets, **options):
@@ -62,7 +69,7 @@ def gradient_reference(x, dy, offsets, **options):
 
 def _assert_within(got, expected, allowed):
     assert got.shape == expected.shape
-    wrong = ~(abs(got.astype(F64) - expected) <= allowed)
+    wrong = ~(abs(wide(got) - expected) <= allowed)
     if wrong.any():
         first = tuple(int(index) for index in np.argwhere(wrong)[0])
         raise AssertionError(
@@ -73,10 +80,12 @@ def _assert_within(got, expected, allowed):
 
 def assert_exact(got, exact):
     """For small integers, whose sums no accumulator rounds."""
-    _assert_within(got, np.asarray(exact, F64).astype(got.dtype).astype(F64), 0)
+    _assert_within(got, wide(wide(exact).astype(got.dtype)), 0)
 
 
 def assert_close(got, exact, magnitude, tf32=False):
-    relative = ACCUMULATION * roundoff(F64 if got.dtype == F64 else F32) + tf32 * TF32_INPUTS
+    relative = (
+        ACCUMULATION * roundoff(F64 if got.dtype in (F64, C128) else F32) + tf32 * TF32_INPUTS
+    )
     underflow = float(ml_dtypes.finfo(got.dtype).smallest_subnormal) / 2
     _assert_within(got, exact, roundoff(got.dtype) * abs(exact) + relative * magnitude + underflow)

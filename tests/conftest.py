@@ -44,12 +44,7 @@ def runner(request):
 
 @pytest.fixture(params=[CPU, CUBLAS, PORTABLE])
 def general_runner(request):
-    """Each backend that takes all four types."""
-    return Runner(request.param)
-
-
-@pytest.fixture(params=[CPU, CUBLAS])
-def list_runner(request):
+    """Each backend that takes every type and layout."""
     return Runner(request.param)
 
 

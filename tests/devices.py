@@ -5,7 +5,7 @@ from cublas_grouped._cuda.install import Component
 
 
 def _device(name, capability, multiprocessors, shared_kib):
-    limits = multiprocessors, (shared_kib - 1) * 1024, shared_kib * 1024
+    limits = multiprocessors, shared_kib * 1024
     return Device(0, name, capability, *limits, Component((13, 1, 0)), Component((13, 0)))
 
 

@@ -73,6 +73,9 @@ def nans(shape, dtype):
 
 
 def sample(rng, shape, dtype, exact=False):
+    if dtype in (checker.C64, checker.C128):
+        real, imaginary = (sample(rng, shape, np.finfo(dtype).dtype, exact) for _ in range(2))
+        return (real + 1j * imaginary).astype(dtype)
     values = rng.integers(-3, 4, shape) if exact else rng.standard_normal(shape, np.float32)
     return (values * (np.pi if dtype == checker.F64 and not exact else 1)).astype(dtype)
 
@@ -101,6 +104,14 @@ class Runner:
                 cg.ragged_matmul(*args, backend="hopper", **options)
             return cg.ragged_matmul(*args, **options)
         return cg.ragged_matmul(*args, backend=self.backend, **options)
+
+    def grouped(self, *args, refused=False, function=cg.grouped_gemm, **options):
+        """Likewise. `function` may also be `plan`."""
+        if refused and self.backend == "hopper":
+            with pytest.raises(cg.BackendError, match="hopper"):
+                function(*args, backend="hopper", **options)
+            return function(*args, **options)
+        return function(*args, backend=self.backend, **options)
 
     def _judge(self, got, expected, exact, options):
         if exact:
@@ -182,7 +193,9 @@ class Runner:
             return np.broadcast_to(options.get(name, default), len(shapes))
 
         def stored(matrices, name):
-            return [x.T if t else x for x, t in zip(matrices, each(name, False), strict=True)]
+            flips = np.broadcast_to(np.array(options.get(name, False), object), len(shapes))
+            pairs = zip(matrices, flips, strict=True)
+            return [x.conj().T if flip == "H" else x.T if flip else x for x, flip in pairs]
 
         alphas, betas = each("alpha", 1), each("beta", 0)
         lefts = [sample(self.rng, (m, k), dtype, exact) for m, _, k in shapes]
@@ -195,13 +208,12 @@ class Runner:
             for (m, n, _), beta in zip(shapes, betas, strict=True)
         ]
         targets = out and [self.place(old, out) for old in olds]
-        returned = cg.grouped_gemm(
+        returned = self.grouped(
             [self.put(x, a) for x in stored(lefts, "trans_a")],
             [self.put(x, b) for x in stored(rights, "trans_b")],
             out=out and [target.array for target in targets],
             bias=bias and [self.put(shift, bias) for shift in shifts],
             out_dtype=result,
-            backend=self.backend,
             **options,
         )
         assert len(returned) == len(shapes)

@@ -20,6 +20,15 @@ def test_filter():
 
 
 @pytest.mark.gpu
+def test_one_list_end_to_end(tmp_path):
+    pytest.importorskip("torch")
+    command = [sys.executable, "-m", "benchmarks.lists", "eight", "--json", tmp_path / "lists.json"]
+    subprocess.run(command, cwd=Path(__file__).parent.parent, check=True)
+    (result,) = json.loads((tmp_path / "lists.json").read_text())["workloads"]
+    assert {"plan", "grouped_gemm", "CuPy loop", "cuBLAS grouped"} <= set(result["microseconds"])
+
+
+@pytest.mark.gpu
 def test_one_row_end_to_end(tmp_path):
     pytest.importorskip("torch")
     command = [sys.executable, "-m", "benchmarks", "pyg", "--json", tmp_path / "results.json"]

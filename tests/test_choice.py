@@ -9,7 +9,7 @@ from devices import H20, H100, OTHERS
 from harness import Runner
 
 import cublas_grouped as cg
-from cublas_grouped import _choice
+from cublas_grouped import _choice, _list_choice
 from cublas_grouped._arguments import lists, ragged
 from cublas_grouped._backends import portable_tiles
 from cublas_grouped._cuda.install import Component
@@ -25,18 +25,18 @@ def arguments(runner, dtype=BF16, a="plain", b="plain", k=64, n=128):
 
 def choose(device=H100, backend="auto", precision=None, **layouts):
     options = DEFAULTS | {"precision": precision}
-    call = ragged.parse(*arguments(Runner("cpu"), **layouts), [3, 5], None, **options)
-    name, refused, _ = _choice.choose(call.products, device, backend)
-    return name, refused, [copy.role for copy in _choice.GPU_BACKENDS[name].copies(call.products)]
+    _, product = ragged.parse(*arguments(Runner("cpu"), **layouts), [3, 5], None, **options)
+    name, refused, _ = _choice.choose(product, device, backend)
+    return name, refused, [copy.role for copy in _choice.GPU_BACKENDS[name].copies(product)]
 
 
 def choose_for_large(rows, groups, dtype, device=H100, sizes_on_gpu=False, width=2048):
     """The arrays are never touched, so they take no memory."""
     a, b = np.empty((rows, width), dtype), np.empty((groups, width, width), dtype)
-    (product,) = ragged.parse(a, b, [rows // groups] * groups, None, **DEFAULTS).products
+    _, product = ragged.parse(a, b, [rows // groups] * groups, None, **DEFAULTS)
     if sizes_on_gpu:
         product.sizes.device = 0
-    return _choice.choose([product], device, "auto").at(rows)
+    return _choice.choose(product, device, "auto").at(rows)
 
 
 @pytest.mark.parametrize(
@@ -61,8 +61,8 @@ def test_hopper_takes_experts(problem, copied):
     ("problem", "reason"),
     [
         ({"dtype": F32}, "not float32"),
-        ({"a": "column"}, "contiguous along the ragged axis"),
-        ({"b": "offset"}, "starts 2 bytes past"),
+        ({"a": "column"}, "a is contiguous along the ragged axis"),
+        ({"b": "offset"}, "b starts 2 bytes past"),
         ({"k": 3}, "strides (6, 2)"),
         ({"device": replace(H100, compute_capability=(8, 0))}, "not 8.0"),
         ({"device": replace(H100, compute_capability=(10, 0))}, "not 10.0"),
@@ -118,9 +118,37 @@ def test_float32_is_summed_in_float64_only_where_that_is_fast():
     assert {math(device) for device in [H20, *OTHERS]} == {"FloatUnits"}
 
 
-def test_lists_go_to_cublas():
-    call = lists.parse(np.ones((2, 8, 8), BF16), np.ones((2, 8, 8), BF16), **DEFAULTS)
-    assert _choice.choose(call.products, H100, "auto").backend == "cublas"
+def choose_for_list(shapes, dtype=BF16, device=H100, is_plan=True, backend="auto", **options):
+    """How many pairs each launch gets."""
+    lefts = [np.empty((m, k), dtype) for m, _, k in shapes]
+    listing = lists.parse(
+        lefts, [np.empty((k, n), dtype) for _, n, k in shapes], **DEFAULTS | options
+    )
+    parts = _list_choice.choose(lists.check(listing)[0], device, backend, is_plan).parts
+    return [(name, len(pairs)) for name, pairs in parts]
+
+
+MEDIUM, ODD, HUGE = [(512, 512, 512)] * 100, [(33, 17, 65)], [(8192, 8192, 8192)] * 2
+
+
+def test_a_list_is_one_launch_unless_parting_it_pays():
+    assert choose_for_list([(64, 64, 64)] * 100 + ODD) == [("portable", 101)]
+    assert choose_for_list(MEDIUM + ODD, F32) == [("portable", 101)]
+    assert choose_for_list([*MEDIUM, (8, 8, 8)]) == [("hopper", 101)]
+    assert choose_for_list(MEDIUM + ODD) == [("hopper", 100), ("portable", 1)]
+    assert choose_for_list(MEDIUM + ODD, is_plan=False) == [("portable", 101)]
+
+
+def test_cublas_gets_the_pairs_that_it_wins():
+    assert choose_for_list(HUGE + ODD, device=OTHERS[0]) == [("cublas", 2), ("portable", 1)]
+    assert choose_for_list([(16, 16, 10**6), *ODD], F32) == [("cublas", 1), ("portable", 1)]
+    assert choose_for_list([(16, 16, 10**4)] * 500, F32) == [("portable", 500)]
+    assert choose_for_list(ODD, F16, replace(H100, compute_capability=(7, 5))) == [("cublas", 1)]
+
+
+def test_hopper_names_the_pair_that_it_refuses():
+    with pytest.raises(cg.BackendError, match=r"hopper: A_list\[100\] .* strides \(130, 2\)"):
+        choose_for_list(MEDIUM + ODD, backend="hopper")
 
 
 def test_a_missing_library_is_named():
@@ -137,7 +165,8 @@ def test_explain_computes_nothing(runner):
     found = cg.explain(cg.ragged_matmul, *arguments(runner), runner.put([3, 5]), **options)
     assert (found.backend, found.copies) == (runner.backend, [])
     assert found.syncs == (runner.backend == "cublas")
-    assert f"backend: {runner.backend}" in str(found) and "refused: " in str(found)
+    refusal = "cpu: the arrays are on a GPU" if runner.on_gpu else "cublas: the arrays are on the"
+    assert f"backend: {runner.backend}" in str(found) and f"refused: {refusal}" in str(found)
     out.assert_unchanged()
 
 

@@ -28,7 +28,12 @@ RAGGED = [
     ({"b": ones(1, 2, 16, 4)}, ValueError, r"b has shape \(1, 2, 16, 4\)"),
     ({"b": ones(2, 4, 16)}, ValueError, "b has 4 rows but a has 16 columns.*trans_b=True"),
     ({"a": ones(8, 16, dtype="int8")}, TypeError, "a has type int8.*Cast it to float32"),
-    ({"b": ones(2, 16, 4, dtype="complex64")}, TypeError, "b has type complex64"),
+    (
+        {"b": ones(2, 16, 4, dtype="complex64")},
+        TypeError,
+        "out is float32, but the result of compl",
+    ),
+    ({"b": ones(2, 16, 4, dtype="clongdouble")}, TypeError, "b has type complex.*to complex128"),
     ({"a": ones(8, 16, dtype=">f4")}, TypeError, "a has type byte-swapped float32"),
     ({"a": np.ma.masked_all((8, 16), "float32")}, TypeError, "a is a masked array"),
     ({"a": stretched(2**31, 16)}, ValueError, r"a has shape .* below 2\^31"),
@@ -118,6 +123,21 @@ LISTS = [
     ({"alpha": [1, 2, 3]}, ValueError, "alpha has 3 entries"),
     ({"beta": [0, None]}, TypeError, r"beta\[1\] is of type NoneType"),
     ({"trans_b": [False, "T"]}, ValueError, r"trans_b\[1\] is 'T'"),
+    ({"alpha": [1, 2j]}, TypeError, r"alpha\[1\] is of type complex, but must be a real"),
+    ({"beta": np.array([0, 1e39])}, ValueError, r"beta\[1\] is 1e\+39"),
+    ({"alpha": 1e39}, ValueError, r"alpha is 1e\+39"),
+    ({"out": None, "beta": [0, 1]}, ValueError, r"beta\[1\] is 1.0, so there must be an out"),
+    ({"B_list": [ones(3, 4), ones(3, 4, dtype="int8")]}, TypeError, r"B_list\[1\] has type int8"),
+    ({"B_list": [ones(3, 4), ones(3, 4, dtype="float64")]}, TypeError, r"out\[1\] is float32"),
+    ({"bias": [ones(4), ones(4, dtype="float16")]}, TypeError, r"bias\[1\] has type float16"),
+    ({"bias": [None, ones(1, 4)]}, ValueError, r"bias\[1\] has shape \(1, 4\), but must be a vec"),
+    ({"A_list": [ones(2, 3), stretched(2**31, 3)]}, ValueError, r"A_list\[1\] .* below 2\^31"),
+    ({"out": [ones(2, 4), stretched(2, 4)]}, ValueError, r"out\[1\] is a read-only"),
+    ({"out": [ones(2, 4), as_strided(ones(9), (2, 4), (8, 4))]}, ValueError, r"out\[1\] .* share"),
+    ({"out": [SHARED[:2, :4]] * 2, "beta": [0, 1]}, ValueError, "overlaps .* with beta=1"),
+    ({"out": [SHARED[:2, :4]] * 2, "beta": 2}, ValueError, r"out\[1\] overlaps out\[0\]"),
+    ({"out": [SHARED[:2, :4], SHARED[:4, :2].T], "beta": 1}, ValueError, r"out\[1\] overlaps"),
+    ({"bias": [None, SHARED[1, :4]], "out": [SHARED[:2, :4], ones(2, 4)]}, ValueError, r"bias\[1"),
     ({"backend": "cublas"}, cg.BackendError, "cublas: the arrays are on the host"),
 ]
 
@@ -138,10 +158,12 @@ def test_ragged_matmul(changes, error, message):
     assert_refused(cg.ragged_matmul, good | changes, error, message)
 
 
+@pytest.mark.parametrize("function", [cg.grouped_gemm, cg.plan])
 @pytest.mark.parametrize(("changes", "error", "message"), LISTS, ids=[row[2] for row in LISTS])
-def test_grouped_gemm(changes, error, message):
+def test_lists(changes, error, message, function):
     good = {"A_list": [ones(2, 3)] * 2, "B_list": [ones(3, 4)] * 2, "out": list(ones(2, 2, 4))}
-    assert_refused(cg.grouped_gemm, good | changes, error, message)
+    cg.grouped_gemm(**good)  # which is remembered, and must not let the bad call through
+    assert_refused(function, good | changes, error, message)
 
 
 def test_out_dtype_must_match_out():
@@ -165,6 +187,8 @@ def test_devices_must_agree_and_the_context_survives():
         cg.ragged_matmul(a, b.get(), [3, 5])
     with pytest.raises(ValueError, match="group_sizes is on GPU"):
         cg.ragged_matmul(a.get(), b.get(), cupy.asarray([3, 5]))
+    with pytest.raises(ValueError, match=r"B_list\[1\] is on the host but the first operand is on"):
+        cg.grouped_gemm([a, a], [b[0], b[1].get()])
     with pytest.raises(cg.BackendError, match="cpu: the arrays are on a GPU"):
         cg.ragged_matmul(a, b, [3, 5], backend="cpu")
     assert (cg.ragged_matmul(a, b, [3, 5]).get() == 16).all()

@@ -29,7 +29,8 @@ def python(script, without=(), **environment):
 
 
 def test_public_names():
-    names = {"BackendError", "capabilities", "explain", "grouped_gemm", "ragged_matmul"}
+    names = {"BackendError", "Plan", "capabilities", "explain"}
+    names |= {"grouped_gemm", "plan", "ragged_matmul"}
     assert {name for name in dir(cg) if name[0] != "_"} == set(cg.__all__) == names
 
 
@@ -71,6 +72,10 @@ def test_quick_start_says_when_it_runs_on_the_cpu():
 def test_quick_start_on_a_gpu_without_torch():
     output = python("import runpy; runpy.run_path('examples/quick_start.py')", ["torch", "jax"])
     assert "on the CPU" not in output and output.count("matches") == 2
+
+
+def test_the_block_sparse_example():
+    assert python("import runpy; runpy.run_path('examples/block_sparse.py')").count("match") == 2
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])

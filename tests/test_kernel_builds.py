@@ -10,17 +10,26 @@ from itertools import product
 import pytest
 from devices import H20, H100, OTHERS
 
-from cublas_grouped._backends import blend, group_pointers, hopper, own_launch, portable
+from cublas_grouped._backends import (
+    blend,
+    group_pointers,
+    hopper,
+    hopper_list,
+    own_launch,
+    portable,
+    portable_list,
+)
 from cublas_grouped._backends.portable import Reading
 from cublas_grouped._backends.portable_tiles import choose
 from cublas_grouped._cuda import compiler, install
-from cublas_grouped._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS
+from cublas_grouped._dtypes import BFLOAT16, COMPLEX, FLOAT16, FLOAT32, FLOAT64, TYPES, promote
 from cublas_grouped._problem import Form
 
 pytestmark = pytest.mark.skipif(bool(install.nvrtc().fault), reason="needs NVRTC")
 
 SMALL = group_pointers.VARIANT, "sm_90a"
 ARITHMETIC = [(BFLOAT16, False), (FLOAT32, True), (FLOAT32, False), (FLOAT64, False)]
+ARITHMETIC += [(dtype, False) for dtype in COMPLEX]
 SIDES = 16, 32, 64, 128
 # Rows, columns and k, with None for the ragged one.
 LAYERS = [
@@ -60,7 +69,13 @@ def portable_variants(operand, tf32, layers, device, load_bytes=16, b_k_major=Fa
     for rows, columns, k in layers:
         tile = choose(operand, tf32, rows, columns, k, device)
         a, b = Reading(k is not None, load_bytes), Reading(b_k_major, load_bytes)
-        yield portable.variant(operand, operand, Form.ROWS if k else Form.K, tile, a, b)
+        yield portable.variant(operand, Form.ROWS if k else Form.K, tile, a, b)
+
+
+def list_variants(device, which=slice(None)):
+    for operand, tf32 in ARITHMETIC:
+        for tile in portable_list.tiles(operand, tf32, device)[which]:
+            yield portable_list.variant(operand, tile)
 
 
 # Spilling a few addresses is faster than giving up a block. Spilled sums would take far more.
@@ -72,6 +87,20 @@ def test_every_portable_tile_on_hopper(operand, tf32):
     assert_clean_builds(portable_variants(operand, tf32, LAYERS, H100), "sm_90a", PORTABLE_SPILL)
 
 
+def test_every_list_tile_on_hopper():
+    assert_clean_builds(list_variants(H100), "sm_90a", PORTABLE_SPILL)
+
+
+def test_hopper_lists_neither_spill_nor_serialise():
+    variants = [
+        hopper_list.variant(BFLOAT16, BFLOAT16, {1}),
+        hopper_list.variant(FLOAT16, FLOAT16, {0, 1, 2, 3}),
+        hopper_list.variant(BFLOAT16, FLOAT32, {2}),
+        hopper_list.variant(FLOAT32, FLOAT32, {1, 3}),
+    ]
+    assert_clean_builds(variants, "sm_90a")
+
+
 @pytest.mark.parametrize("device", [H100, *OTHERS], ids=lambda device: device.name)
 def test_portable_on_each_architecture(device):
     variants = [
@@ -79,7 +108,8 @@ def test_portable_on_each_architecture(device):
         *portable_variants(FLOAT32, False, FEW_LAYERS[:2], device, load_bytes=4),
         *portable_variants(FLOAT32, False, FEW_LAYERS[:1], device, b_k_major=True),
         *(v for kind in ARITHMETIC for v in portable_variants(*kind, FEW_LAYERS, device)),
-        *(own_launch.sum_variant(operand, operand) for operand in FLOATS),
+        *(own_launch.sum_variant(operand, operand) for operand in TYPES),
+        *list_variants(device, slice(1)),
     ]
     assert_clean_builds(variants, "sm_{}{}".format(*device.compute_capability), PORTABLE_SPILL)
 
@@ -88,12 +118,13 @@ def test_portable_on_each_architecture(device):
 def test_every_portable_tile_fits_in_shared_memory(device):
     for (operand, tf32), layer in product(ARITHMETIC, LAYERS):
         tile = choose(operand, tf32, *layer, device)
-        assert tile.blocks >= 1 and tile.shared_bytes(operand) <= device.block_shared_bytes
+        assert tile.blocks >= 1 and tile.shared_bytes <= device.multiprocessor_shared_bytes - 1024
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90a"])
 def test_helpers_build(architecture):
-    blends = (blend.variant(*types) for types in product(FLOATS, FLOATS))
+    casts = {(promote(*types), types[0]) for types in product(TYPES, TYPES)}
+    blends = (blend.variant(*types) for types in [*casts, (FLOAT16, FLOAT32), (BFLOAT16, FLOAT32)])
     assert_clean_builds([group_pointers.VARIANT, *blends], architecture)
 
 

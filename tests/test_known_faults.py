@@ -136,9 +136,9 @@ def test_tile_remainder_in_float32(general_runner):
     assert_rows(general_runner, *operands(512, 2, 64, 160, F32), expected, [257, 255])
 
 
-def test_temporaries_outlive_their_use(list_runner):
-    lefts = [list_runner.put(np.ones((5, 16), BF16)) for _ in range(3)]
-    rights = [list_runner.put(np.full((16, 16), i).astype(BF16))[:, ::2] for i in (1, 2, 3)]
+def test_temporaries_outlive_their_use(general_runner):
+    lefts = [general_runner.put(np.ones((5, 16), BF16)) for _ in range(3)]
+    rights = [general_runner.put(np.full((16, 16), i).astype(BF16))[:, ::2] for i in (1, 2, 3)]
     for i, result in enumerate(cg.grouped_gemm(lefts, rights), 1):
         assert_exact(fetch(result), np.full((5, 8), 16 * i))
 

@@ -125,12 +125,30 @@ def test_torch_gradients_are_never_dropped(on_gpu):
         loss.backward()
 
 
+@anywhere
+def test_torch_results_of_a_list_are_independent(on_gpu):
+    torch = pytest.importorskip("torch")
+    lefts = [
+        convert(np.ones((m, 3), t), "torch", on_gpu) for m, t in [(1, BF16), (0, F32), (5, F32)]
+    ]
+    biases = [None, lefts[2][0, :0], None]
+    first, empty, last = cg.grouped_gemm(lefts, lefts, trans_b=True, bias=biases)
+    assert (first.dtype, empty.shape, last.stride()) == (torch.bfloat16, (0, 0), (5, 1))
+    weight = torch.ones((), device=last.device, requires_grad=True)
+    loss = (last * weight).sum()
+    first.zero_()
+    loss.backward()
+    assert weight.grad == 75
+
+
 def test_torch_tensors_without_plain_memory():
     torch = pytest.importorskip("torch")
     x, w = torch.ones(4, 2), torch.ones(1, 2, 2)
     for bad in x.to_sparse(), x.to("meta"), torch.complex(x, x).conj().imag:
         with pytest.raises(TypeError, match=r"^a (has|is)"):
             cg.ragged_matmul(bad, w, [4])
+        with pytest.raises(TypeError, match=r"^A_list\[1\] (has|is)"):
+            cg.grouped_gemm([x, bad], [w[0]] * 2)
     with pytest.raises(TypeError, match="a has no strided memory"):
         torch.vmap(lambda x: cg.ragged_matmul(x, w, [4]))(x[None])
 

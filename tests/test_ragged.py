@@ -1,13 +1,15 @@
 """Conformance of ragged_matmul, for each backend by name."""
 
+from dataclasses import replace
+
 import checker
 import numpy as np
 import pytest
-from checker import BF16, F16, F32, F64
+from checker import BF16, C64, F16, F32, F64
 from harness import FORMS, LAYOUTS, Runner, fetch, nans, sample
 
 from cublas_grouped import _dispatch
-from cublas_grouped._cuda.device import Device
+from cublas_grouped._cuda.device import probe
 
 SIZES = [70, 0, 1, 300, 17, 0, 256, 9]
 TYPES = [(BF16, None), (F16, None), (F32, "tf32"), (F32, "highest"), (F64, None)]
@@ -85,10 +87,12 @@ def test_a_row_keeps_its_bits_in_every_batch(dtype):
 @pytest.mark.parametrize(("k", "n"), [(16, 11), (32, 32), (64, 64), (136, 152), (8, 150)])
 def test_float32_as_on_other_gpus(k, n, b, form, monkeypatch):
     """An H100 would otherwise never run the tiles of the float32 units."""
-    monkeypatch.setattr(Device, "is_like_h100", False)
+    other = replace(probe(0), name="not an H100")
+    monkeypatch.setattr(_dispatch, "device_of", lambda call: other)
     monkeypatch.setattr(_dispatch, "_routes", {})
     for sizes in [5000, 0, 3, 129, 700], [2, 0, 17]:
-        Runner("portable").check_ragged(sizes, k, n, F32, form=form, b=b, out="plain")
+        for dtype in F32, C64:
+            Runner("portable").check_ragged(sizes, k, n, dtype, form=form, b=b, out="plain")
 
 
 @pytest.mark.parametrize("rows", [1, 9, 257, 2100])

@@ -86,19 +86,19 @@ def test_libraries_wait_for_each_other(gpu_runner, other, cupy_leads):
 
 def test_tables_are_not_reused_while_queued(gpu_runner):
     x, _, w, _ = small(gpu_runner)
-    lefts = [x[i : i + 1] for i in range(8)]
+    lefts = [x[i : i + 1] for i in range(8)] * 4  # too many for kernel parameters
 
     def calls(i):
-        rights = [w[(i >> bit) % 2] for bit in range(8)]
-        return gpu_runner.ragged(x, w, [i % 9, 8 - i % 9]), cg.grouped_gemm(lefts, rights)
+        rights = [w[(i >> bit) % 2] for bit in range(8)] * 4
+        return gpu_runner.ragged(x, w, [i % 9, 8 - i % 9]), gpu_runner.grouped(lefts, rights)
 
     with cupy.cuda.Stream(non_blocking=True):
         calls(0)
         spin(150)
-        results = [calls(i) for i in range(100)]
+        results = [calls(i) for i in range(250)]
         for i, (y, products) in enumerate(results):
             assert y.get().astype(F32)[:, 0].tolist() == [16] * (i % 9) + [32] * (8 - i % 9)
-            assert [float(p.get()[0, 0]) for p in products] == [
+            assert [float(p.get()[0, 0]) for p in products] == 4 * [
                 16 << (i >> b) % 2 for b in range(8)
             ]
 
@@ -259,6 +259,53 @@ def test_tables_and_scratch_live_as_long_as_the_graph(gpu_runner, library):
         checker.assert_exact(values(product), checker.reference(x[: size + 1], weights)[0])
 
 
+@pytest.mark.parametrize("count", [4, 700])
+@pytest.mark.parametrize("is_plan", [False, True])
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_lists_and_plans_can_be_captured(gpu_runner, library, is_plan, count):
+    memory = gpu_runner.put(np.zeros((count, 16, 16), BF16))
+    (stack,) = shared(library, memory)
+    if is_plan:
+        results, replay = capture(library, gpu_runner.grouped(stack, stack, function=cg.plan).run)
+    else:
+        results, replay = capture(library, lambda: gpu_runner.grouped(stack, stack))
+    gc.collect()
+    for _ in range(2):
+        gpu_runner.grouped(stack, stack, alpha=3)
+        now = sample(gpu_runner.rng, memory.shape, BF16, exact=True)
+        memory.set(now)
+        replay()
+        checker.assert_exact(np.stack(list(map(values, results))).astype(BF16), now @ now)
+
+
+def test_a_plan_runs_on_the_current_stream(gpu_runner):
+    """Its upload is still queued on another stream, and it is gone before it has run."""
+    ones = gpu_runner.put(np.ones((60, 16, 16), BF16))
+    x, out = ones.copy(), list(ones.copy())
+    gpu_runner.grouped(x, ones, out=out, function=cg.plan).run()
+    late_ones(x, ones)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        spin(100)
+        plan = gpu_runner.grouped(x, ones, out=out, alpha=2, function=cg.plan)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        plan.run()
+        del plan
+        assert not stream.done
+        assert all((matrix.get() == 32).all() for matrix in out)
+
+
+def test_threads_share_a_list_layout(gpu_runner):
+    def work(thread):
+        with cupy.cuda.Stream(non_blocking=True):
+            x = cupy.asarray(np.full((5 if thread % 2 else 900, 16, 16), thread, BF16))
+            results = [gpu_runner.grouped(x, x)[-1] for _ in range(20)]
+            assert all((result.get() == 16 * thread**2).all() for result in results)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+
+
 def test_a_destroyed_graph_gives_its_memory_back(gpu_runner):
     x, _, w, _ = small(gpu_runner)
     for _ in range(40):
@@ -274,4 +321,6 @@ def test_what_cannot_be_captured_says_so():
     theirs = torch.from_dlpack(w)
     with pytest.raises(cg.BackendError, match="different stream"):
         capture("cupy", lambda: cg.ragged_matmul(x, theirs, [3, 5]))
+    with pytest.raises(cg.BackendError, match="Capture only its run"):
+        capture("cupy", lambda: cg.plan([x], [w[0]]))
     assert not cg.ragged_matmul(x, w, sizes).get().any()

@@ -9,7 +9,7 @@ from harness import sample
 
 import cublas_grouped as cg
 from cublas_grouped import _dispatch
-from cublas_grouped._arguments import ragged
+from cublas_grouped._arguments import lists, ragged
 
 pytestmark = pytest.mark.gpu("portable")
 
@@ -127,3 +127,75 @@ def test_a_layer_changes_backend_with_its_length(dtype, long, monkeypatch):
     for rows in [long, 32, 3] * 2:
         y = cg.ragged_matmul(x[:rows], w, [1, rows - 2])
         assert to_numpy(y[-3:])[:, 0].tolist() == [512, 512, 0]
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_warm_lists_notice_every_change(library, monkeypatch):
+    rng = np.random.default_rng(0)
+    host = [sample(rng, s, BF16, exact=True) for s in [(40, 48), (3, 32, 32), (3, 32), (3, 8, 32)]]
+
+    def middle(x, array):
+        return {"A_list": [x[:8, :32], array, x[16:24, :32]]}
+
+    variations = [
+        lambda x, w, bias, out: {},
+        lambda x, w, bias, out: middle(x, x[30:38, 8:40]),
+        lambda x, w, bias, out: middle(x, x[30:38, 1:33]),
+        lambda x, w, bias, out: middle(x, x[30:37, :32]),
+        lambda x, w, bias, out: middle(x, x[:32, :8].T),
+        lambda x, w, bias, out: middle(x, x[:0, :32]),
+        lambda x, w, bias, out: {"alpha": 2.0},
+        lambda x, w, bias, out: {"alpha": (1.0, 2.0, 3.0)},
+        lambda x, w, bias, out: {"trans_b": True},
+        lambda x, w, bias, out: {"trans_b": (True, False, True)},
+        lambda x, w, bias, out: {"bias": list(bias)},
+        lambda x, w, bias, out: {"bias": list(bias)[::-1]},
+        lambda x, w, bias, out: {"bias": [bias[0], None, bias[2]]},
+        lambda x, w, bias, out: {"out_dtype": "float32"},
+        lambda x, w, bias, out: {"out": list(out)},
+        lambda x, w, bias, out: {"out": list(out), "beta": 1.0},
+        lambda x, w, bias, out: {"out": [out[0], out[1], out[0]], "beta": 1.0},
+    ]
+
+    def arguments(arrays, variation):
+        x, w, _, _ = arrays
+        return middle(x, x[8:16, :32]) | {"B_list": list(w)} | variation(*arrays)
+
+    on_gpu = [convert(array, library, True) for array in host]
+    for variation in [each for each in variations for _ in range(4)] + variations:
+        results = cg.grouped_gemm(**arguments(on_gpu, variation))
+        for y, expected in zip(results, cg.grouped_gemm(**arguments(host, variation)), strict=True):
+            assert expected.dtype.name in str(y.dtype)
+            checker.assert_exact(to_numpy(y), expected)
+
+    good, (x, w, _, out) = arguments(on_gpu, variations[0]), on_gpu
+    bad = [
+        ({"out": [out[0], out[1], out[0]]}, r"out\[2\] overlaps out\[0\]"),
+        ({"alpha": 1e39}, "alpha is 1e"),
+        ({"B_list": [w[0], w[2]]}, "B_list has 2 entries"),
+        ({"B_list": None}, "B_list is of type NoneType"),
+        (middle(x, None), r"A_list\[1\] is of type NoneType"),
+        (middle(x, host[0][8:16, :32]), r"A_list\[1\] is on the host"),
+    ]
+    if library == "torch":
+        bad.append((middle(x, x[8:16, :32].detach().requires_grad_()), "needs a gradient"))
+    for changes, message in bad:
+        with pytest.raises((ValueError, TypeError), match=message):
+            cg.grouped_gemm(**good | changes)
+    for _ in range(2):
+        expected = cg.grouped_gemm(**good)
+    monkeypatch.delattr(lists, "parse")
+    swapped = cg.grouped_gemm(good["A_list"][::-1], good["B_list"][::-1], alpha=2.0)
+    checker.assert_exact(to_numpy(swapped[0]), 2 * to_numpy(expected[2]))
+
+
+def test_warm_lists_follow_the_precision_setting_and_bump_versions():
+    torch = pytest.importorskip("torch")
+    x, w = torch.full((8, 64), 1 + 2.0**-12, device="cuda"), torch.ones(64, 8, device="cuda")
+    out = torch.empty(8, 8, device="cuda")
+    for setting, value in ("high", 64), ("highest", 64.015625):
+        torch.set_float32_matmul_precision(setting)
+        for _ in range(5):
+            version = out._version
+            cg.grouped_gemm([x], [w], out=[out])
+            assert out._version > version and (out == value).all()

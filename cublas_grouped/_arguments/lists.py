@@ -1,16 +1,62 @@
-"""The arguments of `grouped_gemm`."""
+"""The arguments of `grouped_gemm` and `plan`.
+
+`parse` does what every call needs. `check` does the rest, whose outcome depends only on `key`.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import library_of, numpy
 from .._arrays.library import Call
-from .._problem import HOST, View
-from . import operands, options, overlap, product
+from .._dtypes import COMPLEX64, DType
+from .._pairs import (
+    BIAS,
+    COLUMN_STRIDE,
+    COLUMNS,
+    CONJUGATED,
+    KIND,
+    KINDS,
+    OUT,
+    POINTER,
+    ROLE_NAMES,
+    ROW_STRIDE,
+    ROWS,
+    A,
+    B,
+    Integers,
+    Pairs,
+    Values,
+    scalars,
+    view_of,
+)
+from .._problem import Product
+from . import list_arrays, list_overlap, operands, options, product
 
-_Reader = Callable[[Call, Any, str], View]
+_LAYOUT_BITS = np.array([15, -1, -1, -1, -1, -1])  # of an entry: all but most of the pointer
+_SWAPPED = [POINTER, COLUMNS, ROWS, COLUMN_STRIDE, ROW_STRIDE, KIND]
+_REMEMBERED_PAIRS, _REMEMBERED_LISTS = 1024, 64  # by the overlap check
+
+
+class Listing(NamedTuple):
+    """An option is one value, or an array with one for each pair."""
+
+    call: Call
+    values: Values
+    roles: tuple[int, ...]  # those that were given
+    layouts: Integers  # by given role, pair and field
+    heads: Integers | None
+    factors: tuple[Any, Any]  # alpha and beta
+    flips: tuple[Any, Any]
+    result: DType | None
+    precision: str | None
+
+    def key(self) -> object:
+        library, settings = self.call.library, (*map(options.traits, self.factors), *self.flips)
+        arrays = map(_hashable, (self.layouts, self.heads, *settings))
+        precision = self.precision or library.allows_tf32()
+        return library, self.call.device, self.roles, self.result, precision, *arrays
 
 
 def parse(
@@ -24,99 +70,140 @@ def parse(
     trans_b: Any,
     out_dtype: Any,
     precision: Any,
-) -> Call:
+    is_plan: bool = False,
+) -> Listing:
     options.check_precision(precision)
     result = options.result_type(out_dtype)
-    if not _is_sequence(A_list, "A_list"):
-        call, _ = operands.begin(A_list, "A_list")
-    elif A_list:
-        call, _ = operands.begin(A_list[0], "A_list[0]")
-    else:
-        call = Call(numpy.LIBRARY, HOST)
-
-    lefts = _entries(call, A_list, "A_list", None)
-    count = len(lefts)
-    rights = _entries(call, B_list, "B_list", count)
-    absent = [None] * count
     if out is not None and not isinstance(out, Iterable):  # its entries are to be returned
         raise TypeError(f"out is of type {type(out).__name__}, but must be a sequence of matrices.")
-    outs = absent if out is None else _entries(call, out, "out", count, operands.read_output)
-    biases = absent if bias is None else _entries(call, bias, "bias", count, rank=1)
-    alphas, betas = _each(alpha, "alpha", count), _each(beta, "beta", count)
-    flips_a, flips_b = _each(trans_a, "trans_a", count), _each(trans_b, "trans_b", count)
+    call, count = list_arrays.begin(A_list)
+    given = A_list, B_list, out, bias
+    roles = (A, B) + (OUT,) * (out is not None) + (BIAS,) * (bias is not None)
+    packed = b"".join([list_arrays.read(call, given[role], role, count, is_plan) for role in roles])
+    alpha = _each(alpha, "alpha", count, options.number)
+    beta = _each(beta, "beta", count, options.number)
+    flips = (
+        _each(trans_a, "trans_a", count, options.flip),
+        _each(trans_b, "trans_b", count, options.flip),
+    )
 
-    written: list[tuple[str, View]] = []
-    inputs: list[tuple[str, View | None]] = []
-    for i in range(count):
-        (alpha, alpha_name), (beta, beta_name) = alphas[i], betas[i]
-        names = product.Names(
-            f"A_list[{i}]", f"B_list[{i}]", f"out[{i}]", f"bias[{i}]", alpha_name, beta_name
-        )
-        a = operands.matrices(lefts[i], names.a, options.transposes(*flips_a[i]))
-        b = operands.matrices(rights[i], names.b, options.transposes(*flips_b[i]))
-        pair = product.build(call, names, a, b, outs[i], biases[i], alpha, beta, result, precision)
-        call.products.append(pair)
-        if out is not None:
-            written.append((names.out, pair.out))
-            inputs += (names.a, a), (names.b, b), (names.bias, pair.bias)
-    overlap.check(written, inputs)
-    return call
+    heads = None
+    if out is not None and count:
+        find = _heads if count <= _REMEMBERED_PAIRS else _heads.__wrapped__
+        heads = find(packed, roles, _hashable(beta == 1))
+    entries = np.frombuffer(packed, np.int64).reshape(len(roles), count, len(_LAYOUT_BITS))
+    layouts, values = entries & _LAYOUT_BITS, np.zeros((count, 8), np.int64)
+    for row, role in enumerate(roles):
+        values[:, role] = entries[row, :, POINTER]
+    factors = scalars(values)
+    factors[:, 0], factors[:, 1] = alpha, beta
 
-
-def _is_sequence(value: Any, name: str) -> bool:
-    """As opposed to one array, which stands for its entries along the first axis."""
-    if library_of(value.__class__):
-        return False
-    if not isinstance(value, Sequence):
-        raise TypeError(
-            f"{name} is of type {type(value).__name__}, but must be a list, a tuple or an array."
-        )
-    return True
+    return Listing(call, values, roles, layouts, heads, (alpha, beta), flips, result, precision)
 
 
-def _check_length(length: int, name: str, count: int | None) -> None:
-    if length > operands.MAX_GROUPS:
-        raise ValueError(f"{name} has {length} entries, but the limit is 2^20. Split the call.")
-    if count is not None and length != count:
-        raise ValueError(f"{name} has {length} entries but A_list has {count}.")
+def _hashable(value: Any) -> Any:
+    return value.tobytes() if isinstance(value, np.ndarray) else value
 
 
-def _entries(
-    call: Call,
-    value: Any,
-    name: str,
-    count: int | None,
-    read: _Reader = operands.read,
-    rank: int = 2,
-) -> list[Any]:
-    """A view of each matrix, or of each vector, where None may stand instead."""
-    if not _is_sequence(value, name):
-        if count == 0:  # an empty A_list has no device to compare with
-            call = operands.begin(value, name)[0]
-        stack = read(call, value, name)
-        if len(stack.shape) != rank + 1:
-            raise ValueError(
-                f"{name} is one array of shape {stack.shape}, so it must have {rank + 1} axes. "
-                "Put a single entry in a list."
-            )
-        _check_length(stack.shape[0], name, count)
-        return [stack.entry(i) for i in range(stack.shape[0])]
-
-    _check_length(len(value), name, count)
-    views = []
-    for i, entry in enumerate(value):
-        view = None if entry is None and rank == 1 else read(call, entry, f"{name}[{i}]")
-        if view and len(view.shape) != rank:
-            kind = "matrix" if rank == 2 else "vector"
-            raise ValueError(f"{name}[{i}] has shape {view.shape}, but must be a {kind}.")
-        views.append(view)
-    return views
+@lru_cache(_REMEMBERED_LISTS)
+def _heads(packed: bytes, roles: tuple[int, ...], adds: bool | bytes) -> Integers | None:
+    entries = np.frombuffer(packed, np.int64).reshape(len(roles), -1, len(_LAYOUT_BITS))
+    mask = adds if isinstance(adds, bool) else np.frombuffer(adds, bool)
+    return list_overlap.check(entries, roles, mask)
 
 
-def _each(value: Any, name: str, count: int) -> list[tuple[Any, str]]:
-    """Each pair's value of an option, with its name in errors."""
+def _each(value: Any, name: str, count: int, read: Callable[[Any, str], Any]) -> Any:
+    if type(value) in (float, bool):
+        return read(value, name)
     is_array = isinstance(value, np.ndarray) and value.ndim > 0
     if not is_array and (isinstance(value, str) or not isinstance(value, Sequence)):
-        return [(value, name)] * count
-    _check_length(len(value), name, count)
-    return [(entry, f"{name}[{i}]") for i, entry in enumerate(value)]
+        return read(value, name)
+    list_arrays.check_length(len(value), name, count)
+    entries = value.tolist() if is_array else value
+    try:
+        read_entries = [read(entry, name) for entry in entries]
+    except (TypeError, ValueError):  # again, to name the entry
+        read_entries = None
+    if read_entries is None:
+        read_entries = [read(entry, f"{name}[{i}]") for i, entry in enumerate(entries)]
+    return np.array(read_entries, np.int64 if read is options.flip else np.complex128)
+
+
+def check(listing: Listing) -> tuple[list[Pairs], Integers]:
+    """Returns the pairs by their types, and the entries of `out`, which may be yet to be made."""
+    count = len(listing.values)
+    entries = np.zeros((4, len(_LAYOUT_BITS), count), np.int64)
+    entries[list(listing.roles)] = listing.layouts.transpose(0, 2, 1)
+    a, b, out, bias = entries
+    for operand, flip in zip((a, b), listing.flips, strict=True):
+        if not isinstance(flip, int) or flip:
+            operand[:] = np.where(flip, operand[_SWAPPED], operand)
+            is_complex = operand[KIND] % CONJUGATED >= KINDS[COMPLEX64]
+            operand[KIND] ^= CONJUGATED * (is_complex & (flip == options.ADJOINT))
+
+    m, n, k = a[ROWS], b[COLUMNS], a[COLUMNS]
+    is_wrong = (b[ROWS] != k) | (m | n | k > operands.MAX_EXTENT)
+    if BIAS in listing.roles:
+        is_wrong |= bias[COLUMNS] != n * bias[ROWS]
+    alpha_traits, beta_traits = map(options.traits, listing.factors)
+    if OUT in listing.roles:
+        is_wrong |= (out[ROWS] != m) | (out[COLUMNS] != n)
+    else:
+        is_wrong |= beta_traits != 0
+        out[ROWS], out[COLUMNS] = m, n
+
+    # The rules about types are applied to the first pair of each combination.
+    signatures = a[KIND] | b[KIND] << 4 | out[KIND] << 8 | bias[KIND] << 12 | bias[ROWS] << 16
+    masks: dict[tuple[DType, DType, bool], Any] = {}
+    for signature in dict.fromkeys(signatures.tolist()):
+        mask = signatures == signature
+        first = _build(listing, int(mask.argmax()))
+        types = first.operand, first.out.dtype, first.tf32
+        masks[types] = masks.get(types, False) | mask
+        if np.any(faults := (alpha_traits | beta_traits) & options.refused_traits(first.operand)):
+            is_wrong |= mask & (faults != 0)
+    if is_wrong.any():
+        _build(listing, int(is_wrong.argmax()))
+        raise AssertionError("the checks of a list and of a product disagree")
+
+    if OUT not in listing.roles:
+        for (_, result, _), mask in masks.items():
+            out[KIND, mask], out[COLUMN_STRIDE, mask] = KINDS[result], result.size
+        out[ROW_STRIDE] = n * out[COLUMN_STRIDE]
+    positions, has_elements = np.arange(count), m * n > 0
+    by_types = [
+        Pairs(positions, entries, listing.heads, *types)[mask & has_elements]
+        for types, mask in masks.items()
+    ]
+    return list(filter(len, by_types)), out
+
+
+def _build(listing: Listing, i: int) -> Product:
+    """Checks one pair as a ragged product is checked, which words the errors."""
+    views: list[Any] = [None] * 4
+    for role, entry in zip(listing.roles, listing.layouts[:, i].tolist(), strict=True):
+        if role != BIAS or entry[ROWS]:
+            views[role] = view_of(entry, role, listing.call.device)
+    has_entries = [True] * 4 + [isinstance(value, np.ndarray) for value in listing.factors]
+    stems = zip((*ROLE_NAMES, "alpha", "beta"), has_entries, strict=True)
+    names = product.Names(*(f"{stem}[{i}]" if is_indexed else stem for stem, is_indexed in stems))
+    alpha, beta, flip_a, flip_b = (
+        value[i].item() if isinstance(value, np.ndarray) else value
+        for value in (*listing.factors, *listing.flips)
+    )
+    a, b = (
+        operands.matrices(views[A], names.a, flip_a),
+        operands.matrices(views[B], names.b, flip_b),
+    )
+    return product.build(
+        listing.call,
+        names,
+        a,
+        b,
+        views[OUT],
+        views[BIAS],
+        alpha,
+        beta,
+        listing.result,
+        listing.precision,
+    )

@@ -6,29 +6,55 @@ from typing import Any
 
 import numpy as np
 
-from .._dtypes import FLOAT32, FLOAT64, FLOATS, DType
+from .._dtypes import COMPLEX, DOUBLES, FLOAT32, TYPE_NAMES, TYPES, DType
 
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+ADJOINT = 2  # a flip: 0 leaves an operand as it is, and 1 transposes it
+_FLIPS = {False: 0, True: 1, "H": ADJOINT}
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+IS_NOT_ZERO, IS_IMAGINARY, IS_HUGE = 1, 2, 4
 
 
-def scalar(value: Any, name: str, operand: DType) -> float:
-    if type(value) is not float:
-        if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
-            value = value.item()
-        if not isinstance(value, numbers.Real):
-            raise TypeError(
-                f"{name} is of type {type(value).__name__}, but must be a real number on the host."
-            )
-        value = float(value)
-    if _FLOAT32_MAX < abs(value) < math.inf and operand is not FLOAT64:
+def number(value: Any, name: str) -> complex:
+    if type(value) is float:
+        return value
+    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+        value = value.item()
+    if not isinstance(value, numbers.Complex):
+        raise TypeError(
+            f"{name} is of type {type(value).__name__}, but must be a number on the host."
+        )
+    return complex(value) if value.imag else float(value.real)
+
+
+def traits(value: Any) -> Any:
+    """All about a number, or each in an array, that decides whether a call may have it."""
+    real, imaginary = abs(value.real), abs(value.imag)
+    is_huge = (real > FLOAT32_MAX) & (real < math.inf)
+    is_huge |= (imaginary > FLOAT32_MAX) & (imaginary < math.inf)
+    return IS_NOT_ZERO * (value != 0) | IS_IMAGINARY * (imaginary != 0) | IS_HUGE * is_huge
+
+
+def refused_traits(operand: DType) -> int:
+    return IS_IMAGINARY * (operand not in COMPLEX) | IS_HUGE * (operand not in DOUBLES)
+
+
+def scalar(value: Any, name: str, operand: DType) -> complex:
+    value = number(value, name)
+    faults = 0 if value in (0, 1) else traits(value) & refused_traits(operand)
+    if faults & IS_IMAGINARY:
+        raise TypeError(
+            f"{name} is of type complex, but must be a real number for {operand} operands. "
+            "Cast one of them to a complex type."
+        )
+    if faults:
         raise ValueError(f"{name} is {value}, which overflows the float32 that it is applied in.")
     return value  # type: ignore[no-any-return]
 
 
-def transposes(value: Any, name: str) -> bool:
-    """For real types, conjugating changes nothing."""
-    if isinstance(value, int | np.bool_ | str) and value in (False, True, "H"):
-        return bool(value)
+def flip(value: Any, name: str) -> int:
+    if isinstance(value, int | np.bool_ | str) and value in _FLIPS:
+        return _FLIPS[value]
     raise ValueError(f'{name} is {value!r}, but must be False, True or "H".')
 
 
@@ -45,10 +71,10 @@ def result_type(value: Any) -> DType | None:
         name = np.dtype(value).name
     except (TypeError, ValueError):
         name = str(value).removeprefix("torch.")
-    for dtype in FLOATS:
+    for dtype in TYPES:
         if dtype.name == name:
             return dtype
-    raise TypeError(f"out_dtype is {value!r}, but must be float16, bfloat16, float32 or float64.")
+    raise TypeError(f"out_dtype is {value!r}, but must be {TYPE_NAMES}.")
 
 
 def check_result_type(result: DType, operand: DType, name: str) -> None:

@@ -33,7 +33,11 @@ def _overlaps_itself(view: View) -> bool:
     return False
 
 
-def check(outputs: Iterable[tuple[str, View]], inputs: Iterable[tuple[str, View | None]]) -> None:
+def check(
+    outputs: Iterable[tuple[str, View]],
+    inputs: Iterable[tuple[str, View | None]],
+    remedy: str = "Give each output its own memory.",
+) -> None:
     """Sweeps the arrays in order of address, and looks closely only where their spans meet."""
     entries = []
     for name, out in outputs:
@@ -57,7 +61,5 @@ def check(outputs: Iterable[tuple[str, View]], inputs: Iterable[tuple[str, View 
             for _, other_name, other in others:
                 if _share_memory(view, other):
                     first, second = (name, other_name) if written else (other_name, name)
-                    raise ValueError(
-                        f"{first} overlaps {second} in memory. Give each output its own memory."
-                    )
+                    raise ValueError(f"{first} overlaps {second} in memory. {remedy}")
         passed[written].append((end, name, view))

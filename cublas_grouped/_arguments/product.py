@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from .._arrays.library import Call
 from .._dtypes import FLOAT32, DType, promote
 from .._problem import Product, View, contiguous_strides
-from . import operands, options
+from . import options
 
 
 class Names(NamedTuple):
@@ -73,8 +73,7 @@ def _check_output(
     if result is not None and result is not out.dtype:
         raise TypeError(f"out_dtype is {result} but {name} is {out.dtype}. They must match.")
     options.check_result_type(out.dtype, operand, name)
-    if 1 in shape:
-        out.strides = operands.settle_strides(out).strides
+    out.strides = out.settled().strides
 
 
 def _check_bias(bias: View, name: str, shape: tuple[int, ...], types: set[DType]) -> None:

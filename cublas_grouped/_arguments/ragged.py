@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._arrays.library import Call
-from .._problem import Form, View
+from .._problem import Form, Product, View
 from . import operands, options, overlap, product, sizes
 
 _NAMES = product.Names("a", "b", "out", "bias", "alpha", "beta")
@@ -25,20 +25,22 @@ def parse(
     trans_b: Any,
     out_dtype: Any,
     precision: Any,
-) -> Call:
+) -> tuple[Call, Product]:
     """Options at their defaults cost one comparison each."""
-    call, a = operands.begin(a, "a")
+    library, a = operands.inspect(a, "a")
+    call = operands.begin(library, a.device)
+    operands.admit(call, library, a, "a")
     b = operands.read(call, b, "b")
     form = _FORMS.get((len(a.shape), len(b.shape)))
     if form is None:
         raise ValueError(
             f"a has shape {a.shape} and b has shape {b.shape}, but each must have 2 or 3 axes."
         )
-    call.transposed = len(a.shape) > len(b.shape)
-    a = operands.matrices(a, "a", trans_a is not False and options.transposes(trans_a, "trans_a"))
-    b = operands.matrices(b, "b", trans_b is not False and options.transposes(trans_b, "trans_b"))
+    transposed = len(a.shape) > len(b.shape)
+    a = operands.matrices(a, "a", trans_a is not False and options.flip(trans_a, "trans_a"))
+    b = operands.matrices(b, "b", trans_b is not False and options.flip(trans_b, "trans_b"))
     if out is not None:
-        out = operands.read_output(call, out, "out")
+        out = operands.read(call, out, "out", is_output=True)
     if bias is not None:
         bias = operands.read(call, bias, "bias")
     if out_dtype is not None:
@@ -52,7 +54,7 @@ def parse(
         axis = _ragged_axis(a, b)
         groups, entries, are_offsets = sizes.read(call, group_sizes, offsets, axis)
     stack = () if form is Form.ROWS else (groups,)
-    bias_shape = groups, a.shape[1] if call.transposed else b.shape[-1]
+    bias_shape = groups, a.shape[1] if transposed else b.shape[-1]
     ragged = product.build(
         call, _NAMES, a, b, out, bias, alpha, beta, out_dtype, precision, stack, bias_shape
     )
@@ -60,10 +62,10 @@ def parse(
         sizes_name = "group_sizes" if offsets is None else "offsets"
         overlap.check([("out", out)], [("a", a), ("b", b), ("bias", bias), (sizes_name, entries)])
     ragged.form, ragged.sizes, ragged.are_offsets = form, entries, are_offsets
-    if call.transposed:
+    if transposed:
+        ragged.is_transposed = True
         ragged.a, ragged.b, ragged.out = b.transposed(), a.transposed(), ragged.out.transposed()
-    call.products.append(ragged)
-    return call
+    return call, ragged
 
 
 def _ragged_axis(a: View, b: View) -> sizes.Axis:

@@ -41,8 +41,7 @@ def read(call: Call, sizes: Any, offsets: Any, axis: Axis) -> tuple[int, View, b
     groups = _count_groups(view.shape, name, are_offsets, axis)
     if view.device == HOST:
         return groups, _checked_offsets(view.numpy(), name, are_offsets, axis), True
-    if library is not call.library or view.device != call.device:
-        operands.admit(call, library, view, name)
+    operands.admit(call, library, view, name)
     return groups, view, are_offsets
 
 

@@ -19,7 +19,7 @@ from .._cuda.stream import LEGACY_STREAM, Stream
 from .._dtypes import DType, from_numpy
 from .._problem import HOST, View, contiguous_strides
 from . import numpy
-from .library import Call, Launch, Library, UnusableArray
+from .library import Call, Library, Results, UnusableArray, Work
 
 _TF32_PRECISIONS = (
     None, "default", "high", "bfloat16", "bfloat16_3x", "tensorfloat32", "TF32_TF32_F32"
@@ -62,7 +62,7 @@ class _Scratch:
 
 class Jax(Library):
     name = "JAX"
-    has_stream = False
+    has_stream = is_mutable = False
 
     def view(self, array: Any) -> View:
         if isinstance(array, jax.core.Tracer):
@@ -95,51 +95,37 @@ class Jax(Library):
     def allows_tf32(self) -> bool:
         return jax.config.jax_default_matmul_precision in _TF32_PRECISIONS
 
-    def is_writable(self, view: View) -> bool:
-        return False
-
     def lend(self, view: View, stream: Stream) -> None:
         view.array.block_until_ready()
         stream.hold(view.array)
 
-    def run(self, call: Call, launch: Launch) -> None:
-        fresh = [product.out for product in call.products if product.out.array is None]
-        for out in fresh:
-            if jax.dtypes.canonicalize_dtype(out.dtype.numpy) != out.dtype.numpy:
+    def run(self, call: Call, results: Results, work: Work) -> list[Any]:
+        for dtype in set(results.dtypes):
+            if jax.dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy:
                 raise TypeError(
-                    f"The result would be {out.dtype}, which JAX has turned off. "
-                    "Set jax_enable_x64, or cast the operands to float32."
+                    f"The result would be {dtype}, which JAX has turned off. "
+                    "Set jax_enable_x64, or cast the operands to 32 bits."
                 )
         with jax.ensure_compile_time_eval():  # concrete operands stay so under an enclosing jit
-            if call.device == HOST:
-                super().run(call, launch)
-                device = call.products[0].a.array.device
-                arrays = [jax.device_put(out.array, device) for out in fresh]
-            else:
-                arrays = self._run_on_xla_stream(call, launch, fresh)
-        for out, array in zip(fresh, arrays, strict=True):
-            out.array = array
+            if call.device != HOST:
+                return self._run_on_xla_stream(call, results, work)
+            _, (first, *_) = call.inputs[0]
+            return list(jax.device_put(super().run(call, results, work), first.device))
 
-    def _run_on_xla_stream(self, call: Call, launch: Launch, fresh: list[View]) -> list[Any]:
+    def _run_on_xla_stream(self, call: Call, results: Results, work: Work) -> list[Any]:
         guest_streams = call.guest_streams()
 
-        def work(stream: int, pointers: list[int]) -> None:
-            for out, pointer in zip(fresh, pointers, strict=False):
-                out.pointer = pointer
+        def submit(stream: int, pointers: list[int]) -> None:
             with driver.context(call.device):
-                self._submit(call, launch, stream, guest_streams)
+                self._submit(call, work, pointers[:-1], stream, guest_streams)
 
-        views = [view for p in call.products for view in (p.a, p.b, p.bias, p.sizes) if view]
-        inputs = {
-            id(view.array): view.array
-            for view in views
-            if isinstance(view.array, jax.Array) and view.device != HOST
-        }
+        inputs = {id(x): x for library, arrays in call.inputs if library is self for x in arrays}
+        types = [dtype.numpy for dtype in results.dtypes]
         # One more output, since XLA would drop a computation whose outputs are all empty.
-        outputs = (*((call.shape_of(out), out.dtype.numpy) for out in fresh), ((1,), np.uint8))
+        outputs = (*zip(results.shapes, types, strict=True), ((1,), np.uint8))
         done: Future[None] = Future()
         with _lock:
-            _pending[:] = [(work, done)]
+            _pending[:] = [(submit, done)]
             try:
                 *arrays, token = _computation(outputs, *inputs.values())
                 while wait([done], timeout=0.01).not_done:

@@ -7,30 +7,62 @@ from typing import Any, NamedTuple
 from .._cuda import driver
 from .._cuda.device import probe
 from .._cuda.stream import Stream, order
-from .._dtypes import DType
+from .._dtypes import TYPES, DType
 from .._errors import BackendError
-from .._problem import HOST, Product, View
+from .._pairs import SIZES, Integers
+from .._problem import HOST, View, ceil_div
 
-Launch = Callable[[list[Product], Any], None]  # the second argument is a Stream, or None on the CPU
+_RESULT_ALIGNMENT = 128  # of those that share an allocation
+
+Shapes = Sequence[tuple[int, ...]]
+Allocate = Callable[[], tuple[list[Any], Any]]  # gives new arrays, and their pointers
+Matcher = Callable[[Sequence[Any]], list[int] | None]  # gives pointers, if the layouts are known
+Work = Callable[[Any, Any], None]  # takes those pointers, and a Stream or on the host None
 
 
 class UnusableArray(Exception):
     """The message completes a sentence that starts with the argument's name."""
 
 
-class Matcher(NamedTuple):
-    """The quickest way to tell that arrays have a layout seen before, and to find them."""
+class Results(NamedTuple):
+    """The arrays that a call has to make."""
 
-    matches: Callable[..., bool]
-    pointer: Callable[[Any], int]
+    shapes: Shapes = ()
+    dtypes: Sequence[DType] = ()
+    allocate: Allocate = lambda: ([], [])
+
+
+class Packing(NamedTuple):
+    """Matrices, one after another in one allocation."""
+
+    shapes: Shapes
+    dtypes: Sequence[DType]
+    sizes: Integers  # of an element
+    columns: Integers
+    starts: Integers
+    nbytes: int
+
+    @classmethod
+    def of(cls, rows: Integers, columns: Integers, kinds: Integers) -> "Packing":
+        shapes, sizes = list(zip(rows.tolist(), columns.tolist(), strict=True)), SIZES[kinds]
+        if (nbytes := (rows * columns) @ sizes.astype(float)) >= 2**62:
+            raise MemoryError(f"The results would take {nbytes:.3g} bytes.")
+        spans = ceil_div(rows * columns * sizes, _RESULT_ALIGNMENT) * _RESULT_ALIGNMENT
+        dtypes, ends = list(map(TYPES.__getitem__, kinds.tolist())), spans.cumsum()
+        return cls(shapes, dtypes, sizes, columns.copy(), ends - spans, int(ends[-1]))
 
 
 class Library(ABC):
     name: str
     has_stream = True  # one that other libraries' work can be ordered against
+    is_mutable = True
 
     @abstractmethod
     def view(self, array: Any) -> View: ...
+
+    def entries(self, arrays: Sequence[Any], rank: int, device: int) -> bytes | None:
+        """The `_pairs.ENTRY` of each, far quicker than by `view`. None if any is unusual."""
+        return None
 
     def matcher(self, arrays: Sequence[Any], free_axes: Sequence[int]) -> Matcher | None:
         """Recognises arrays like these. Each of the first few may differ in one free axis."""
@@ -39,6 +71,19 @@ class Library(ABC):
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> tuple[Any, int]:
         """A C-contiguous array, and its pointer. The device has to be current."""
+
+    def results(self, shapes: Shapes, dtypes: Sequence[DType], device: int) -> Results:
+        """Each in an allocation of its own."""
+
+        def allocate() -> tuple[list[Any], list[int]]:
+            made = [self.empty(*each, device) for each in zip(shapes, dtypes, strict=True)]
+            return [array for array, _ in made], [pointer for _, pointer in made]
+
+        return Results(shapes, dtypes, allocate)
+
+    def packed_results(self, packing: Packing, device: int) -> Results:
+        """In one allocation, where the library can do that."""
+        return self.results(packing.shapes, packing.dtypes, device)
 
     def scratch(self, nbytes: int, stream: Stream) -> tuple[object, int]:
         raise NotImplementedError
@@ -51,31 +96,34 @@ class Library(ABC):
         return False
 
     def is_writable(self, view: View) -> bool:
-        return True
+        return self.is_mutable
 
-    def mark_written(self, view: View) -> None:  # noqa: B027 - most libraries keep no record
-        """Called for each `out` that the caller gave."""
+    def mark_written(self, arrays: Sequence[Any]) -> None:  # noqa: B027 - most keep no record
+        """Called for arrays that exist already, before they are written."""
+
+    def retain(self, arrays: Sequence[Any]) -> Callable[[], None] | None:
+        """For a plan: what keeps their memory alive, and raises if they cannot be used just now."""
+        return None
 
     def lend(self, view: View, stream: Stream) -> None:  # noqa: B027
         """Prepares an array for work on `stream`, which may be another library's."""
 
-    def run(self, call: "Call", launch: Launch) -> None:
-        """Allocates the missing outputs and does the work, for a call that this library leads."""
+    def run(self, call: "Call", results: Results, work: Work) -> list[Any]:
+        """Makes and returns the results and does the work, for a call that this library leads."""
         if call.device == HOST:
-            self._allocate_outputs(call)
-            launch(call.products, None)
-            return
+            arrays, pointers = results.allocate()
+            work(pointers, None)
+            return arrays
         with driver.context(call.device):
-            self._allocate_outputs(call)
-            self._submit(call, launch, self.current_stream(call.device), call.guest_streams())
+            arrays, pointers = results.allocate()
+            self._submit(
+                call, work, pointers, self.current_stream(call.device), call.guest_streams()
+            )
+        return arrays
 
-    def _allocate_outputs(self, call: "Call") -> None:
-        for product in call.products:
-            out = product.out
-            if out.array is None:
-                out.array, out.pointer = self.empty(call.shape_of(out), out.dtype, out.device)
-
-    def _submit(self, call: "Call", launch: Launch, handle: int, guest_streams: set[int]) -> None:
+    def _submit(
+        self, call: "Call", work: Work, pointers: Any, handle: int, guest_streams: set[int]
+    ) -> None:
         stream = Stream(handle, probe(call.device), self)
         guest_streams.discard(handle)
         if guest_streams and stream.is_capturing():
@@ -84,33 +132,33 @@ class Library(ABC):
                 "different stream. Make the capturing stream current in both."
             )
         for guest in guest_streams:
-            order(guest, handle)
+            order(call.device, guest, handle)
         for library, view in call.guests:
             library.lend(view, stream)
         try:
-            launch(call.products, stream)
+            work(pointers, stream)
         finally:
             stream.finish()
             for guest in guest_streams:
-                order(handle, guest)
+                order(call.device, handle, guest)
 
 
 class Call:
-    """A problem, and the libraries that its arrays come from. That of the first operand leads."""
+    """The libraries that a call's arrays come from. That of the first operand leads."""
 
-    __slots__ = ("device", "guests", "library", "outputs", "products", "transposed")
+    __slots__ = ("device", "guests", "inputs", "library", "outputs")
 
     def __init__(self, library: Library, device: int) -> None:
         self.library = library
         self.device = device
-        self.products: list[Product] = []
         self.guests: list[tuple[Library, View]] = []  # GPU arrays that the lead does not own
-        self.outputs: list[tuple[Library, View]] = []  # those that the caller gave
-        self.transposed = False  # the product is the transpose of what the caller asked for
+        self.inputs: list[tuple[Library, Sequence[Any]]] = []  # what keeps their memory alive
+        self.outputs: list[tuple[Library, Sequence[Any]]] = []  # likewise, for `out`
 
-    def shape_of(self, out: View) -> tuple[int, ...]:
-        """As the caller sees it."""
-        return out.shape[::-1] if self.transposed else out.shape
+    def run(self, results: Results, work: Work) -> list[Any]:
+        for library, arrays in self.outputs:
+            library.mark_written(arrays)
+        return self.library.run(self, results, work)
 
     def guest_streams(self) -> set[int]:
         if not self.guests:

@@ -1,22 +1,27 @@
 """PyTorch tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 from .._cuda.stream import LEGACY_STREAM, Stream
-from .._dtypes import FLOATS, DType, named
+from .._dtypes import COMPLEX, TYPES, DType, named
+from .._pairs import CONJUGATED, ENTRY, KINDS
 from .._problem import HOST, View
-from .library import Library, Matcher, UnusableArray
+from .library import Library, Matcher, Packing, Results, UnusableArray
 
-_TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in FLOATS}
+_TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in TYPES}
+_KINDS = {_TORCH_DTYPES[t]: (kind, t.size, t in COMPLEX) for t, kind in KINDS.items()}
 
 # What torch.compile's own output allocates and checks its inputs with. That takes half the time of
 # torch.empty, and a fifth of that of reading each tensor's attributes.
 _guards = torch._C._dynamo.guards
+_pointer = torch.Tensor.data_ptr
+_COUNTS_IN_BULK = torch.__version__ >= "2.5"
 
 
 @lru_cache(maxsize=1024)
@@ -48,7 +53,31 @@ class PyTorch(Library):
         if not pointer and array.numel():
             raise UnusableArray(f"is a {type(array).__name__} with no memory. Pass a dense tensor.")
         dtype, strides = _layout(array.dtype, steps)
-        return View(array, pointer, tuple(array.shape), strides, dtype, array.get_device())
+        shape, conjugated = tuple(array.shape), dtype in COMPLEX and array.is_conj()
+        return View(array, pointer, shape, strides, dtype, array.get_device(), conjugated)
+
+    def entries(self, arrays: Sequence[Any], rank: int, device: int) -> bytes | None:
+        if forward_ad._current_level >= 0:
+            return None
+        packed, pack, kinds, is_matrix = [], ENTRY.pack, _KINDS, rank == 2
+        is_recording, on_gpu = torch.is_grad_enabled(), device != HOST
+        try:
+            for x in arrays:
+                rows, columns = x.shape if is_matrix else (1, *x.shape)
+                down, across = x.stride() if is_matrix else (0, *x.stride())
+                pointer, (kind, size, is_complex) = x.data_ptr(), kinds[x.dtype]
+                if not (x.is_cuda and x.get_device() == device if on_gpu else x.is_cpu):
+                    return None
+                if x.is_neg() or (is_recording and x.requires_grad):
+                    return None
+                if not pointer and rows and columns:
+                    return None
+                if is_complex and x.is_conj():
+                    kind |= CONJUGATED
+                packed.append(pack(pointer, rows, columns, down * size, across * size, kind))
+        except (KeyError, ValueError, RuntimeError):  # another type or rank, or no strided memory
+            return None
+        return b"".join(packed)
 
     def matcher(self, arrays: Sequence[Any], free_axes: Sequence[int]) -> Matcher | None:
         shapes = [list(array.shape) for array in arrays]
@@ -60,19 +89,35 @@ class PyTorch(Library):
         ).check
         has_leaves = any(array.requires_grad for array in arrays)
 
-        def matches(*others: Any) -> bool:
-            is_recording = forward_ad._current_level >= 0 or (
-                has_leaves and torch.is_grad_enabled()
-            )
-            return not is_recording and check(*others)
+        def match(others: Sequence[Any]) -> list[int] | None:
+            if forward_ad._current_level >= 0 or (has_leaves and torch.is_grad_enabled()):
+                return None
+            return list(map(_pointer, others)) if check(*others) else None
 
-        return Matcher(matches, torch.Tensor.data_ptr)
+        return match
 
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> tuple[Any, int]:
         allocate = _guards._empty_strided_cpu if device == HOST else _guards._empty_strided_cuda
         strides = (shape[1], 1) if len(shape) == 2 else (shape[1] * shape[2], shape[2], 1)
         tensor = allocate(shape, strides, _TORCH_DTYPES[dtype])
         return tensor, tensor.data_ptr()
+
+    def packed_results(self, packing: Packing, device: int) -> Results:
+        shapes, dtypes, sizes, columns, starts, nbytes = packing
+        strides, firsts = list(zip(columns.tolist(), repeat(1))), (starts // sizes).tolist()
+        first_type, *other_types = set(dtypes)
+
+        def allocate() -> tuple[list[Any], Any]:
+            whole, pointer = self.empty((1, nbytes // first_type.size), first_type, device)
+            typed = {dtype: whole.view(_TORCH_DTYPES[dtype]) for dtype in other_types}
+            typed[first_type] = whole
+            # These share memory but are no views, so each has its own version and history.
+            parts = map(
+                _guards._reinterpret_tensor, map(typed.get, dtypes), shapes, strides, firsts
+            )
+            return list(parts), starts + pointer
+
+        return Results(shapes, dtypes, allocate)
 
     def scratch(self, nbytes: int, stream: Stream) -> tuple[object, int]:
         tensor = _guards._empty_strided_cuda((nbytes,), (1,), torch.uint8)
@@ -88,8 +133,22 @@ class PyTorch(Library):
             return bool(matmul.fp32_precision == "tf32")
         return bool(matmul.allow_tf32)
 
-    def mark_written(self, view: View) -> None:
-        torch.autograd.graph.increment_version(view.array)
+    def mark_written(self, arrays: Sequence[Any]) -> None:
+        for some in [arrays] if _COUNTS_IN_BULK else arrays:
+            torch.autograd.graph.increment_version(some)
+
+    def retain(self, arrays: Sequence[Any]) -> Callable[[], None]:
+        memory = [array.detach() for array in arrays]  # a tensor can be given other memory
+        has_leaves = any(array.requires_grad for array in arrays)
+
+        def check(keep: object = memory) -> None:
+            if has_leaves and torch.is_grad_enabled():
+                raise TypeError(
+                    "A tensor of this plan needs a gradient, which a plan cannot give. "
+                    "Run it under torch.no_grad(), or plan on detached tensors."
+                )
+
+        return check
 
 
 LIBRARY = PyTorch()

@@ -9,18 +9,21 @@ from .._cuda.compiler import Variant
 from .._cuda.launch import Launcher
 from .._cuda.stream import Stream
 from .._dtypes import DType
-from .._problem import View
+from .._problem import View, ceil_div
 
 _THREADS, _TILE_ELEMENTS = 256, 2048
-_JOB = struct.Struct("Q3q Q3q d 6I")  # `Job` in blend.cu
+_JOB = struct.Struct("Q3q Q3q 2d 6I")  # `Job` in blend.cu
 
 
 class Blend(NamedTuple):
-    """`target = scale * target + source`. With a scale of zero the target is not read."""
+    """`target = scale * target + source`. With a scale of zero the target is not read.
+
+    A conjugated target must have no scale.
+    """
 
     target: View
     source: View | None
-    scale: float = 0.0
+    scale: complex = 0.0
 
 
 def variant(target: DType, source: DType) -> Variant:
@@ -39,27 +42,27 @@ def run(blends: list[Blend], stream: Stream) -> None:
             job, count = _job(blend, tiles)
             table += job
             tiles += count
-        parameters = (
-            (ctypes.c_uint64 * 1)(stream.upload(bytes(table))),
-            (ctypes.c_int * 1)(len(alike)),
-        )
-        Launcher(variant(*types), stream.device, parameters, tiles, _THREADS).launch(stream.handle)
+        parameters = stream.table(bytes(table)), ctypes.c_int(len(alike))
+        stream.enqueue(Launcher(variant(*types), stream.device, parameters, tiles, _THREADS).step)
 
 
 def _job(blend: Blend, first_tile: int) -> tuple[bytes, int]:
     """The table entry, and its number of tiles."""
     target, source = blend.target, blend.source or blend.target
-    if len(target.shape) == 2:
+    while len(target.shape) < 3:
         target, source = target.repeated(1), source.repeated(1)
     if abs(target.strides[1]) < abs(target.strides[2]):  # neighbouring threads write neighbours
         target, source = target.transposed(), source.transposed()
     planes, rows, columns = target.shape
     tile_columns = min(1 << (columns - 1).bit_length(), _TILE_ELEMENTS)
-    tiles = planes * -(-rows // (_TILE_ELEMENTS // tile_columns)) * -(-columns // tile_columns)
+    tiles = (
+        planes * ceil_div(rows, _TILE_ELEMENTS // tile_columns) * ceil_div(columns, tile_columns)
+    )
     aligned = target.is_aligned(target.dtype.size) and source.is_aligned(source.dtype.size)
     job = _JOB.pack(
         target.pointer, *target.strides,
         source.pointer if blend.source else 0, *source.strides,
-        blend.scale, rows, columns, tile_columns, first_tile, aligned, 0,
+        blend.scale.real, blend.scale.imag, rows, columns, tile_columns, first_tile, aligned,
+        source.conjugated != target.conjugated,
     )  # fmt: skip
     return job, tiles

@@ -1,37 +1,45 @@
 """NumPy, for arrays on the host."""
 
-from itertools import pairwise
+from collections.abc import Iterable
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 
-from .._dtypes import FLOAT64
-from .._problem import Product
+from .._dtypes import accumulator
+from .._pairs import Pairs, Values
+from .._problem import HOST, Product, View
 
 
-def run(products: list[Product], stream: None) -> None:
+def run(product: Product, stream: None) -> None:
+    offsets = product.host_offsets()
+    groups = (product.group(group, *span) for group, span in enumerate(pairwise(offsets)))
+    _multiply_each(chain(groups, product.outside_groups(offsets[0], offsets[-1])))
+
+
+def run_list(pairs: Pairs, values: Values, stream: None) -> None:
+    _multiply_each(pairs.products(values, HOST))
+
+
+def _multiply_each(products: Iterable[Product]) -> None:
     with np.errstate(all="ignore"):  # NaN and overflow are results here, as they are on a GPU
         for product in products:
-            if product.form is None:
+            if 0 not in product.out.shape:
                 _multiply(product)
-                continue
-            offsets = product.host_offsets()
-            for group, (start, stop) in enumerate(pairwise(offsets)):
-                _multiply(product.group(group, start, stop))
-            for outside in product.outside_groups(offsets[0], offsets[-1]):
-                _multiply(outside)
 
 
 def _multiply(product: Product) -> None:
-    if 0 in product.out.shape:
-        return
-    wide: Any = np.float64 if product.operand is FLOAT64 else np.float32
-    out = product.out.numpy()
-    total = product.a.numpy().astype(wide, copy=False) @ product.b.numpy().astype(wide, copy=False)
+    wide = accumulator(product.operand).numpy
+
+    def read(view: View) -> Any:
+        array = view.numpy().astype(wide, copy=False)
+        return array.conj() if view.conjugated else array
+
+    total = read(product.a) @ read(product.b)
     if product.a.shape[1]:
-        total *= wide(product.alpha)
+        total *= wide.type(product.alpha)
     if product.beta:
-        total += wide(product.beta) * out.astype(wide)
+        total += wide.type(product.beta) * read(product.out)
     if product.bias:
-        total += product.bias.numpy().astype(wide)
-    out[...] = total
+        total += read(product.bias)
+    product.out.numpy()[...] = total.conj() if product.out.conjugated else total

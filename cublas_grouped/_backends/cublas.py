@@ -3,6 +3,8 @@
 import struct
 from collections import defaultdict
 from collections.abc import Callable
+from ctypes import c_uint64
+from functools import cache
 from itertools import chain, groupby, pairwise
 from typing import NamedTuple
 
@@ -10,7 +12,7 @@ from .._cuda import cublas
 from .._cuda.cublas import GroupedCall, Shape, Types
 from .._cuda.device import Device
 from .._cuda.stream import Stream
-from .._dtypes import BFLOAT16, FLOAT32, FLOAT64
+from .._dtypes import BFLOAT16, COMPLEX, FLOAT32, FLOAT64, DType
 from .._errors import BackendError
 from .._problem import Form, Product, View
 from . import blend, group_pointers, staging
@@ -31,9 +33,8 @@ class _Gemm(NamedTuple):
 
     def is_groupable(self) -> bool:
         operand, result, _ = self.types
-        return operand is result and cublas.is_aligned_for_grouping(
-            self.shape, operand.size, *self.pointers
-        )
+        has_type = operand is result and operand not in COMPLEX
+        return has_type and cublas.is_aligned_for_grouping(self.shape, operand.size, *self.pointers)
 
     def is_faster_alone(self, count: int) -> bool:
         """The grouped call saves about 10 µs of host time for each of `count` products.
@@ -57,41 +58,54 @@ def fault(device: Device) -> str | None:
     return device.cublas.fault or device.nvrtc.fault
 
 
-def refusal(products: list[Product], device: Device) -> str | None:
-    if device.compute_capability < (8, 0) and any(p.operand is BFLOAT16 for p in products):
+def type_refusal(operand: DType, device: Device) -> str | None:
+    if device.compute_capability < (8, 0) and operand is BFLOAT16:
         return "bfloat16 needs compute capability 8.0 or later"
     return None
 
 
-def copies(products: list[Product]) -> list[Copy]:
-    needed = []
-    for index, product in enumerate(products):
-        out = product.out
-        if 0 in out.shape:
-            continue
-        needed += staging.operand_copies(index, product)
-        if out.dtype.size == 2 and (product.bias or product.beta):
-            reason = "is summed in float32, since cuBLAS may round to 16 bits before it adds"
-            needed.append(Copy(index, "out", FLOAT32, reason))
-        else:
-            needed += staging.layout_copy(index, "out", out, out.dtype)
+def refusal(product: Product, device: Device) -> str | None:
+    return type_refusal(product.operand, device)
+
+
+def copies(product: Product) -> list[Copy]:
+    out = product.out
+    if 0 in out.shape:
+        return []
+    needed = staging.operand_copies(product)
+    if out.dtype.size == 2 and (product.bias or product.beta):
+        reason = "is summed in float32, since cuBLAS may round to 16 bits before it adds"
+        needed.append(Copy("out", FLOAT32, reason))
+    elif out.conjugated:
+        needed.append(Copy("out", out.dtype, "is conjugated, which cuBLAS cannot write"))
+    else:
+        needed += staging.layout_copy("out", out, out.dtype)
+
+    copied = [copy.role for copy in needed]
+    for role, view in ("a", product.a), ("b", product.b):
+        if view.conjugated and product.has_sums and role not in copied:
+            by_column = "out" not in copied and _layout(out)[0]
+            if _layout(view)[0] == by_column:
+                reason = "is conjugated, which cuBLAS does only together with a transpose"
+                needed.append(Copy(role, view.dtype, reason))
     return needed
 
 
-def prepare(products: list[Product], device: Device) -> Callable[[list[Product], Stream], None]:
-    return run
+def prepare(product: Product, device: Device) -> Callable[[Product, Stream], None]:
+    return _run
 
 
-def run(products: list[Product], stream: Stream) -> None:
-    if products[0].has_sizes_on_gpu and stream.is_capturing():
+def _run(product: Product, stream: Stream) -> None:
+    if product.has_sizes_on_gpu and stream.is_capturing():
         raise BackendError(
             "The cublas backend has to read sizes on the GPU back, which a CUDA graph cannot "
             "capture. Pass sizes on the host; explain() says why no other backend took the call."
         )
-    staging.run(products, copies(products), stream, _run_ragged if products[0].form else _run_list)
+    staging.run([product], [copies(product)], stream, _run_ragged)
 
 
-def _run_list(products: list[Product], stream: Stream) -> None:
+def run_each(products: list[Product], stream: Stream) -> None:
+    """For plain products, which need no further copy."""
     _prefill(products, stream)
     _multiply([_describe(p)[0] for p in products if p.has_sums], stream)
 
@@ -120,7 +134,7 @@ def _run_ragged(products: list[Product], stream: Stream) -> None:
         gemms = [
             _Gemm(
                 gemm.types,
-                gemm.shape._replace(**{axis: stop - start}) if product.sizes else gemm.shape,  # type: ignore[arg-type]
+                gemm.shape._replace(**{axis: stop - start}) if product.sizes else gemm.shape,
                 tuple([walk.at(group, start) for walk in walks]),
             )
             for group, (start, stop) in spans
@@ -160,16 +174,23 @@ def _layout(view: View) -> tuple[bool, int]:
     return layout
 
 
+def _operation(view: View, is_transposed: bool) -> int:
+    if not is_transposed:
+        return cublas.AS_STORED
+    return cublas.ADJOINT if view.conjugated else cublas.TRANSPOSED
+
+
 def _describe(product: Product) -> tuple[_Gemm, bool]:
     """The product in cuBLAS's terms, and whether as its transpose, which a row-major `out` is."""
     a, b, out = product.a, product.b, product.out
     (a_by_column, lda), (b_by_column, ldb), (by_column, ldc) = map(_layout, (a, b, out))
     (m, k), n = a.shape, b.shape[1]
     scalars = product.alpha, 1.0 if product.bias else product.beta
+    on_a, on_b = _operation(a, a_by_column != by_column), _operation(b, b_by_column != by_column)
     if by_column:
-        shape = Shape(not a_by_column, not b_by_column, m, n, k, lda, ldb, ldc, *scalars)
+        shape = Shape(on_a, on_b, m, n, k, lda, ldb, ldc, *scalars)
     else:
-        shape = Shape(b_by_column, a_by_column, n, m, k, ldb, lda, ldc, *scalars)
+        shape = Shape(on_b, on_a, n, m, k, ldb, lda, ldc, *scalars)
         a, b = b, a
     types = Types(product.operand, out.dtype, product.tf32)
     return _Gemm(types, shape, (a.pointer, b.pointer, out.pointer)), not by_column
@@ -177,12 +198,13 @@ def _describe(product: Product) -> tuple[_Gemm, bool]:
 
 def _multiply(gemms: list[_Gemm], stream: Stream, table: int | None = None) -> None:
     """`table`, if given, holds the pointers of `gemms` on the GPU already, in their order."""
-    count = sum(1 for gemm in gemms if gemm.has_sums())
+    have_sums = [gemm.has_sums() for gemm in gemms]
+    count = sum(have_sums)
     alone, together, placed = [], defaultdict(list), []
-    for gemm in gemms:
+    for gemm, has_sums in zip(gemms, have_sums, strict=True):
         groupable = gemm.is_groupable()
         table = table if groupable else None
-        if gemm.has_sums():
+        if has_sums:
             if groupable and not gemm.is_faster_alone(count):
                 together[gemm.types].append(gemm)
                 placed.append(gemm.shape)
@@ -196,14 +218,21 @@ def _multiply(gemms: list[_Gemm], stream: Stream, table: int | None = None) -> N
             members.sort(key=lambda gemm: gemm.shape)
             pointers = list(chain(*zip(*(gemm.pointers for gemm in members), strict=True)))
             shapes = [gemm.shape for gemm in members]
-            address = stream.upload(struct.pack(f"{len(pointers)}Q", *pointers))
+            address = stream.table(struct.pack(f"{len(pointers)}Q", *pointers))
         else:
-            shapes, address = placed, table
+            shapes, address = placed, c_uint64(table)
         groups = [(shape, len(list(equal))) for shape, equal in groupby(shapes)]
-        calls.append(GroupedCall(types, groups, address))
+        calls.append((types, groups, address))
 
-    with cublas.borrow_handle(stream.device.index, stream.handle) as handle:
-        for call in calls:
-            call.run(handle)
-        for gemm in alone:
-            cublas.gemm(handle, gemm.types, gemm.shape, *gemm.pointers)
+    @cache
+    def grouped_calls() -> list[GroupedCall]:
+        return [GroupedCall(types, groups, address.value) for types, groups, address in calls]
+
+    def step(stream: Stream) -> None:
+        with cublas.borrow_handle(stream.device.index, stream.handle) as handle:
+            for call in grouped_calls():
+                call.run(handle)
+            for gemm in alone:
+                cublas.gemm(handle, gemm.types, gemm.shape, *gemm.pointers)
+
+    stream.enqueue(step)

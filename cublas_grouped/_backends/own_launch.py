@@ -1,42 +1,28 @@
-"""What the launches of our own GEMM kernels have in common: all but the operands and the tiles."""
+"""What the ragged launches of our own kernels have in common: all but operands and tiles."""
 
 import ctypes
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from ctypes import c_double, c_int64, c_uint32, c_uint64
+from ctypes import c_uint32, c_uint64
 from functools import partial
 
 from .._cuda.compiler import Variant
 from .._cuda.device import Device
 from .._cuda.launch import Launcher
 from .._cuda.stream import Stream
-from .._dtypes import FLOAT64, DType
-from .._problem import Product, View
+from .._dtypes import COMPLEX, DType, accumulator
+from .._problem import Product, View, ceil_div
 from . import staging
 from .sizes import MOST_LISTED, GroupSizes
 from .staging import Copy
+from .structs import Output
 
 NEVER = 1 << 31  # longer than any axis
 _PIECE_STEP = 128  # `Pieces::kStep` in tiles.cuh
 _WAVES = 2  # of pieces, to balance the load
 _SHORT_PIECE = 768  # shorter ones cost more to add up than they balance, so come in one wave
 _SUM_THREADS, _SUM_BLOCKS_EACH = 256, 3
-
-
-class Output(ctypes.Structure):
-    """`Output` in problem.cuh"""
-
-    _fields_ = (
-        ("data", c_uint64),
-        ("bias", c_uint64),
-        ("alpha", c_double),
-        ("beta", c_double),
-        ("strides", c_int64 * 3),
-        ("bias_strides", c_int64 * 2),
-        ("bias_has_result_type", c_uint32),
-        ("has_vectors", c_uint32),
-    )
 
 
 class Tiling(ctypes.Structure):
@@ -67,10 +53,6 @@ class Problem(ctypes.Structure):
     )
 
 
-def ceil_div(value: int, step: int) -> int:
-    return -(-value // step)
-
-
 def strides_with_groups(view: View) -> tuple[int, ...]:
     return (0, *view.strides)[-3:]
 
@@ -79,17 +61,19 @@ def sum_variant(operand: DType, result: DType) -> Variant:
     return Variant.of("sum_pieces", OPERAND=operand, RESULT=result)
 
 
-def refusal(products: list[Product]) -> str | None:
-    return None if products and products[0].form else "it runs ragged_matmul, and not yet lists"
-
-
 def epilogue_copies(product: Product) -> list[Copy]:
     out, bias = product.out, product.bias
-    needed = staging.element_copy(0, "out", out, out.dtype)
+    needed = staging.element_copy("out", out, out.dtype)
     if bias:
         dtype = bias.dtype if bias.dtype is out.dtype else product.operand
-        needed += staging.element_copy(0, "bias", bias, dtype)
+        needed += staging.element_copy("bias", bias, dtype)
     return needed
+
+
+def element_copies(product: Product) -> list[Copy]:
+    """For a kernel that takes any strides."""
+    needed = staging.element_copy("a", product.a, product.operand)
+    return needed + staging.element_copy("b", product.b, product.operand) + epilogue_copies(product)
 
 
 class OwnLaunch(ABC):
@@ -102,7 +86,7 @@ class OwnLaunch(ABC):
         self._out, self._tiling, self._sizes = problem.out, problem.tiling, problem.sizes
         self._listed = memoryview(self._sizes.listed).cast("B")
         self._lock = threading.Lock()
-        self._pieces = 0
+        self._pieces, self._is_complex = 0, product.operand in COMPLEX
 
         tiling = self._tiling
         tiling.rows, tiling.columns, tiling.k = rows, columns, k
@@ -113,6 +97,8 @@ class OwnLaunch(ABC):
             strides[2] == out.dtype.size
             and columns % 4 == (out.pointer | strides[0] | strides[1]) % vector == 0
         )
+        views = product.a, product.b, out, bias
+        self._out.conjugated = tuple(bool(view and view.conjugated) for view in views)
         if bias:
             self._out.bias_strides = bias.strides
             self._out.bias_has_result_type = bias.dtype is out.dtype
@@ -131,7 +117,7 @@ class OwnLaunch(ABC):
         self._pieces = pieces - min(_WAVES * product.groups, pieces // 4)
         self._least_piece = least
         _, rows, columns = product.out.shape
-        size = 8 if product.operand is FLOAT64 else 4
+        size = accumulator(product.operand).size
         pitch = ceil_div(columns, 4) * 4 * size
         self._slot_bytes = rows * pitch
         self._partials = self._problem.partials
@@ -149,8 +135,7 @@ class OwnLaunch(ABC):
     def _aim(self, length: int, a: int, b: int) -> Launcher:
         """Sets the operands, and whatever of the tiling depends on the ragged length."""
 
-    def __call__(self, products: list[Product], stream: Stream) -> None:
-        (p,) = products
+    def __call__(self, p: Product, stream: Stream) -> None:
         sizes: int | bytes = p.sizes.pointer if p.sizes else 0
         if p.sizes and not p.has_sizes_on_gpu:
             offsets = p.sizes.array.tobytes()
@@ -169,8 +154,8 @@ class OwnLaunch(ABC):
         out: int,
         bias: int,
         sizes: int | bytes,
-        alpha: float,
-        beta: float,
+        alpha: complex,
+        beta: complex,
         counters: int,
         stream: int,
         scratch: Callable[[int], tuple[object, int]],
@@ -185,6 +170,9 @@ class OwnLaunch(ABC):
                 _memory, partials = scratch((2 * length // piece_length + 1) * self._slot_bytes)
         with self._lock:
             output = self._out
+            if self._is_complex:
+                output.alpha_imaginary, output.beta_imaginary = alpha.imag, beta.imag
+                alpha, beta = alpha.real, beta.real
             output.data, output.bias, output.alpha, output.beta = out, bias, alpha, beta
             self._problem.counters, self._sizes.length = counters, length
             if isinstance(sizes, int):
@@ -202,13 +190,13 @@ _Kind = Callable[[Product, Device], OwnLaunch]
 
 
 def prepare(
-    kind: _Kind, products: list[Product], copies: list[Copy], device: Device
-) -> Callable[[list[Product], Stream], None]:
-    return partial(_run_staged, kind, copies) if copies else kind(products[0], device)
+    kind: _Kind, product: Product, copies: list[Copy], device: Device
+) -> Callable[[Product, Stream], None]:
+    return partial(_run_staged, kind, copies) if copies else kind(product, device)
 
 
-def _run_staged(kind: _Kind, copies: list[Copy], products: list[Product], stream: Stream) -> None:
+def _run_staged(kind: _Kind, copies: list[Copy], product: Product, stream: Stream) -> None:
     def launch(staged: list[Product], stream: Stream) -> None:
-        kind(staged[0], stream.device)(staged, stream)
+        kind(staged[0], stream.device)(staged[0], stream)
 
-    staging.run(products, copies, stream, launch)
+    staging.run([product], [copies], stream, launch)

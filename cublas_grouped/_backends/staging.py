@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 from .._cuda.stream import Stream
 from .._dtypes import DType
-from .._problem import Form, Product, View
+from .._problem import Form, Product, View, ceil_div
 from . import blend
 from .blend import Blend
 
 
 class Copy(NamedTuple):
-    position: int  # of the product in the problem
     role: str  # "a", "b", "bias" or "out"
     dtype: DType
     reason: str
@@ -30,40 +29,43 @@ def leading_dimension(view: View) -> tuple[bool, int] | None:
     return None
 
 
-def element_copy(position: int, role: str, view: View, dtype: DType) -> list[Copy]:
+def element_copy(role: str, view: View, dtype: DType) -> list[Copy]:
     """The copy, if any, after which `view` has aligned elements of `dtype`."""
     if 0 in view.shape:
         return []
     if view.dtype is not dtype:
-        return [Copy(position, role, dtype, f"is cast from {view.dtype} to {dtype}")]
+        return [Copy(role, dtype, f"is cast from {view.dtype} to {dtype}")]
     if not view.is_aligned(dtype.size):
-        return [Copy(position, role, dtype, "has elements that are not aligned to their size")]
+        return [Copy(role, dtype, "has elements that are not aligned to their size")]
     return []
 
 
-def layout_copy(position: int, role: str, view: View, dtype: DType) -> list[Copy]:
+def layout_copy(role: str, view: View, dtype: DType) -> list[Copy]:
     """The copy, if any, that makes `view` an ordinary row- or column-major array of `dtype`."""
-    needed = element_copy(position, role, view, dtype)
+    needed = element_copy(role, view, dtype)
     if not needed and 0 not in view.shape and leading_dimension(view) is None:
         reason = f"is neither row- nor column-major (byte strides {view.strides})"
-        return [Copy(position, role, dtype, reason)]
+        return [Copy(role, dtype, reason)]
     return needed
 
 
-def operand_copies(position: int, product: Product) -> list[Copy]:
+def operand_copies(product: Product) -> list[Copy]:
     a, b, dtype = product.a, product.b, product.operand
-    return layout_copy(position, "a", a, dtype) + layout_copy(position, "b", b, dtype)
+    return layout_copy("a", a, dtype) + layout_copy("b", b, dtype)
 
 
 def _packed(product: Product, copy: Copy) -> tuple[View, int]:
     """A layout that every kernel takes, and its bytes. Groups that are broadcast stay so."""
     view, dtype = getattr(product, copy.role), copy.dtype
+    if len(view.shape) == 1:
+        nbytes = ceil_div(view.shape[0] * dtype.size, 16) * 16
+        return View(None, 0, view.shape, (dtype.size,), dtype, view.device), nbytes
     if product.form is Form.K:  # a ragged axis is best not contiguous
         column_major = copy.role == "a"
     else:
         column_major = copy.role == "b" and 0 < abs(view.strides[-2]) < abs(view.strides[-1])
     *groups, lines, length = (view.transposed() if column_major else view).shape
-    pitch = -(-length * dtype.size // 16) * 16
+    pitch = ceil_div(length * dtype.size, 16) * 16
     strides = (dtype.size, pitch) if column_major else (pitch, dtype.size)
     nbytes = lines * pitch
     if groups and view.strides[0]:
@@ -73,25 +75,26 @@ def _packed(product: Product, copy: Copy) -> tuple[View, int]:
 
 def run(
     products: list[Product],
-    copies: list[Copy],
+    copies: list[list[Copy]],
     stream: Stream,
     launch: Callable[[list[Product], Stream], None],
 ) -> None:
-    """Runs `launch` on the products with the copies in their operands' place."""
-    if not copies:
+    """Runs `launch` on the products, with each one's copies in their operands' place."""
+    jobs = [
+        (i, copy, *_packed(products[i], copy)) for i, some in enumerate(copies) for copy in some
+    ]
+    if not jobs:
         return launch(products, stream)
-    originals = [getattr(products[copy.position], copy.role) for copy in copies]
-    layouts = [_packed(products[copy.position], copy) for copy in copies]
-    pointer = stream.scratch(sum(nbytes for _, nbytes in layouts))
+    pointer = stream.scratch(sum(nbytes for *_, nbytes in jobs))
 
     staged, before, after = list(products), [], []
-    for copy, original, (packed, nbytes) in zip(copies, originals, layouts, strict=True):
-        packed.pointer = pointer
+    for i, copy, packed, nbytes in jobs:
+        original, packed.pointer = getattr(products[i], copy.role), pointer
         pointer += nbytes
-        staged[copy.position] = replace(staged[copy.position], **{copy.role: packed})  # type: ignore[arg-type]
+        staged[i] = replace(staged[i], **{copy.role: packed})  # type: ignore[arg-type]
         if copy.role == "out":
             after.append(Blend(original, packed))
-            if not products[copy.position].beta:
+            if not products[i].beta:
                 continue
         if len(packed.shape) == 3 and not packed.strides[0]:
             packed, original = packed.entry(0), original.entry(0)

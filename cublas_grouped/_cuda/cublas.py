@@ -8,11 +8,12 @@ from ctypes import byref, c_double, c_float, c_int, c_void_p
 from functools import cache
 from typing import Any, NamedTuple
 
-from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from .._dtypes import BFLOAT16, COMPLEX64, COMPLEX128, DOUBLES, FLOAT16, FLOAT32, FLOAT64, DType
 from .._errors import BackendError
 from . import driver, install
 
-_DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14}  # cudaDataType_t
+_DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, COMPLEX64: 4, COMPLEX128: 5, BFLOAT16: 14}
+AS_STORED, TRANSPOSED, ADJOINT = range(3)  # cublasOperation_t
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 70, 77
 _DISALLOW_REDUCED_PRECISION_REDUCTION = 16  # or a split k would be summed in 16 bits
 _DEFAULT_ALGORITHM = -1
@@ -25,28 +26,32 @@ class Types(NamedTuple):
 
     @property
     def compute(self) -> int:
-        if self.operand is FLOAT64:
+        if self.operand in DOUBLES:
             return _COMPUTE_64F
         return _COMPUTE_32F_FAST_TF32 if self.tf32 else _COMPUTE_32F
 
     @property
     def scalar(self) -> type[c_float | c_double]:
-        return c_double if self.operand is FLOAT64 else c_float
+        return c_double if self.operand in DOUBLES else c_float
+
+    def reference(self, value: complex) -> Any:
+        """To one scalar. A real call reads only the first part."""
+        return (self.scalar * 2)(value.real, value.imag)
 
 
 class Shape(NamedTuple):
     """All that the products of one cuBLAS group have in common."""
 
-    trans_a: bool
-    trans_b: bool
+    trans_a: int
+    trans_b: int
     m: int
     n: int
     k: int
     lda: int
     ldb: int
     ldc: int
-    alpha: float
-    beta: float
+    alpha: complex
+    beta: complex
 
 
 @cache
@@ -87,10 +92,10 @@ def gemm(handle: c_void_p, types: Types, shape: Shape, a: int, b: int, c: int) -
     operand, result = _DATA_TYPES[types.operand], _DATA_TYPES[types.result]
     _call(
         "cublasGemmEx", handle, shape.trans_a, shape.trans_b, shape.m, shape.n, shape.k,
-        byref(types.scalar(shape.alpha)),
+        types.reference(shape.alpha),
         c_void_p(a), operand, shape.lda,
         c_void_p(b), operand, shape.ldb,
-        byref(types.scalar(shape.beta)),
+        types.reference(shape.beta),
         c_void_p(c), result, shape.ldc,
         types.compute, _DEFAULT_ALGORITHM,
     )  # fmt: skip

@@ -15,7 +15,6 @@ class Device:
     name: str
     compute_capability: tuple[int, int]
     multiprocessors: int
-    block_shared_bytes: int  # the most that one block may have
     multiprocessor_shared_bytes: int
     cublas: Component
     nvrtc: Component
@@ -53,16 +52,15 @@ def current_device() -> int:
 def probe(index: int) -> Device:
     """Asks for single attributes: a full property query takes milliseconds."""
     attributes = _runtime().cudaDeviceAttr
-    major, minor, multiprocessors, block_bytes, multiprocessor_bytes = (
+    major, minor, multiprocessors, shared_bytes = (
         _ask("cudaDeviceGetAttribute", attribute, index)
         for attribute in (
             attributes.cudaDevAttrComputeCapabilityMajor,
             attributes.cudaDevAttrComputeCapabilityMinor,
             attributes.cudaDevAttrMultiProcessorCount,
-            attributes.cudaDevAttrMaxSharedMemoryPerBlockOptin,
             attributes.cudaDevAttrMaxSharedMemoryPerMultiprocessor,
         )
     )
-    limits = multiprocessors, block_bytes, multiprocessor_bytes
+    limits = multiprocessors, shared_bytes
     name = driver.call("cuDeviceGetName", 256, index).partition(b"\0")[0].decode()
     return Device(index, name, (major, minor), *limits, install.cublas(), install.nvrtc())

@@ -1,12 +1,13 @@
 """Calls into the CUDA driver, with failures turned into BackendError."""
 
 import ctypes
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from .._errors import BackendError
+
+_RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 Answer = ctypes.c_uint64 * 1  # for an entry point's result; cheaper than a reference to a scalar
 
@@ -40,15 +41,21 @@ def entry_point(function: str, may_block: bool = False) -> Callable[..., int]:
     return getattr(library("libcuda.so.1"), function)  # type: ignore[no-any-return]
 
 
-@contextmanager
-def outside_capture() -> Iterator[None]:
+def call_bare(function: str, *arguments: object) -> None:
+    """Through `entry_point`, in a third of the time of `call`."""
+    if status := entry_point(function, True)(*arguments):
+        raise failure(function, status)
+
+
+class outside_capture:
     """Permits allocations and queries, which a graph capture on any thread otherwise forbids."""
-    relaxed = bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    mode = call("cuThreadExchangeStreamCaptureMode", relaxed)
-    try:
-        yield
-    finally:
-        call("cuThreadExchangeStreamCaptureMode", mode)
+
+    def __enter__(self) -> None:
+        self._mode = Answer(_RELAXED_CAPTURE)
+        call_bare("cuThreadExchangeStreamCaptureMode", self._mode)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        call_bare("cuThreadExchangeStreamCaptureMode", self._mode)
 
 
 class Context:

@@ -9,6 +9,7 @@ from typing import Any
 from . import driver
 from .compiler import Variant, cubin
 from .device import Device
+from .stream import Stream
 
 
 class _Attribute(ctypes.Structure):
@@ -77,54 +78,10 @@ class Launcher:
         )
         self._launch = driver.entry_point("cuLaunchKernelEx", may_block=True)
 
+    def step(self, stream: Stream) -> None:
+        self.launch(stream.handle)
+
     def launch(self, stream: int) -> None:
         self._configuration.stream = stream
         if status := self._launch(*self._arguments):
             raise driver.failure("cuLaunchKernelEx", status)
-
-
-class TensorMap:
-    """Describes 16-bit or TF32 data to the tensor memory accelerator, with the 128-byte swizzle.
-
-    Axes run from the contiguous one, which has no stride, outwards. `shape` and `box` may be
-    changed in place before `encode`, which fills `parameter`.
-    """
-
-    def __init__(
-        self, size: int, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]
-    ) -> None:
-        rank, names = len(shape), driver.bindings()
-        types = names.CUtensorMapDataType  # the second rounds, where wgmma would truncate
-        kind = {2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16, 4: types.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32}
-        memory = ctypes.create_string_buffer(128 + 63)
-        self.parameter = (ctypes.c_char * 128).from_buffer(memory, -ctypes.addressof(memory) % 64)
-        self.shape = (c_uint64 * rank)(*shape)
-        self.box = (c_uint32 * rank)(*box)
-        self._pointer = c_void_p()
-        self._arguments = (
-            ctypes.byref(self.parameter),
-            int(kind[size]),
-            rank,
-            self._pointer,
-            ctypes.byref(self.shape),
-            ctypes.byref((c_uint64 * (rank - 1))(*strides)),
-            ctypes.byref(self.box),
-            ctypes.byref((c_uint32 * rank)(*[1] * rank)),
-            int(names.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-            int(names.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
-            int(names.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
-            int(names.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        )
-        self._encode = driver.entry_point("cuTensorMapEncodeTiled")
-        self._replace_address = driver.entry_point("cuTensorMapReplaceAddress")
-
-    def encode(self, pointer: int) -> None:
-        self._pointer.value = pointer
-        if status := self._encode(*self._arguments):
-            raise driver.failure("cuTensorMapEncodeTiled", status)
-
-    def move(self, pointer: int) -> None:
-        """Quicker than `encode`, which has to have come first."""
-        self._pointer.value = pointer
-        if status := self._replace_address(self.parameter, self._pointer):
-            raise driver.failure("cuTensorMapReplaceAddress", status)

@@ -11,8 +11,8 @@ from . import driver
 class Block:
     """Returns to its pool once nothing refers to it."""
 
-    def __init__(self, free: list[int]) -> None:
-        self.pointer = free.pop()
+    def __init__(self, free: list[int], nbytes: int) -> None:
+        self.pointer, self.nbytes = free.pop(), nbytes
         self._free = free
 
     def __del__(self) -> None:
@@ -36,7 +36,7 @@ class Pool:
                 with driver.outside_capture():
                     slab = self._allocate(slab_bytes)
                 free.extend(range(slab, slab + slab_bytes, size))
-            return Block(free)
+            return Block(free, size)
 
 
 def _allocate_pinned(nbytes: int) -> int:

@@ -1,7 +1,7 @@
 """The stream that one call works on, with the memory that the call borrows."""
 
-import ctypes
-from ctypes import c_void_p
+from collections.abc import Callable
+from ctypes import c_char, c_uint64, c_void_p
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
@@ -10,6 +10,10 @@ from . import driver, lifetime, pools
 from .device import Device
 
 LEGACY_STREAM = 1  # the default stream, under the handle that no compiler setting redefines
+
+_TABLE_ALIGNMENT = 128  # tensor maps need 64
+
+Bytes = bytes | memoryview
 
 _counters: dict[tuple[int, int], pools.Block] = {}
 
@@ -21,15 +25,19 @@ def _query(function: str, stream: c_void_p) -> Any:
     return answer[0]
 
 
+def identity(stream: int) -> int | None:
+    """Unlike a handle, it is never reused. None while the stream is capturing."""
+    if stream == LEGACY_STREAM:  # it cannot capture
+        return -1
+    handle = c_void_p(stream)
+    return None if _query("cuStreamIsCapturing", handle) else int(_query("cuStreamGetId", handle))
+
+
 def shared_counters(device: int, stream: int) -> int | None:
-    """See `Stream.counters`. None while the stream is capturing, which the default one never is."""
-    identity = -1
-    if stream != LEGACY_STREAM:
-        handle = c_void_p(stream)
-        if _query("cuStreamIsCapturing", handle):
-            return None
-        identity = _query("cuStreamGetId", handle)  # unlike a handle, it is never reused
-    key = device, identity
+    """See `Stream.counters`. None while the stream is capturing."""
+    if (number := identity(stream)) is None:
+        return None
+    key = device, number
     return (_counters.get(key) or _counters.setdefault(key, pools.zeros(device).take(64))).pointer
 
 
@@ -54,7 +62,7 @@ class Stream:
         self._held: list[object] = []
 
     def is_capturing(self) -> bool:
-        return bool(_query("cuStreamIsCapturing", c_void_p(self.handle)))
+        return identity(self.handle) is None
 
     def hold(self, value: object) -> None:
         """Keeps `value` alive for as long as this call's work may run."""
@@ -66,13 +74,24 @@ class Stream:
         self._scratch.append(memory)
         return pointer
 
-    def upload(self, data: bytes) -> int:
-        """Copies `data` to scratch memory, asynchronously."""
-        block, pointer = pools.pinned.take(len(data)), self.scratch(len(data))
-        ctypes.memmove(block.pointer, data, len(data))
+    def upload(self, *parts: Bytes) -> int:
+        """Copies the parts to scratch memory, end to end and asynchronously."""
+        nbytes = sum(map(len, parts))
+        block, pointer = pools.pinned.take(nbytes), self.scratch(nbytes)
+        pinned = memoryview((c_char * block.nbytes).from_address(block.pointer)).cast("B")
+        for part in parts:
+            pinned[: len(part)], pinned = part, pinned[len(part) :]
         self.hold(block)
-        driver.call("cuMemcpyHtoDAsync", pointer, block.pointer, len(data), self.handle)
+        arguments = map(c_uint64, (pointer, block.pointer, nbytes, self.handle))
+        driver.call_bare("cuMemcpyHtoDAsync_v2", *arguments)
         return pointer
+
+    def table(self, *parts: Bytes) -> c_uint64:
+        """Like `upload`, but the address has to be right only once an enqueued step runs."""
+        return c_uint64(self.upload(*parts))
+
+    def enqueue(self, step: "Step") -> None:
+        step(self)
 
     def download(self, pointer: int, array: NDArray[Any]) -> None:
         """Fills `array`, and so waits for the stream."""
@@ -90,16 +109,54 @@ class Stream:
         self.hold(block)
         return block.pointer
 
+    @property
+    def memory(self) -> list[object]:
+        """The owners of all scratch memory so far."""
+        return self._scratch
+
     def finish(self) -> None:
         if self._held or self._scratch:
             if self.is_capturing():
                 lifetime.hold_for_graph(self.handle, (self._held, self._scratch))
             elif self._held:
-                lifetime.hold_for_stream(self.handle, self._held)
+                lifetime.hold_for_stream(self.device.index, self.handle, self._held)
 
 
-def order(earlier: int, later: int) -> None:
+Step = Callable[[Stream], None]  # launches work, and allocates and uploads nothing
+
+
+class Recording(Stream):
+    """Keeps steps for later, so that all their tables travel in one upload and they can repeat."""
+
+    __slots__ = ("_addresses", "_nbytes", "_parts", "_steps")
+
+    def __init__(self, stream: Stream) -> None:
+        self.handle, self.device, self.owner = stream.handle, stream.device, stream.owner
+        self._scratch, self._held = stream._scratch, stream._held
+        self._steps: list[Step] = []
+        self._parts: list[Bytes] = []
+        self._addresses: list[c_uint64] = []  # from the start of the upload, until it is made
+        self._nbytes = 0
+
+    def table(self, *parts: Bytes) -> c_uint64:
+        gap = -self._nbytes % _TABLE_ALIGNMENT
+        self._parts += bytes(gap), *parts
+        self._addresses.append(address := c_uint64(self._nbytes + gap))
+        self._nbytes += gap + sum(map(len, parts))
+        return address
+
+    def enqueue(self, step: Step) -> None:
+        self._steps.append(step)
+
+    def close(self) -> list[Step]:
+        """Uploads the tables. The steps need `memory` for as long as they may run."""
+        if self._parts:
+            pointer = self.upload(*self._parts)
+            for address in self._addresses:
+                address.value += pointer
+        return self._steps
+
+
+def order(device: int, earlier: int, later: int) -> None:
     """Makes the stream `later` wait for the work that is now on the stream `earlier`."""
-    event = lifetime.record_event(earlier)
-    driver.call("cuStreamWaitEvent", later, event, 0)
-    driver.call("cuEventDestroy", event)
+    lifetime.Event(device, earlier).precede(later)

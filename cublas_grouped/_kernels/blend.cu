@@ -5,7 +5,7 @@
 
 using Target = TARGET;
 using Source = SOURCE;
-using Wide = decltype(SumOf<Target>() + SumOf<Source>());
+using Wide = SumOf<Target>;  // a source is never wider, unless it is a sum to be rounded
 
 constexpr u32 kThreads = 256, kTileElements = 2048;
 
@@ -21,11 +21,12 @@ struct Strided {
 // Mirrored by `_JOB` in _backends/blend.py.
 struct Job {
   Strided target, source;  // a null source is zero
-  double scale;
+  Scalar scale;
   u32 rows, columns;
   u32 tile_columns;  // a power of two
   u32 first_tile;
-  u32 aligned;  // whether all elements lie at multiples of their size
+  u32 aligned;     // whether all elements lie at multiples of their size
+  u32 conjugates;  // the source
 };
 
 __device__ inline void copy_bytes(void* to, const void* from, u32 count) {
@@ -34,10 +35,10 @@ __device__ inline void copy_bytes(void* to, const void* from, u32 count) {
 
 template <class T>
 __device__ Wide load(const char* address, bool aligned) {
-  if (aligned) return *reinterpret_cast<const T*>(address);
+  if (aligned) return SumOf<T>(*reinterpret_cast<const T*>(address));
   T value;
   copy_bytes(&value, address, sizeof(T));
-  return value;
+  return SumOf<T>(value);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) blend(const Job* jobs, u32 count) {
@@ -52,14 +53,15 @@ extern "C" __global__ void __launch_bounds__(kThreads) blend(const Job* jobs, u3
   const u32 across = ceil_div(job.columns, job.tile_columns), down = ceil_div(job.rows, tile_rows);
   const u32 tile = blockIdx.x - job.first_tile, plane = tile / across / down;
   const u32 first_row = tile / across % down * tile_rows, first_column = tile % across << shift;
-  const Wide scale = job.scale;
+  const Wide scale = job.scale.as<Wide>();
 
   for (u32 i = threadIdx.x; i < kTileElements; i += kThreads) {
     const u32 row = first_row + (i >> shift), column = first_column + (i & job.tile_columns - 1);
     if (row >= job.rows || column >= job.columns) continue;
     char* target = job.target.at(plane, row, column);
     Wide value = job.source.data ? load<Source>(job.source.at(plane, row, column), job.aligned) : 0;
-    if (scale != 0) value += scale * load<Target>(target, job.aligned);
+    value = conjugate_if(job.conjugates, value);
+    if (!job.scale.is_zero<Wide>()) value += scale * load<Target>(target, job.aligned);
     const Target result(value);
     if (job.aligned) {
       *reinterpret_cast<Target*>(target) = result;

@@ -4,13 +4,8 @@
 // empty moves to the other. Long segments are bound by arithmetic and short ones by memory, so
 // starting on both keeps both busy. Starting on the heavy one leaves short tiles to fill the end.
 #pragma once
+#include "counters.cuh"
 #include "tiles.cuh"
-
-// Zero before a launch, and again after it.
-struct TileCounters {
-  u32 claimed[2];
-  u32 finished_workers;
-};
 
 template <class Form>
 class TileScheduler {
@@ -66,15 +61,8 @@ class TileScheduler {
   // In place of `claim` and `finish`, for even tiles in one queue: the workers take turns.
   __device__ void take_turn() { ticket_ += workers_; }
 
-  // Called once a worker, after its last claim. The last caller zeroes the counters.
-  __device__ void finish() {
-    if (lane_id() != 0) return;
-    __threadfence();
-    if (atomicInc(&counters_->finished_workers, workers_ - 1) == workers_ - 1) {
-      __threadfence();
-      counters_->claimed[0] = counters_->claimed[1] = 0;
-    }
-  }
+  // Called once a worker, after its last claim.
+  __device__ void finish() { counters_->finish(workers_); }
 
  private:
   static constexpr u32 kSegments = SegmentWindow::kSegments;

@@ -57,7 +57,7 @@ __device__ inline void sum_tile(const Problem& problem, const Tile& tile) {
   if (threadIdx.x >= tile.rows) return;
   for (u32 way = 1; way < ways; ++way) sums += shares[way * width + threadIdx.x];
 
-  const Sum alpha = problem.out.alpha;
+  const Sum alpha = problem.out.alpha.as<Sum>();
   if (problem.out.has_vectors) {
     return write_result<Operand, Result>(problem.out, tile.group, row, column, alpha, sums);
   }

@@ -6,14 +6,32 @@
 #include "groups.cuh"
 
 struct alignas(16) Tile {
-  int group;  // negative for rows that belong to no group
+  int group;  // negative for rows that belong to no group; in a list, the pair
   u32 row;
   u32 rows;  // 0 once there is no tile left
   u32 column;
   u32 k_start, k_length;
-  int partial;       // the slot for its sums if they are one piece of several, and otherwise -1
-  u32 owns_weights;  // no other tile reads its part of b
+  int partial;  // the slot for its sums if they are one piece of several, and otherwise -1
+  u32 columns : 16;
+  u32 owns_weights : 1;  // no other tile reads its part of b
+  u32 layout : 2;        // in a list, which Layout its pair has
 };
+
+// Which operands have k as their contiguous axis.
+template <u32 kLayout>
+struct Layout {
+  static constexpr bool kAKMajor = kLayout & 1, kBKMajor = kLayout & 2;
+};
+
+// Calls `body` with the Layout numbered `layout`, whose bit has to be set in kLayouts.
+template <u32 kLayouts, u32 kFirst = 0, class Body>
+__device__ void with_layout(u32 layout, Body body) {
+  constexpr bool kIsLast = kLayouts >> kFirst == 1;
+  if constexpr (kLayouts >> kFirst & 1) {
+    if (kIsLast || layout == kFirst) return body(Layout<kFirst>{});
+  }
+  if constexpr (!kIsLast) with_layout<kLayouts, kFirst + 1>(layout, body);
+}
 
 // Mirrored in _backends/own_launch.py.
 struct Tiling {
@@ -45,7 +63,8 @@ struct MatrixTiles {
     const u32 parts_here = min(band_parts, parts - band_start);
     const u32 row = (band_start + in_band % parts_here) * part_rows;
     const u32 column = in_band / parts_here * tiling.tile_columns;
-    return {group, row, min(part_rows, rows - row), column, 0, tiling.k, -1, parts == 1};
+    const u32 columns = min(tiling.tile_columns, tiling.columns - column);
+    return {group, row, min(part_rows, rows - row), column, 0, tiling.k, -1, columns, parts == 1};
   }
 };
 

@@ -46,9 +46,61 @@ __device__ u32 pack(float low, float high) {
   return pair;
 }
 
+template <class Real>
+struct alignas(2 * sizeof(Real)) Complex {
+  Real real, imaginary;
+
+  Complex() = default;
+  __device__ Complex(Real real, Real imaginary = 0) : real(real), imaginary(imaginary) {}
+  template <class Other>
+  __device__ Complex(Complex<Other> other) : real(other.real), imaginary(other.imaginary) {}
+
+  __device__ void operator+=(Complex other) { real += other.real, imaginary += other.imaginary; }
+  __device__ Complex operator*(Complex other) const {
+    return {real * other.real - imaginary * other.imaginary,
+            real * other.imaginary + imaginary * other.real};
+  }
+};
+
+using complex64 = Complex<float>;
+using complex128 = Complex<double>;
+
+template <class T>
+constexpr bool kIsComplex = kSame<T, complex64> || kSame<T, complex128>;
+
+template <class T>
+__device__ T conjugate_if(bool condition, T value) {
+  if constexpr (kIsComplex<T>) value.imaginary = condition ? -value.imaginary : value.imaginary;
+  return value;
+}
+
 // What products of T are accumulated in.
 template <class T>
-using SumOf = Choose<kSame<T, float64>, double, float>;
+using SumOf = Choose<sizeof(T) == 2, float, T>;
+
+// A number from the host.
+struct Scalar {
+  double real, imaginary;
+
+  template <class T>
+  __device__ T as() const {
+    if constexpr (kIsComplex<T>) {
+      return T(real, imaginary);
+    } else {
+      return real;
+    }
+  }
+
+  // Whether it is zero once it is a T.
+  template <class T>
+  __device__ bool is_zero() const {
+    if constexpr (kIsComplex<T>) {
+      return as<T>().real == 0 && as<T>().imaginary == 0;
+    } else {
+      return as<T>() == 0;
+    }
+  }
+};
 
 // Moved with the widest loads and stores that there are.
 template <class T, u32 kCount>

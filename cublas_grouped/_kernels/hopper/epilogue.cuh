@@ -5,7 +5,7 @@
 #pragma once
 #include "hopper/ptx.cuh"
 #include "hopper/wgmma.cuh"
-#include "problem.cuh"
+#include "product.cuh"
 
 // The part of the output that one warpgroup holds.
 struct Slice {
@@ -35,8 +35,8 @@ class Affine {
 
   // Unless something was `summed`, the accumulator still holds an earlier tile.
   __device__ void apply(Accumulator& sum, bool summed) const {
-    if (summed && out_.alpha == 1 && !out_.bias) return;
-    const float alpha = summed ? out_.alpha : 0, bias[2] = {decode(0), decode(1)};
+    if (summed && out_.alpha.real == 1 && !out_.bias) return;
+    const float alpha = summed ? out_.alpha.real : 0, bias[2] = {decode(0), decode(1)};
 #pragma unroll
     for (u32 i = 0; i < sum.kValues; ++i) {
       sum.values[i] = fmaf(alpha, summed ? sum.values[i] : 0, bias[i / 2 % 2]);
@@ -70,16 +70,17 @@ class OverlappedEpilogue {
  public:
   using Result = T;
 
-  __device__ OverlappedEpilogue(const Output& out, u32 staging, u32 barrier)
-      : out_(out), staging_(staging), barrier_(barrier) {}
+  __device__ OverlappedEpilogue(const Output& first, u32 staging, u32 barrier)
+      : row_stride_(first.row_stride), staging_(staging), barrier_(barrier) {}
 
-  __device__ void take(const Accumulator& sum, int group, const Slice& slice) {
+  __device__ void take(const Accumulator& sum, const Output& out, int group, const Slice& slice) {
 #pragma unroll
     for (u32 i = 0; i < sum.kValues / 2; ++i) {
       pairs_[i] = pack<T>(sum.values[2 * i], sum.values[2 * i + 1]);
     }
     const u32 row = thread_in_warpgroup() / 8, column = thread_in_warpgroup() % 8 * 8;
-    to_ = out_.at(group, slice.row + row, slice.column + column);
+    to_ = out.at(group, slice.row + row, slice.column + column);
+    row_stride_ = out.row_stride;
     thread_rows_ = column < slice.columns ? int(slice.rows - row) : 0;
     chunk_ = 0;
     chunks_ = ceil_div(slice.rows, kChunkRows);
@@ -113,14 +114,14 @@ class OverlappedEpilogue {
     for (int row = 0; row < int(kChunkRows); row += 16) {
       const uint4 piece = load_shared(staged(thread / 8, thread % 8) + row * 128);
       if (row < thread_rows_) store_global(to_, piece);
-      to_ += 16 * out_.row_stride;
+      to_ += 16 * row_stride_;
     }
     thread_rows_ -= kChunkRows;
     buffer_ ^= kStagingBytes / 2;  // with two buffers, one barrier a chunk is enough
     ++chunk_;
   }
 
-  const Output& out_;
+  i64 row_stride_;
   const u32 staging_, barrier_;
   u32 buffer_ = 0;
   u32 pairs_[Accumulator::kValues / 2] = {};
@@ -169,14 +170,11 @@ class DirectEpilogue {
  public:
   using Result = T;
 
-  __device__ DirectEpilogue(const Output& out, u32, u32) : out_(out) {}
+  __device__ DirectEpilogue(const Output&, u32, u32) {}
 
-  __device__ void take(const Accumulator& sum, int group, const Slice& slice) {
-    write_directly<T>(out_, out_.beta, sum, group, slice);
+  __device__ void take(const Accumulator& sum, const Output& out, int group, const Slice& slice) {
+    write_directly<T>(out, out.beta.real, sum, group, slice);
   }
   __device__ void step() {}
   __device__ void flush() {}
-
- private:
-  const Output& out_;
 };

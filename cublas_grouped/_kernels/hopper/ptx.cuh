@@ -105,6 +105,11 @@ __device__ inline void prefetch(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
+// A map in global memory may have a stale copy in the accelerator's own cache.
+__device__ inline void acquire(const TensorMap& map) {
+  asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(&map) : "memory");
+}
+
 // Policies for the L2 cache. Data that is read only once should not push out the rest.
 __device__ inline u64 evict_first() {
   u64 policy;

@@ -5,6 +5,7 @@
 #pragma once
 #include "hopper/epilogue.cuh"
 #include "hopper/pipeline.cuh"
+#include "tiles.cuh"
 
 constexpr u32 kLineBytes = 128;
 constexpr u32 kSliceBytes = kSliceColumns * kLineBytes;
@@ -14,64 +15,71 @@ static_assert(kSlicesBytes >= StageRing::kMinStageBytes);
 __device__ inline u32 block_rank() { return blockIdx.x % kClusterBlocks; }
 
 // Slices alternate between the blocks, so that a half-wide tile takes both half the time.
-__device__ inline Slice slice_of(const Tile& tile, const Tiling& tiling, u32 consumer) {
+__device__ inline Slice slice_of(const Tile& tile, u32 consumer) {
   const u32 column = tile.column + (consumer * kClusterBlocks + block_rank()) * kSliceColumns;
-  const u32 end = min(tile.column + tiling.tile_columns, tiling.columns);
+  const u32 end = tile.column + tile.columns;
   return column < end ? Slice{tile.row, tile.rows, column, end - column} : Slice{};
 }
 
+// Where a tile's operands come from.
+struct Sources {
+  const TensorMap &a, &b;
+  u32 a_group, b_group;
+};
+
 // The tensor maps have three axes, the contiguous one first.
 //
-// With a fixed k, a is (k, rows, groups) and b is (k, columns, groups) or (columns, k, groups).
+// With a fixed k, each operand is (k, outer, groups) or (outer, k, groups).
 // Boxes of rows may run into the next group, since those results are never stored.
 //
 // A ragged k must not run on, for 0 x NaN is NaN. Both maps are then (outer, 64, k), where the
 // middle axis has the stride of k too. A short block starts at a negative place on that axis, so
 // it arrives as zeros followed by its own k, alike in both operands.
-template <class T, class Form, bool kBKMajor>
+template <class T, class Layout, bool kRaggedK>
 struct Stage {
+  static constexpr bool kAKMajor = Layout::kAKMajor, kBKMajor = Layout::kBKMajor;
   static constexpr u32 kBlockK = kLineBytes / sizeof(T);
 
-  __device__ static u32 box_rows(const Tiling& tiling) {
-    return Form::kRaggedK ? kLineBytes / sizeof(T) : tiling.row_step;
-  }
+  __device__ static u32 box_rows(u32 row_step) { return kAKMajor ? row_step : kBlockK; }
 
-  __device__ static u32 bytes(const Tile& tile, const Tiling& tiling) {
-    return kSlicesBytes + (tile.rows + box_rows(tiling) - 1 & -box_rows(tiling)) * kLineBytes;
+  __device__ static u32 bytes(const Tile& tile, u32 row_step) {
+    return kSlicesBytes + (tile.rows + box_rows(row_step) - 1 & -box_rows(row_step)) * kLineBytes;
   }
 
   // By one thread. `k` counts from the tile's start.
-  __device__ static void load(u32 stage, Barrier& full, const TensorMap& a, const TensorMap& b,
-                              const Tile& tile, const Tiling& tiling, u32 k) {
+  __device__ static void load(u32 stage, Barrier& full, const Sources& sources, const Tile& tile,
+                              u32 row_step, u32 k) {
+    const auto& [a, b, a_group, b_group] = sources;
     const int place = min(int(tile.k_length - k - kBlockK), 0);
-    const u64 policy = !Form::kRaggedK && tile.owns_weights ? evict_first() : evict_normally();
-    u32 expected = bytes(tile, tiling) - kSlicesBytes;
+    const u64 policy = !kRaggedK && tile.owns_weights ? evict_first() : evict_normally();
+    u32 expected = bytes(tile, row_step) - kSlicesBytes;
 #pragma unroll
     for (u32 consumer = 0; consumer < kConsumers; ++consumer) {
-      const Slice slice = slice_of(tile, tiling, consumer);
+      const Slice slice = slice_of(tile, consumer);
       if (slice.rows == 0) continue;
       const u32 to = stage + consumer * kSliceBytes;
-      if constexpr (Form::kRaggedK) {
+      if constexpr (kRaggedK) {
         load_box(to, b, slice.column, place, tile.k_start + k, full, policy);
       } else if constexpr (kBKMajor) {
-        load_box(to, b, k, slice.column, tile.group, full, policy);
+        load_box(to, b, k, slice.column, b_group, full, policy);
       } else {
 #pragma unroll
         for (u32 column = 0; column < kSliceColumns; column += kBlockK) {
-          load_box(to + column * kLineBytes, b, slice.column + column, k, tile.group, full, policy);
+          load_box(to + column * kLineBytes, b, slice.column + column, k, b_group, full, policy);
         }
       }
       expected += kSliceBytes;
     }
-    const u32 box = box_rows(tiling);
+    const u32 box = box_rows(row_step);
 #pragma unroll 1
     for (u32 row = block_rank() * box; row < tile.rows; row += kClusterBlocks * box) {
       const u32 to = stage + kSlicesBytes + row * kLineBytes;
-      if constexpr (Form::kRaggedK) {
+      if constexpr (kRaggedK) {
         multicast_box(to, a, tile.row + row, place, tile.k_start + k, full, kAllBlocks);
+      } else if constexpr (kAKMajor) {
+        multicast_box(to, a, k, tile.row + row, a_group, full, kAllBlocks);
       } else {
-        const u32 group = Form::kRowsByGroup ? tile.group : 0;
-        multicast_box(to, a, k, tile.row + row, group, full, kAllBlocks);
+        multicast_box(to, a, tile.row + row, k, a_group, full, kAllBlocks);
       }
     }
     full.arrive_expecting(expected);
@@ -99,7 +107,7 @@ struct Stage {
       }
       multiply_block(sum, fragments, a, rows, k > 0);
       wgmma_wait<0>();
-    } else if (Form::kRaggedK && tile.k_length - k <= kBlockK * 3 / 4) {
+    } else if (kRaggedK && tile.k_length - k <= kBlockK * 3 / 4) {
       const u32 zeros = (k + kBlockK - tile.k_length) / (kBlockK / 4);  // quarters to skip
 #pragma unroll 1
       for (u32 quarter = zeros; quarter < 4; ++quarter) {
@@ -107,7 +115,7 @@ struct Stage {
       }
       wgmma_wait<1>();
     } else {
-      multiply_block<T, kBKMajor, !Form::kRaggedK, 4>(sum, slice, a, rows, 0, k > 0);
+      multiply_block<T, kBKMajor, kAKMajor, 4>(sum, slice, a, rows, 0, k > 0);
       wgmma_wait<1>();
     }
   }

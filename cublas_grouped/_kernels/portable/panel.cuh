@@ -1,15 +1,9 @@
 // One operand's block of k in shared memory, and how it gets there.
 //
-// The two operands are treated alike: each has k and an outer axis, the rows of a or the columns
-// of b. A panel keeps the orientation that the operand has in global memory.
+// The two operands are treated alike. A panel keeps the orientation that it has in global memory.
 #pragma once
 #include "portable/ptx.cuh"
-
-// Mirrored in _backends/portable.py. Strides are in bytes.
-struct Matrices {
-  const char* data;
-  i64 group_stride, outer_stride, k_stride;
-};
+#include "product.cuh"
 
 struct Place {
   u32 outer, k;
@@ -34,7 +28,7 @@ class Panel {
  private:
   static constexpr u32 kRowBytes = 128, kRow = kRowBytes / sizeof(T);  // across all banks
   static constexpr u32 kLinesInRow = ceil_div(kRow, kLength);
-  static constexpr u32 kRun = sizeof(T) == 2 || (sizeof(T) == 4 && !kKMajor) ? 8 : 4;  // kept whole
+  static constexpr u32 kRun = sizeof(T) == 2 ? 8 : kKMajor ? 4 : 32 / sizeof(T);  // kept whole
 
   __device__ static u32 offset(Place place) {
     const u32 line = kKMajor ? place.outer : place.k, element = kKMajor ? place.k : place.outer;
@@ -45,45 +39,61 @@ class Panel {
   alignas(kRowBytes) T elements_[kLines * kLength];
 };
 
-// Copies `kBytes` at a time, which must divide a line. If that is one element, any strides will do.
+// Copies `bytes` at a time, which must divide a line, and be kWidest or one of the narrower widths
+// down to kNarrowest. If that is one element, any strides will do.
 // What lies outside the tile arrives as zeros, so nothing of another group is ever multiplied.
-template <class Panel, u32 kBytes, u32 kThreads>
+template <class Panel, u32 kWidest, u32 kNarrowest, u32 kThreads>
 class PanelLoader {
  public:
-  __device__ PanelLoader(const Matrices& matrices, int group, u32 first, u32 extent, u32 k_start)
-      : matrices_(matrices),
-        extent_(extent),
-        from_(matrices.data + group * matrices.group_stride +
-              (first + (kKMajor ? line() : element())) * matrices.outer_stride +
-              (k_start + (kKMajor ? element() : line())) * matrices.k_stride) {}
+  using Target = Panel;
+
+  __device__ PanelLoader(const Matrices& matrices, u32 bytes, int group, u32 first, u32 extent,
+                         u32 k_start)
+      : matrices_(matrices), bytes_(kWidest == kNarrowest ? kWidest : bytes), extent_(extent) {
+    const Place mine = place(line(bytes_), element(bytes_));
+    from_ = matrices.data + group * matrices.group_stride +
+            (first + mine.outer) * matrices.outer_stride + (k_start + mine.k) * matrices.k_stride;
+  }
 
   __device__ void load_next(Panel& panel, int k_left) {
-    const bool is_inside = int(element()) < (kKMajor ? k_left : extent_);
-    const int lines = is_inside ? (kKMajor ? extent_ : k_left) - line() : 0;
-    const i64 step = kLinesAtOnce * (kKMajor ? matrices_.outer_stride : matrices_.k_stride);
-    const char* from = from_;
-#pragma unroll
-    for (int further = 0; further < int(Panel::kLines); further += kLinesAtOnce, from += step) {
-      if (kLinesAtOnce > Panel::kLines && line() >= Panel::kLines) break;
-      copy_async<kBytes>(&panel.at(place(line(), element()), place(further, 0)), from,
-                         further >= lines);
-    }
+    load<kWidest>(panel, k_left);
     from_ += (kKMajor ? Panel::kLength : Panel::kLines) * matrices_.k_stride;
   }
 
  private:
   static constexpr bool kKMajor = Panel::kKMajor;
-  static constexpr u32 kElements = kBytes / sizeof(typename Panel::Element);
-  static constexpr u32 kThreadsInLine = Panel::kLength / kElements;
-  static constexpr u32 kLinesAtOnce = kThreads / kThreadsInLine;
+  static constexpr u32 kSize = sizeof(typename Panel::Element);
 
-  __device__ static u32 line() { return threadIdx.x / kThreadsInLine; }
-  __device__ static u32 element() { return threadIdx.x % kThreadsInLine * kElements; }
+  __device__ static constexpr u32 threads_in_line(u32 bytes) {
+    return Panel::kLength * kSize / bytes;
+  }
+  __device__ static u32 line(u32 bytes) { return threadIdx.x * bytes / kSize / Panel::kLength; }
+  __device__ static u32 element(u32 bytes) { return threadIdx.x * bytes / kSize % Panel::kLength; }
   __device__ static Place place(u32 line, u32 element) {
     return kKMajor ? Place{line, element} : Place{element, line};
   }
 
+  template <u32 kBytes>
+  __device__ void load(Panel& panel, int k_left) const {
+    if constexpr (kBytes > kNarrowest) {
+      if (bytes_ != kBytes) return load<(kBytes == 16 && kSize == 2 ? 4 : kSize)>(panel, k_left);
+    }
+    constexpr u32 kLinesAtOnce = kThreads / threads_in_line(kBytes);
+    const u32 first = line(kBytes);
+    const bool is_inside = int(element(kBytes)) < (kKMajor ? k_left : extent_);
+    const int lines = is_inside ? (kKMajor ? extent_ : k_left) - first : 0;
+    const i64 step = kLinesAtOnce * (kKMajor ? matrices_.outer_stride : matrices_.k_stride);
+    const char* from = from_;
+#pragma unroll
+    for (int further = 0; further < int(Panel::kLines); further += kLinesAtOnce, from += step) {
+      if (kLinesAtOnce > Panel::kLines && first >= Panel::kLines) break;
+      copy_async<kBytes>(&panel.at(place(first, element(kBytes)), place(further, 0)), from,
+                         further >= lines);
+    }
+  }
+
   const Matrices& matrices_;
+  const u32 bytes_;
   const int extent_;
   const char* from_;
 };

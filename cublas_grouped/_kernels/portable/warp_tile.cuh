@@ -1,42 +1,63 @@
 // A warp's sums, kRows x kColumns, on the tensor cores or the float32 units.
 //
-// Each lane has `sums[i][j]`, the element at `row(i)` and `column(j)`. `multiply` adds kStepK of k,
+// Each lane has `sum(i, j)`, the element at `row(i)` and `column(j)`. `multiply` adds kStepK of k,
 // `k` past the warp's corner in each panel.
 #pragma once
 #include "portable/panel.cuh"
 
-// T is what they multiply, with float32 for TF32.
+// T is what they multiply, with float32 for TF32. A complex product is four real ones.
 template <class PanelA, class PanelB, u32 kRows, u32 kColumns, class T = typename PanelA::Element>
-struct TensorCores {
+class TensorCores {
+ public:
   static constexpr u32 kStepK = sizeof(T) == 2 ? 16 : 8;
 
-  SumOf<T> sums[kRows / 8][kColumns / 4] = {};
+  __device__ explicit TensorCores(Conjugated conjugated) : conjugated_(conjugated) {}
 
+  __device__ auto sum(u32 i, u32 j) const {
+    if constexpr (kHasParts) {
+      return complex128(sums_[0][i][j], sums_[1][i][j]);
+    } else {
+      return sums_[0][i][j];
+    }
+  }
   __device__ static u32 row(u32 i) { return i * 8 + lane_id() / 4; }
   __device__ static u32 column(u32 j) { return j / 2 * 8 + lane_id() % 4 * 2 + j % 2; }
 
   __device__ void multiply(PanelA& a, Place a_corner, PanelB& b, Place b_corner, u32 k) {
-    Register right[kColumns / 16][4];
+    Fragment right[kColumns / 16];
 #pragma unroll
     for (u32 j = 0; j < kColumns / 16; ++j) load<true>(right[j], b, b_corner, {16 * j, k});
 #pragma unroll
     for (u32 i = 0; i < kRows / 16; ++i) {
-      Register left[4];
+      Fragment left;
       load<false>(left, a, a_corner, {16 * i, k});
-#pragma unroll
-      for (u32 j = 0; j < kColumns / 8; ++j) {
-        mma<T>(&sums[2 * i][2 * j], &sums[2 * i + 1][2 * j], left, right[j / 2][j % 2 * 2],
-               right[j / 2][j % 2 * 2 + 1]);
+      add(sums_[0] + 2 * i, left[0], right, 0);
+      if constexpr (kHasParts) {
+        add(sums_[1] + 2 * i, left[0], right, 1);
+        add(sums_[1] + 2 * i, left[1], right, 0);
+        add(sums_[0] + 2 * i, {-left[1][0], -left[1][1], -left[1][2], -left[1][3]}, right, 1);
       }
     }
   }
 
  private:
+  static constexpr bool kHasParts = kIsComplex<typename PanelA::Element>;
   using Register = Choose<kSame<T, float64>, double, u32>;
+  using Fragment = Register[1 + kHasParts][4];
+  using Row = SumOf<T>[kColumns / 4];
+
+  __device__ static void add(Row* rows, const Register (&left)[4], const Fragment* right,
+                             u32 part) {
+#pragma unroll
+    for (u32 j = 0; j < kColumns / 8; ++j) {
+      const Register* half = &right[j / 2][part][j % 2 * 2];
+      mma<T>(&rows[0][2 * j], &rows[1][2 * j], left, half[0], half[1]);
+    }
+  }
 
   // 16 of the outer axis by kStepK, in quarters. Each operand has them in the order that mma takes.
   template <bool kKFirst, class Panel>
-  __device__ static void load(Register (&to)[4], Panel& panel, Place mine, Place step) {
+  __device__ void load(Fragment& to, Panel& panel, Place mine, Place step) const {
     const auto quarter = [](Place place, u32 q) {
       return Place{place.outer + (kKFirst ? q / 2 : q % 2) * 8,
                    place.k + (kKFirst ? q % 2 : q / 2) * (kStepK / 2)};
@@ -44,18 +65,27 @@ struct TensorCores {
     const u32 lane = lane_id();
     if constexpr (sizeof(T) == 2) {
       (Panel::kKMajor ? mine.outer : mine.k) += lane % 8;
-      load_matrices<!Panel::kKMajor>(to, &panel.at(quarter(mine, lane / 8), step));
+      load_matrices<!Panel::kKMajor>(to[0], &panel.at(quarter(mine, lane / 8), step));
     } else {
 #pragma unroll
       for (u32 q = 0; q < 4; ++q) {
-        const T value = panel.at({mine.outer + lane / 4, mine.k + lane % 4}, quarter(step, q));
-        to[q] = kSame<T, float32> ? Register(round_to_tf32(value)) : Register(value);
+        const auto value = panel.at({mine.outer + lane / 4, mine.k + lane % 4}, quarter(step, q));
+        if constexpr (kHasParts) {
+          to[0][q] = value.real;
+          to[1][q] = conjugate_if(kKFirst ? conjugated_.b : conjugated_.a, value).imaginary;
+        } else {
+          to[0][q] = kSame<T, float32> ? Register(round_to_tf32(value)) : Register(value);
+        }
       }
     }
   }
+
+  const Conjugated conjugated_;
+  Row sums_[1 + kHasParts][kRows / 8] = {};
 };
 
-// True float32 and better, on GPUs whose float64 tensor cores are as fast as their float32 units.
+// For float64 and complex128. Where these cores are as fast as the float32 units, also for true
+// float32 and complex64.
 template <class PanelA, class PanelB, u32 kRows, u32 kColumns>
 using Float64Cores = TensorCores<PanelA, PanelB, kRows, kColumns, float64>;
 
@@ -69,14 +99,15 @@ struct LaneShare {
     return (i / kRun * kLanes + lane) * kRun + i % kRun;
   }
 
-  __device__ static void load(float (&to)[4][kCount], Panel& panel, Place mine, u32 lane, u32 k) {
+  template <class T>
+  __device__ static void load(T (&to)[4][kCount], Panel& panel, Place mine, u32 lane, u32 k) {
     mine.outer += position(lane, 0);
     constexpr u32 kAlongK = Panel::kKMajor ? 4 : 1;
 #pragma unroll
     for (u32 step = 0; step < 4; step += kAlongK) {
 #pragma unroll
       for (u32 i = 0; i < kCount; i += kRun) {
-        using Values = Vector<float, kRun * kAlongK>;
+        using Values = Vector<T, kRun * kAlongK>;
         auto values = reinterpret_cast<Values&>(panel.at(mine, {position(0, i), k + step}));
 #pragma unroll
         for (u32 v = 0; v < kRun * kAlongK; ++v) to[step + v / kRun][i + v % kRun] = values[v];
@@ -85,20 +116,24 @@ struct LaneShare {
   }
 };
 
-// True float32. The lanes form a grid of 8 x 4.
+// True float32, or complex64. The lanes form a grid of 8 x 4.
 template <class PanelA, class PanelB, u32 kRows, u32 kColumns>
-struct FloatUnits {
+class FloatUnits {
+  using T = typename PanelA::Element;
   using Rows = LaneShare<PanelA, kRows / 8, 8>;
   using Columns = LaneShare<PanelB, kColumns / 4, 4>;
+
+ public:
   static constexpr u32 kStepK = 4;
 
-  float sums[kRows / 8][kColumns / 4] = {};
+  __device__ explicit FloatUnits(Conjugated conjugated) : conjugated_(conjugated) {}
 
+  __device__ T sum(u32 i, u32 j) const { return sums_[i][j]; }
   __device__ static u32 row(u32 i) { return Rows::position(lane_id() / 4, i); }
   __device__ static u32 column(u32 j) { return Columns::position(lane_id() % 4, j); }
 
   __device__ void multiply(PanelA& a, Place a_corner, PanelB& b, Place b_corner, u32 k) {
-    float left[kStepK][kRows / 8], right[kStepK][kColumns / 4];
+    T left[kStepK][kRows / 8], right[kStepK][kColumns / 4];
     Rows::load(left, a, a_corner, lane_id() / 4, k);
     Columns::load(right, b, b_corner, lane_id() % 4, k);
 #pragma unroll
@@ -107,9 +142,20 @@ struct FloatUnits {
       for (u32 i = 0; i < kRows / 8; ++i) {
 #pragma unroll
         for (u32 j = 0; j < kColumns / 4; ++j) {
-          sums[i][j] = fmaf(left[step][i], right[step][j], sums[i][j]);
+          add(sums_[i][j], conjugate_if(conjugated_.a, left[step][i]),
+              conjugate_if(conjugated_.b, right[step][j]));
         }
       }
     }
   }
+
+ private:
+  __device__ static void add(float& sum, float a, float b) { sum = fmaf(a, b, sum); }
+  __device__ static void add(complex64& sum, complex64 a, complex64 b) {
+    sum.real = fmaf(-a.imaginary, b.imaginary, fmaf(a.real, b.real, sum.real));
+    sum.imaginary = fmaf(a.imaginary, b.real, fmaf(a.real, b.imaginary, sum.imaginary));
+  }
+
+  const Conjugated conjugated_;
+  T sums_[kRows / 8][kColumns / 4] = {};
 };

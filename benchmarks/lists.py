@@ -1,0 +1,222 @@
+"""Times grouped_gemm and plans beside their peers. Run `python -m benchmarks.lists`.
+
+Needs PyTorch, CuPy and a GPU.
+"""
+
+import argparse
+import csv
+import json
+import re
+import statistics
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cupy
+import numpy as np
+import torch
+
+import cublas_grouped as cg
+from cublas_grouped import _list_dispatch, _warm_list
+from cublas_grouped._arguments import lists
+from cublas_grouped._cuda import cublas
+
+from . import contenders, timing
+from .case import DTYPES, Product, check
+
+Shapes = list[tuple[int, int, int]]  # m, n and k
+Row = dict[str, Any]
+
+_PEERS = "cuBLAS grouped", "loop", "graph loop", "graph loop, 4 streams"
+
+
+def draw(count: int, smallest: int, largest: int, multiple_of: int, seed: int = 0) -> Shapes:
+    rng = np.random.default_rng(seed)
+    steps = rng.integers(smallest // multiple_of, largest // multiple_of + 1, (count, 3))
+    return list(map(tuple, (steps * multiple_of).tolist()))
+
+
+def make(shapes: Shapes, dtype: str) -> tuple[list[Product], list[Any], list[Any]]:
+    """The products as tensors, and their operands again as CuPy arrays."""
+    random = partial(torch.randn, dtype=DTYPES[dtype], device="cuda")
+    products = [(random(m, k), random(k, n), random(m, n)) for m, n, k in shapes]
+    return products, *([cupy.from_dlpack(p[side]) for p in products] for side in (0, 1))
+
+
+def _check(name: str, products: list[Product], results: list[Any], slack: float = 0) -> None:
+    tensors = list(map(torch.from_dlpack, results))
+    assert all(y.isfinite().all() for y in tensors), f"{name} left elements unwritten"
+    check(name, [(a, b, y) for (a, b, _), y in zip(products, tensors, strict=True)], False, slack)
+
+
+def _rounded(times: dict[str, float]) -> dict[str, float]:
+    return {name: round(value, 1) for name, value in times.items()}
+
+
+def run(name: str, dtype: str, shapes: Shapes) -> Row:
+    products, lefts, rights = make(shapes, dtype)
+    calls = {
+        "loop": contenders.loop_call(products),
+        "graph loop": contenders.graph_call(products, streams=1),
+        "graph loop, 4 streams": contenders.graph_call(products, streams=4),
+    }
+    if not products[0][0].is_complex():
+        layouts = [cublas.Shape(False, False, n, m, k, n, k, n, 1, 0) for m, n, k in shapes]
+        calls["cuBLAS grouped"] = contenders.grouped_call(products, layouts, tf32=False)
+    for peer, call in calls.items():
+        outs = [out.fill_(torch.nan) for _, _, out in products]
+        call()
+        _check(peer, products, outs, slack=0.25)
+    calls["plan"] = cg.plan(lefts, rights).run
+    calls["grouped_gemm"] = partial(cg.grouped_gemm, lefts, rights)
+    for ours in "plan", "grouped_gemm":
+        _check(ours, products, calls[ours]())
+    calls["CuPy loop"] = lambda: [a @ b for a, b in zip(lefts, rights, strict=True)]
+
+    times = timing.measure({name: [call] for name, call in calls.items()})
+    best = min((peer for peer in _PEERS if peer in times), key=times.get)
+    return {
+        "list": name,
+        "backends": [cg.explain(f, lefts, rights).backend for f in (cg.plan, cg.grouped_gemm)],
+        "best_peer": best,
+        "peer_over_plan": round(times[best] / times["plan"], 2),
+        "cupy_over_call": round(times["CuPy loop"] / times["grouped_gemm"], 2),
+        "microseconds": _rounded(times),
+    }
+
+
+def workloads(pattern: str) -> Iterator[Row]:
+    with Path(__file__).with_name("workloads_lists.csv").open() as file:
+        for row in csv.DictReader(file):
+            if re.search(pattern, row["name"]):
+                limits = (int(row[key]) for key in ("count", "smallest", "largest", "multiple_of"))
+                yield run(row["name"], row["dtype"], draw(*limits))
+
+
+def large_products() -> Iterator[Row]:
+    products, lefts, rights = make([(4096, 4096, 4096)] * 4, "bf16")
+    calls = {
+        "loop": contenders.loop_call(products),
+        "ours": partial(cg.grouped_gemm, lefts, rights),
+    }
+    _check("ours", products, calls["ours"]())
+    times = timing.measure({name: [call] for name, call in calls.items()})
+    yield {"over_loop": round(times["ours"] / times["loop"], 3), "microseconds": _rounded(times)}
+
+
+def one_odd_pair() -> Iterator[Row]:
+    shapes = draw(64, 64, 1024, 8)
+    kinds = {
+        "aligned": shapes,
+        "one odd": [*shapes, (33, 17, 65)],
+        "one tiny": [*shapes, (8, 8, 8)],
+    }
+    calls = {name: [cg.plan(*make(each, "f16")[1:]).run] for name, each in kinds.items()}
+    yield _rounded(timing.measure(calls))
+
+
+def choices() -> Iterator[Row]:
+    """A plan on "auto" against each backend by name, on lists beyond the table."""
+    cases = {
+        "2000 tiny": ("f16", draw(2000, 8, 64, 8)),
+        "300 small": ("f16", draw(300, 32, 256, 8)),
+        "4 medium": ("f16", draw(4, 256, 1024, 8)),
+        "12 large": ("f16", draw(12, 1024, 2048, 8)),
+        "12 large and odd": ("f16", draw(12, 1024, 2048, 1)),
+        **{f"6 large in {t}": (t, draw(6, 1024, 2048, 1)) for t in ("f32", "f64")},
+        **{f"6 large in {t}": (t, draw(6, 512, 1024, 1)) for t in ("c64", "c128")},
+        "4 with a long k": ("f16", [(64, 64, 50_000)] * 4),
+        "3 with a long k": ("f32", [(256, 256, 8192)] * 3),
+        "adapters": ("bf16", [(7, 16, 4096), (200, 64, 4096), (33, 4096, 16)] * 20),
+        "16 with four rows": ("bf16", [(4, 4096, 4096)] * 16),
+    }
+    for name, (dtype, shapes) in cases.items():
+        products, lefts, rights = make(shapes, dtype)
+        chosen = cg.explain(cg.plan, lefts, rights)
+        names = [name for name in cg.capabilities().backends if name not in chosen.refused]
+        plans = {name: cg.plan(lefts, rights, backend=name) for name in ("auto", *names)}
+        _check("auto", products, plans["auto"].run())
+        times = timing.measure({name: [plan.run] for name, plan in plans.items()}, 0.005)
+        over_best = round(times["auto"] / min(times.values()), 2)
+        yield {"list": name, "chosen": chosen.backend, "over_best": over_best, **_rounded(times)}
+
+
+def _host_time(call: contenders.Call, count: int) -> float:
+    seconds = []
+    for _ in range(5 if count > 1000 else 51):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        _results = call()
+        seconds.append(time.perf_counter() - start)
+        del _results
+    return round(1e6 * statistics.median(seconds) / count, 2)
+
+
+def _first_call(lefts: list[Any], rights: list[Any], **options: Any) -> object:
+    _list_dispatch._cache.entries.clear()
+    _warm_list._repeats.entries.clear()
+    lists._heads.cache_clear()
+    return cg.grouped_gemm(lefts, rights, **options)
+
+
+def host_cost() -> Iterator[Row]:
+    """Microseconds a pair until a call returns, for a list that repeats and for a new one."""
+    for library, empty in (
+        ("CuPy", partial(cupy.zeros, dtype="f4")),
+        ("PyTorch", partial(torch.zeros, device="cuda")),
+    ):
+        shapes = draw(100_000, 4, 16, 1)
+        arrays = [
+            [empty((shape[i], shape[j])) for shape in shapes] for i, j in ((0, 2), (2, 1), (0, 1))
+        ]
+        for count in 10, 100, 1000, 10_000, 100_000:
+            lefts, rights, outs = (some[:count] for some in arrays)
+            row = {"library": library, "pairs": count}
+            for name, function in ("repeated", cg.grouped_gemm), ("new", _first_call):
+                row[name] = _host_time(partial(function, lefts, rights), count)
+                row[f"{name}, with out"] = _host_time(
+                    partial(function, lefts, rights, out=outs), count
+                )
+            yield row
+
+
+def blocks_of_one_matrix() -> Iterator[Row]:
+    """Microseconds a pair for a new list whose outputs interleave in memory."""
+    block = cupy.zeros((8, 8), "f4")
+    for across in 100, 1000, 10_000:
+        whole, starts = cupy.zeros((80, 8 * across), "f4"), range(0, 8 * across, 8)
+        outs = [whole[i : i + 8, j : j + 8] for i in range(0, 80, 8) for j in starts]
+        call = partial(_first_call, [block] * len(outs), [block] * len(outs), out=outs)
+        yield {"pairs": len(outs), "new, with out": _host_time(call, len(outs))}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.lists", description=__doc__)
+    parser.add_argument("filter", nargs="?", help="a regex for the lists to run, and nothing else")
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    arguments = parser.parse_args()
+    sections = {"workloads": workloads(arguments.filter or "")}
+    if not arguments.filter:
+        sections |= {
+            f.__name__: f()
+            for f in (large_products, one_odd_pair, choices, host_cost, blocks_of_one_matrix)
+        }
+
+    report: dict[str, Any] = {"gpu": torch.cuda.get_device_name()}
+    for section, rows in sections.items():
+        print(f"\n{section}")
+        report[section] = []
+        for row in rows:
+            print(row, flush=True)
+            report[section].append(row)
+    for key in "peer_over_plan", "cupy_over_call":
+        if ratios := [row[key] for row in report["workloads"]]:
+            print(f"{key}: mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
+    if arguments.json:
+        arguments.json.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""Lists on our own TMA and wgmma kernel."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._cuda.compiler import Variant
+from .._cuda.device import Device
+from .._cuda.stream import Bytes
+from .._cuda.tensor_maps import MAP_BYTES, TensorMaps
+from .._dtypes import DType
+from .._pairs import (
+    COLUMN_STRIDE,
+    COLUMNS,
+    OUT,
+    POINTER,
+    ROLE_NAMES,
+    ROW_STRIDE,
+    ROWS,
+    A,
+    Integers,
+    Mask,
+    Pairs,
+    Values,
+)
+from .._problem import ceil_div
+from . import hopper, own_list
+from .own_list import Kernel, Launch, ListLaunch
+from .structs import layout_number
+
+_BOX_ROWS = 32  # `kRowStep` in hopper_list.cu
+
+copies = own_list.copies
+
+
+def variant(operand: DType, result: DType, layouts: set[int]) -> Variant:
+    return Variant.of("hopper_list", **hopper.macros(operand, result, layouts, result.size == 2))
+
+
+class _Lines(NamedTuple):
+    """How TMA would read each operand, by role and pair."""
+
+    fit: Mask
+    are_k_major: Mask
+    length: Integers
+    number: Integers
+    pitch: Integers
+
+
+def _lines(pairs: Pairs) -> _Lines:
+    (a, b), size = pairs.entries[:OUT], pairs.operand.size
+    outer, k, outer_stride, k_stride = np.stack(
+        [
+            a[[ROWS, COLUMNS, ROW_STRIDE, COLUMN_STRIDE]],
+            b[[COLUMNS, ROWS, COLUMN_STRIDE, ROW_STRIDE]],
+        ],
+        1,
+    )
+    is_aligned = pairs.entries[:OUT, POINTER] % 16 == 0
+
+    def fit(length: Integers, step: Integers, number: Integers, pitch: Integers) -> Mask:
+        has_pitch = (pitch % 16 == 0) & (pitch >= length * size) & (pitch < 1 << 40)
+        return is_aligned & ((step == size) | (length == 1)) & (has_pitch | (number == 1))
+
+    along_k = fit(k, k_stride, outer, outer_stride) | (k == 0)
+    across_k = fit(outer, outer_stride, k, k_stride)
+    across_k[A] &= size == 2  # wgmma takes these in TF32 only with k contiguous
+    length, number, pitch = np.where(along_k, [k, outer, outer_stride], [outer, k, k_stride])
+    pitch = np.where(number == 1, ceil_div(length * size, 16) * 16, pitch)
+    return _Lines(along_k | across_k, along_k, length, number, pitch)
+
+
+def readable(pairs: Pairs) -> Mask:
+    """By role and pair. What has to be copied anyway is copied to a layout that fits."""
+    return _lines(pairs).fit | own_list.are_copied(pairs)[:OUT]
+
+
+def refusal(pairs: Pairs, device: Device) -> str | None:
+    if reason := hopper.type_refusal(pairs.operand, pairs.tf32):
+        return reason
+    faults = np.argwhere(~readable(pairs).T)
+    if not len(faults):
+        return None
+    index, role = faults[0]
+    pointer, _, _, *strides, _ = pairs.entries[role, :, index].tolist()
+    axis = "k" if role == A and pairs.tf32 else "one axis"
+    return (
+        f"{ROLE_NAMES[role]}[{pairs.positions[index]}] starts {pointer} bytes past a multiple of "
+        f"16 and is multiplied with byte strides {tuple(strides)}, but TMA needs {axis} to be "
+        "contiguous, and the start and the other stride to be multiples of 16"
+    )
+
+
+def prepare(pairs: Pairs, device: Device) -> Launch:
+    return own_list.prepare(_Launch, pairs, device)
+
+
+class _Launch(ListLaunch):
+    def __init__(self, pairs: Pairs, device: Device) -> None:
+        (m, n, _), lines, size = pairs.extents, _lines(pairs), pairs.operand.size
+        layouts = layout_number(*lines.are_k_major)
+        clusters, narrow = device.multiprocessors // hopper.CLUSTER_BLOCKS, hopper.TILE_COLUMNS // 2
+        fits_in_a_wave = ceil_div(m, hopper.TILE_ROWS) @ ceil_div(n, narrow) <= clusters
+        kernel = Kernel(
+            variant(pairs.operand, pairs.result, set(layouts.tolist())),
+            hopper.TILE_ROWS,
+            narrow if fits_in_a_wave else hopper.TILE_COLUMNS,
+            workers=clusters,
+            worker_blocks=hopper.CLUSTER_BLOCKS,
+            threads=hopper.THREADS,
+            shared_bytes=hopper.SHARED_BYTES,
+            vector=8,
+        )
+        super().__init__(pairs, layouts, kernel, device)
+
+        block_k = np.full_like(lines.length, hopper.LINE_BYTES // size)
+        box_lines = np.where(lines.are_k_major, [[_BOX_ROWS], [hopper.SLICE_COLUMNS]], block_k)
+        maps = np.array([lines.length, lines.number, lines.pitch, block_k, box_lines]).T
+        self._maps = TensorMaps(size, maps[self._order].reshape(2 * len(pairs), -1))
+
+    def _parts(self, values: Values) -> list[Bytes]:
+        parts = super()._parts(values)
+        with self._lock:
+            maps = self._maps.of(values[:, :OUT].flatten())
+        return [*parts, bytes(-sum(map(len, parts)) % MAP_BYTES), maps]

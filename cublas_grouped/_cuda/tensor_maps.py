@@ -1,0 +1,95 @@
+"""Describes arrays to Hopper's tensor memory accelerator."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_uint32, c_uint64, c_void_p
+
+import numpy as np
+
+from .._pairs import Integers, Mask
+from . import driver
+
+MAP_BYTES = 128
+
+
+class TensorMap:
+    """Of 16-bit or TF32 data, with the 128-byte swizzle.
+
+    Axes run from the contiguous one, which has no stride, outwards. `shape`, `strides` and `box`
+    may be changed in place before `encode`, which fills `parameter`.
+    """
+
+    def __init__(
+        self, size: int, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]
+    ) -> None:
+        rank, names = len(shape), driver.bindings()
+        types = names.CUtensorMapDataType  # the second rounds, where wgmma would truncate
+        kind = {2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16, 4: types.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32}
+        memory = ctypes.create_string_buffer(MAP_BYTES + 63)
+        start = -ctypes.addressof(memory) % 64
+        self.parameter = (ctypes.c_char * MAP_BYTES).from_buffer(memory, start)
+        self.shape = (c_uint64 * rank)(*shape)
+        self.strides = (c_uint64 * (rank - 1))(*strides)
+        self.box = (c_uint32 * rank)(*box)
+        self._pointer = c_void_p()
+        self._arguments = (
+            ctypes.byref(self.parameter),
+            int(kind[size]),
+            rank,
+            self._pointer,
+            ctypes.byref(self.shape),
+            ctypes.byref(self.strides),
+            ctypes.byref(self.box),
+            ctypes.byref((c_uint32 * rank)(*[1] * rank)),
+            int(names.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            int(names.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+            int(names.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
+            int(names.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        )
+        self._encode = driver.entry_point("cuTensorMapEncodeTiled")
+        self._replace_address = driver.entry_point("cuTensorMapReplaceAddress")
+
+    def encode(self, pointer: int) -> None:
+        self._pointer.value = pointer
+        if status := self._encode(*self._arguments):
+            raise driver.failure("cuTensorMapEncodeTiled", status)
+
+    def move(self, pointer: int) -> None:
+        """Quicker than `encode`, which has to have come first."""
+        self._pointer.value = pointer
+        if status := self._replace_address(self.parameter, self._pointer):
+            raise driver.failure("cuTensorMapReplaceAddress", status)
+
+
+class TensorMaps:
+    """Many maps of one matrix each, side by side. Not thread-safe."""
+
+    def __init__(self, size: int, layouts: Integers) -> None:
+        """A layout is a line's length, the lines, their pitch, and a box's length and lines."""
+        memory = np.zeros(len(layouts) * MAP_BYTES + 63, np.uint8)
+        self._maps = memory[-memory.ctypes.data % 64 :][: len(layouts) * MAP_BYTES]
+        self._is_used: Mask = layouts[:, :2].all(axis=1)  # an empty matrix can have no map
+        self._pointers = np.zeros(len(layouts), np.int64)
+        self._size, self._layouts = size, layouts
+
+    def of(self, pointers: Integers) -> bytes:
+        if not self._pointers.any():
+            self._encode(pointers)
+        else:
+            replace, first = driver.entry_point("cuTensorMapReplaceAddress"), self._maps.ctypes.data
+            (moved,) = (self._is_used & (pointers != self._pointers)).nonzero()
+            for index, pointer in zip(moved.tolist(), pointers[moved].tolist(), strict=True):
+                if status := replace(c_void_p(first + index * MAP_BYTES), c_void_p(pointer)):
+                    raise driver.failure("cuTensorMapReplaceAddress", status)
+        self._pointers = pointers
+        return self._maps.tobytes()
+
+    def _encode(self, pointers: Integers) -> None:
+        one, first = TensorMap(self._size, (1, 1, 1), (0, 0), (1, 1, 1)), self._maps.ctypes.data
+        shape, strides, box = one.shape, one.strides, one.box
+        (used,) = self._is_used.nonzero()
+        columns = used.tolist(), pointers[used].tolist(), self._layouts[used].tolist()
+        for index, pointer, layout in zip(*columns, strict=True):
+            shape[0], shape[1], strides[0], box[0], box[1] = layout
+            one.encode(pointer)
+            ctypes.memmove(first + index * MAP_BYTES, one.parameter, MAP_BYTES)

@@ -1,0 +1,138 @@
+// GEMM on Hopper's TMA and wgmma, in 16 bits or TF32.
+//
+// Persistent, in clusters of two blocks. The product is computed transposed, so that the rows are
+// wgmma's n, which comes in steps of 8: a tile does next to no work on padding. A cluster's tile is
+// up to 256 rows by four slices of 64 columns, one for each of its consumer warpgroups.
+//
+//   Role       Threads              Waits for                     Signals
+//   scheduler  warp 1 of block 0    tiles.wanted, tiles.empty     tiles.full
+//   producer   warp 0               tiles.full, stages.empty      stages.full, tiles.wanted
+//   consumers  warpgroups 1 and 2   tiles.full, stages.full       stages.empty, tiles.empty
+//
+// A kernel's `Work` says how a tile finds its problem: see hopper_gemm.cu and hopper_list.cu.
+// Defined by the build: OPERAND (a type), LAYOUTS (for with_layout) and EPILOGUE (a class).
+#pragma once
+#include "hopper/stage.cuh"
+#include "launch.cuh"
+
+using Operand = OPERAND;
+using Epilogue = EPILOGUE;
+using TileAffine = Affine<Operand, Epilogue::Result>;
+
+constexpr u32 kTileRows = 256;
+
+// The next tile is claimed this many stages before the producer needs it: early enough to hide the
+// trip to the counter, and late enough that the cluster which will be free first gets it.
+constexpr u32 kClaimLead = 8;
+
+template <class Work>
+struct Shared {
+  alignas(1024) char ring[StageRing::kBytes];
+  char staging[kConsumers][kStagingBytes];
+  StageRing stages;
+  TileQueue<Tile> tiles;
+  typename Work::Storage scheduler;
+};
+
+template <class Work>
+__device__ void schedule(Shared<Work>& shared, const Work& work) {
+  auto scheduler =
+      work.scheduler(shared.scheduler, blockIdx.x / kClusterBlocks, gridDim.x / kClusterBlocks);
+  u32 number = 0;
+  for (;; ++number) {
+    const Tile tile = scheduler.claimed_tile();
+    shared.tiles.push(number, tile);
+    if (tile.rows == 0) break;
+    shared.tiles.wanted.wait(number);
+    scheduler.claim();
+  }
+  scheduler.finish();
+  shared.tiles.drain(number + 1);
+}
+
+template <class Work>
+__device__ void produce(Shared<Work>& shared, const Work& work) {
+  StageWriter stages(shared.stages, shared_address(shared.ring));
+  const bool elected = elect_one();
+
+  for (u32 number = 0;; ++number) {
+    __syncwarp();
+    const Tile tile = shared.tiles.pop(number);
+    if (tile.rows == 0) break;
+    if (!elected) continue;
+
+    const Sources sources = work.sources(tile);
+    with_layout<LAYOUTS>(tile.layout, [&](auto layout) {
+      using Block = Stage<Operand, decltype(layout), Work::kRaggedK>;
+      const u32 blocks = ceil_div(tile.k_length, Block::kBlockK);
+      if (blocks <= kClaimLead) shared.tiles.wanted.arrive();
+      for (u32 block = 0; block < blocks; ++block) {
+        const auto [address, full] = stages.acquire(Block::bytes(tile, work.row_step()));
+        Block::load(address, full, sources, tile, work.row_step(), block * Block::kBlockK);
+        if (blocks - 1 - block == kClaimLead) shared.tiles.wanted.arrive();
+      }
+    });
+  }
+  stages.drain();
+}
+
+template <class Work>
+__device__ void consume(Shared<Work>& shared, const Work& work, u32 consumer) {
+  StageReader stages(shared.stages, shared_address(shared.ring));
+  Epilogue epilogue(work.out({}), shared_address(shared.staging[consumer]), 1 + consumer);
+  Accumulator sum = {};  // left undefined, it spills
+
+  for (u32 number = 0;; ++number) {
+    const Tile tile = shared.tiles.pop(number);
+    if (tile.rows == 0) break;
+    const Slice slice = slice_of(tile, consumer);
+    const TileAffine affine(work.out(tile), tile.group, slice);
+
+    bool holds_stage = false;  // whose product may still be running
+#pragma unroll 1
+    for (u32 k = 0; k < tile.k_length; k += kLineBytes / sizeof(Operand)) {
+      with_layout<LAYOUTS>(tile.layout, [&](auto layout) {
+        using Block = Stage<Operand, decltype(layout), Work::kRaggedK>;
+        const u32 stage = stages.acquire(Block::bytes(tile, work.row_step()));
+        Block::multiply(sum, stage, consumer, tile, slice.rows, k);
+        holds_stage = !Block::kFromRegisters;
+      });
+      if (!holds_stage || k > 0) stages.release(holds_stage);
+      epilogue.step();
+    }
+    epilogue.flush();
+    wgmma_finish(sum);
+    if (holds_stage) stages.release(0);
+    work.finish(tile, slice, sum, affine, epilogue);
+  }
+  epilogue.flush();
+}
+
+template <class Work>
+__device__ __forceinline__ void run(const Work work) {
+  extern __shared__ __align__(1024) char memory[];
+  auto& shared = *reinterpret_cast<Shared<Work>*>(memory);
+  static_assert(sizeof(shared) <= 227 * 1024);
+  const u32 warp = uniform(threadIdx.x / kWarp);
+
+  if (threadIdx.x == 0) {
+    shared.stages.init();
+    shared.tiles.init();
+    publish_barrier_inits();
+  }
+  sync_cluster();
+  wait_for_earlier_grids();
+  let_next_grid_start();
+
+  if (warp < 4) {
+    shrink_registers<40>();
+    if (warp == 0) {
+      produce(shared, work);
+    } else if (warp == 1 && block_rank() == 0) {
+      schedule(shared, work);
+    }
+  } else {
+    grow_registers<232>();
+    consume(shared, work, warp / 4 - 1);
+  }
+}

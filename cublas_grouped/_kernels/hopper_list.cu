@@ -1,0 +1,50 @@
+// A list of products on Hopper. Each pair has two tensor maps, which end the list's table.
+//
+// Defined by the build: what roles.cuh needs.
+#include "hopper/roles.cuh"
+#include "list.cuh"
+
+constexpr u32 kRowStep = 32;
+
+struct ListWork {
+  static constexpr bool kRaggedK = false;
+  struct Storage {};
+
+  const List& list;
+
+  __device__ ListScheduler<kTileRows, kRowStep> scheduler(Storage&, u32 worker, u32 workers) const {
+    return {list, worker, workers};
+  }
+
+  __device__ u32 row_step() const { return kRowStep; }
+  __device__ const Output& out(const Tile& tile) const { return list.pair(tile.group).out; }
+
+  // The producer calls this some stages before the consumers start on the tile.
+  __device__ Sources sources(const Tile& tile) const {
+    const u32 start = round_up(list.pairs * sizeof(Pair) + list.heads * 4, sizeof(TensorMap));
+    const auto* maps = reinterpret_cast<const TensorMap*>(list.table() + start) + 2 * tile.group;
+    if (list.uploaded) {
+      prefetch(reinterpret_cast<const char*>(&out(tile).bias));
+      prefetch(reinterpret_cast<const char*>(&out(tile).has_vectors));
+      acquire(maps[0]);
+      acquire(maps[1]);
+    }
+    return {maps[0], maps[1], 0, 0};
+  }
+
+  // The bias is loaded only now: with each tile's own strides, no register is left to hold it.
+  __device__ void finish(const Tile& tile, const Slice& slice, Accumulator& sum, const TileAffine&,
+                         Epilogue& epilogue) const {
+    using Result = Epilogue::Result;
+    const Output& to = out(tile);
+    const bool suits = sizeof(Result) == 2 && to.has_vectors && to.beta.real == 0;
+    TileAffine(to, 0, slice).apply(sum, tile.k_length > 0);
+    if (!suits) write_directly<Result>(Output(to), to.beta.real, sum, 0, slice);
+    if (sizeof(Result) == 2) epilogue.take(sum, to, 0, suits ? slice : Slice{});
+  }
+};
+
+extern "C" __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(384, 1)
+    hopper_list(const __grid_constant__ List list) {
+  run(ListWork{list});
+}

@@ -1,0 +1,61 @@
+// A list of products on Ampere and later.
+//
+// It runs like portable_gemm.cu, but each tile brings its pair along, and picks its loops for that
+// pair's layout and alignment. So an odd pair slows only its own tiles.
+//
+// Defined by the build: what block_tile.cuh needs.
+#include "launch.cuh"
+#include "list.cuh"
+#include "portable/block_tile.cuh"
+
+struct Shared {
+  Workspace workspace;
+  Tile tile;
+  Pair pair;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// With the widest loads that the operand allows, whose outer axis is `outer` long.
+template <class Panel>
+__device__ auto loader(const Matrices& matrices, u32 outer, u32 k, u32 first, u32 extent) {
+  constexpr u32 kSize = sizeof(Operand);
+  const i64 step = Panel::kKMajor ? matrices.k_stride : matrices.outer_stride;
+  const i64 pitch = Panel::kKMajor ? matrices.outer_stride : matrices.k_stride;
+  const u32 bits = u64(matrices.data) | pitch | (Panel::kKMajor ? k : outer) * kSize;
+  const u32 bytes = step != kSize ? kSize : bits % 16 == 0 ? 16 : bits % 4 ? kSize : max(kSize, 4u);
+  return PanelLoader<Panel, 16, kSize, kThreads>(matrices, uniform(bytes), 0, first, extent, 0);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
+    portable_list(const __grid_constant__ List list) {
+  extern __shared__ __align__(128) char memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const Pair& pair = shared.pair;
+  const u32 warp = uniform(threadIdx.x / kWarp);
+  const bool is_mover = threadIdx.x < sizeof(Pair) / sizeof(uint4);
+  ListScheduler<kTileRows, kTileRows> scheduler(list, blockIdx.x, gridDim.x);
+
+  while (true) {
+    const Tile next = warp == 0 ? scheduler.claimed_tile() : Tile{};
+    uint4 word = {};
+    if (is_mover) word = reinterpret_cast<const uint4*>(&list.pair(next.group))[threadIdx.x];
+    wait_for_earlier_grids();
+    let_next_grid_start();
+    __syncthreads();
+    if (threadIdx.x == 0) shared.tile = next;
+    if (is_mover) reinterpret_cast<uint4*>(&shared.pair)[threadIdx.x] = word;
+    __syncthreads();
+    const Tile tile = shared.tile;
+    if (uniform(tile.rows) == 0) break;
+
+    with_layout<0b1111>(uniform(tile.layout), [&](auto layout) {
+      using A = PanelA<layout.kAKMajor>;
+      using B = PanelB<layout.kBKMajor>;
+      multiply(shared.workspace, loader<A>(pair.a, pair.rows, pair.k, tile.row, tile.rows),
+               loader<B>(pair.b, pair.columns, pair.k, tile.column, tile.columns),
+               pair.out.conjugated, tile, warp, [&] { scheduler.claim(); });
+    });
+    write(shared.workspace, Output(pair.out), Tile(shared.tile));
+  }
+  if (warp == 0) scheduler.finish();
+}
