@@ -143,21 +143,22 @@ def choices() -> Iterator[Row]:
         yield {"list": name, "chosen": chosen.backend, "over_best": over_best, **_rounded(times)}
 
 
-def _host_time(call: contenders.Call, count: int) -> float:
+def _host_time(call: contenders.Call, count: int, warm_up: int = 0) -> float:
     seconds = []
-    for _ in range(5 if count > 1000 else 51):
+    for _ in range(warm_up + (5 if count > 1000 else 51)):
         torch.cuda.synchronize()
         start = time.perf_counter()
         _results = call()
         seconds.append(time.perf_counter() - start)
         del _results
-    return round(1e6 * statistics.median(seconds) / count, 2)
+    return round(1e6 * statistics.median(seconds[warm_up:]) / count, 2)
 
 
 def _first_call(lefts: list[Any], rights: list[Any], **options: Any) -> object:
     _list_dispatch._cache.entries.clear()
     _warm_list._repeats.entries.clear()
-    lists._heads.cache_clear()
+    lists._heads_of_short.cache_clear()
+    lists._heads_of_long.cache_clear()
     return cg.grouped_gemm(lefts, rights, **options)
 
 
@@ -174,11 +175,13 @@ def host_cost() -> Iterator[Row]:
         for count in 10, 100, 1000, 10_000, 100_000:
             lefts, rights, outs = (some[:count] for some in arrays)
             row = {"library": library, "pairs": count}
-            for name, function in ("repeated", cg.grouped_gemm), ("new", _first_call):
-                row[name] = _host_time(partial(function, lefts, rights), count)
-                row[f"{name}, with out"] = _host_time(
-                    partial(function, lefts, rights, out=outs), count
-                )
+            for name, function, warm_up in (
+                ("repeated", cg.grouped_gemm, 3),
+                ("new", _first_call, 0),
+            ):
+                call = partial(function, lefts, rights)
+                row[name] = _host_time(call, count, warm_up)
+                row[f"{name}, with out"] = _host_time(partial(call, out=outs), count, warm_up)
             yield row
 
 

@@ -12,27 +12,31 @@ ROUNDS, ROUND_SECONDS = 7, 0.03
 Calls = Sequence[Callable[[], object]]  # one for each draw of sizes, taken in turn
 
 
-def _seconds_a_call(calls: Calls, count: int) -> float:
+def _seconds_a_call(calls: Calls, count: int, wait: Callable[[], object]) -> float:
     sequence = list(islice(cycle(calls), count))
     torch.cuda.synchronize()
     start = time.perf_counter()
     for call in sequence:
         call()
-    torch.cuda.synchronize()
+    wait()
     return (time.perf_counter() - start) / count
 
 
-def measure(contenders: dict[str, Calls], round_seconds: float = ROUND_SECONDS) -> dict[str, float]:
+def measure(
+    contenders: dict[str, Calls],
+    round_seconds: float = ROUND_SECONDS,
+    wait: Callable[[], object] = torch.cuda.synchronize,
+) -> dict[str, float]:
     """Microseconds a call. The card runs at its power limit, so a fixed order would be unfair."""
     counts = {}
     for name, calls in contenders.items():
-        _seconds_a_call(calls, len(calls))
-        turns = round_seconds / _seconds_a_call(calls, 2 * len(calls)) / len(calls)
+        _seconds_a_call(calls, len(calls), wait)
+        turns = round_seconds / _seconds_a_call(calls, 2 * len(calls), wait) / len(calls)
         counts[name] = max(round(turns), 1) * len(calls)
     rounds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(ROUNDS):
         for name in random.sample(list(contenders), len(contenders)):
-            rounds[name].append(_seconds_a_call(contenders[name], counts[name]))
+            rounds[name].append(_seconds_a_call(contenders[name], counts[name], wait))
     return {name: 1e6 * statistics.median(seconds) for name, seconds in rounds.items()}
 
 

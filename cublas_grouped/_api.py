@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from . import _dispatch, _list_dispatch, _warm, _warm_list
+from . import _calls, _warm
 from ._arguments import lists, ragged
+from ._calls import is_compiling
 from ._plan import Plan
 
 Array = Any  # of CuPy, PyTorch, JAX, NumPy or any other DLPack producer
@@ -51,17 +52,8 @@ def grouped_gemm(
         TypeError, ValueError: For a bad argument, before anything is written.
         BackendError: For a refusal, a missing CUDA library or a CUDA failure.
     """
-    options = beta, trans_a, trans_b, out_dtype, precision, backend
-    results, key = _warm_list.repeat(A_list, B_list, out, bias, alpha, options)
-    if results is None:
-        listing = lists.parse(
-            A_list, B_list, out, bias, alpha, beta, trans_a, trans_b, out_dtype, precision
-        )
-        prepared, is_known = _list_dispatch.find(listing, backend)
-        results = prepared.run(listing.call, listing.values)
-        if is_known and key is not None:
-            _warm_list.remember(key, listing, prepared, A_list, B_list, out, bias)
-    return results if out is None else list(out)
+    settings = beta, trans_a, trans_b, out_dtype, precision, backend
+    return _calls.list_products(A_list, B_list, out, bias, alpha, settings)
 
 
 def plan(
@@ -134,25 +126,20 @@ def ragged_matmul(
         backend: "auto", or the name of the one backend that may run the call.
 
     Returns:
-        `out`, or else a new C-contiguous array of the library of `a`.
+        `out`, or else a new C-contiguous array of the library of `a`, which PyTorch and JAX can
+        differentiate.
 
     Raises:
         TypeError, ValueError: For a bad argument, before anything is written.
         BackendError: For a refusal, a missing CUDA library or a CUDA failure.
     """
     key, sizes = None, offsets if group_sizes is None else group_sizes
-    if out is None and (group_sizes is None) is not (offsets is None):
-        options = (
-            offsets is None, bias is None, alpha, beta, trans_a, trans_b, out_dtype, precision,
-            backend,
-        )  # fmt: skip
+    if out is None and (group_sizes is None) is not (offsets is None) and not is_compiling():
+        options = offsets is None, alpha, beta, trans_a, trans_b, out_dtype, precision, backend
         result, key = _warm.repeat(a, b, sizes, bias, options)
         if result is not None:
             return result
-    call, product = ragged.parse(
-        a, b, group_sizes, offsets, out, bias, alpha, beta, trans_a, trans_b, out_dtype, precision
+    spec = ragged.specify(
+        group_sizes, offsets, alpha, trans_a, trans_b, out_dtype, precision, backend
     )
-    result, route = _dispatch.run(call, product, backend)
-    if key is not None:
-        _warm.remember(key, call, product, route, sizes, options)
-    return result if out is None else out
+    return _calls.ragged_product(a, b, sizes, spec, bias, None, out, beta, key)

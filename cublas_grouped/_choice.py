@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from . import _rates
+from ._arguments.options import BACKENDS, check_backend
 from ._backends import GpuBackend, cublas, hopper, portable
 from ._cuda.device import Device
 from ._errors import BackendError
 from ._problem import Form, Product
 
 GPU_BACKENDS: dict[str, GpuBackend] = {"hopper": hopper, "portable": portable, "cublas": cublas}
-NAMES = (*GPU_BACKENDS, "cpu")
 
 _NARROW = 64  # a layer no wider than this on either side leaves most of a hopper tile idle
 _FEW_ROWS = 16  # in each group
@@ -29,9 +29,8 @@ class Choice(NamedTuple):
 
 
 def candidates(backend: object) -> tuple[str, ...]:
-    if not (isinstance(backend, str) and backend in ("auto", *NAMES)):
-        raise ValueError(f'backend is {backend!r}, but must be "auto" or one of {NAMES}.')
-    return NAMES if backend == "auto" else (backend,)
+    check_backend(backend)
+    return BACKENDS if backend == "auto" else (str(backend),)
 
 
 def refusals(device: Device | None, refusal: Callable[[str, Device], str | None]) -> dict[str, str]:

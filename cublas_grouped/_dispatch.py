@@ -36,8 +36,17 @@ def _key(call: Call, product: Product, backend: object) -> object:
         a.dtype, b.dtype, out.dtype, a.pointer & 15, b.pointer & 15, out.pointer & 15,
         bias and (bias.dtype, bias.pointer & 15, bias.strides, bias.conjugated),
         sizes and (sizes.dtype, sizes.pointer & 7, sizes.strides, sizes.device),
-        product.are_offsets,
+        product.cuts, product.nesting and _nesting_key(product),
     )  # fmt: skip
+
+
+def _nesting_key(product: Product) -> object:
+    sizes, first = product.sizes, product.first
+    return (
+        product.nesting,
+        sizes and sizes.shape,
+        first and (first.dtype, first.strides, first.device),
+    )
 
 
 def _skip(product: Product, stream: object) -> None:

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False)
 class DType:
     name: str
     size: int

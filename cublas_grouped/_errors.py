@@ -1,7 +1,17 @@
 """The one exception that the package defines."""
 
+import re
+
 
 class BackendError(RuntimeError):
     """A backend refused the problem, a library that it needs is missing, or CUDA failed."""
 
     __module__ = "cublas_grouped"
+
+
+def require_version(name: str, version: str, oldest: tuple[int, int], purpose: str = "") -> None:
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
+        raise BackendError(
+            f"{name} is {version}, but cublas_grouped {purpose}needs {name} "
+            f"{oldest[0]}.{oldest[1]} or later. Upgrade it."
+        )

@@ -2,13 +2,13 @@
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from . import _api, _choice, _dispatch, _list_choice
-from ._arguments import lists, ragged
+from . import _api, _autodiff, _calls, _choice, _dispatch, _list_choice
+from ._arguments import lists, options, ragged
 from ._arrays.library import Call
 from ._cuda import install
 from ._cuda.device import current_device, device_count, probe
@@ -43,19 +43,38 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     """
     if not any(function is ours for ours in (_api.grouped_gemm, _api.ragged_matmul, _api.plan)):
         raise TypeError(
-            f"function is {function!r}, but must be grouped_gemm or ragged_matmul or plan."
+            f"function is {function!r}, but must be grouped_gemm, plan or ragged_matmul."
         )
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
-    backend = bound.arguments.pop("backend")
+    arguments = dict(bound.arguments)
     if function is _api.ragged_matmul:
-        return _explain_ragged(bound.arguments, backend)
-    return _explain_list(bound.arguments, backend, function is _api.plan)
+        return _explain_ragged(**arguments)
+    if function is _api.grouped_gemm:
+        roles = "A_list", "B_list", "bias"
+        given = _as_run(
+            [arguments[role] for role in roles], arguments["out"], arguments["out_dtype"]
+        )
+        arguments |= zip(roles, given, strict=True)
+    return _explain_list(arguments, arguments.pop("backend"), function is _api.plan)
 
 
-def _explain_ragged(arguments: dict[str, Any], requested: object) -> Explanation:
-    call, product = ragged.parse(**arguments)
-    choice = _choice.choose(product, _dispatch.device_of(call), requested)
+def _as_run(given: list[Any], out: Any, out_dtype: Any) -> list[Any]:
+    """The matrices, or their lists, as a framework would pass them on."""
+    binding = _autodiff.binding_for(_calls.arrays_in(*given)) if out is None else None
+    if binding is None:
+        return given
+    result = options.result_type(out_dtype)
+    stand_in = partial(binding.stand_in, out_dtype=result and result.name)
+    return [list(map(stand_in, x)) if isinstance(x, Sequence) else stand_in(x) for x in given]
+
+
+def _explain_ragged(a: Any, b: Any, out: Any, bias: Any, beta: Any, **rest: Any) -> Explanation:
+    spec = ragged.specify(**rest)
+    a, b, bias = _as_run([a, b, bias], out, spec.out_dtype)
+    sizes = rest["offsets"] if rest["group_sizes"] is None else rest["group_sizes"]
+    call, product = ragged.parse(a, b, bias, sizes, None, spec, out, beta)
+    choice = _choice.choose(product, _dispatch.device_of(call), spec.backend)
     if call.device == HOST or 0 in product.out.shape:
         return Explanation(choice.backend, choice.refused, [], False)
     name = choice.at(product.length)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from ._arguments import lists
+from ._arguments import lists, options
 from ._arguments.lists import Listing
 from ._arrays.library import Call, Packing, Results
 from ._backends import cpu
@@ -16,8 +16,8 @@ from ._dtypes import FLOAT32
 from ._list_choice import LIST_BACKENDS, choose
 from ._pairs import COLUMNS, KIND, OUT, ROWS, Values
 
-# The cache is bounded in pairs, which take about a kilobyte each. Long lists gain little.
-_CACHED_PAIRS, _LEAST_CHARGE, MOST_CACHED = 1 << 15, 64, 1 << 13
+# A cache is bounded in pairs, which take up to two kilobytes each.
+_CACHED_PAIRS, _LEAST_CHARGE = 1 << 15, 64
 
 _Entry = TypeVar("_Entry")
 
@@ -51,7 +51,7 @@ class Prepared(NamedTuple):
 
 
 class Cache(Generic[_Entry]):
-    """Starts afresh when it is full."""
+    """Starts afresh when it is full. A list that is too long for it stays alone, until the next."""
 
     def __init__(self) -> None:
         self.entries: dict[object, _Entry] = {}
@@ -68,14 +68,16 @@ class Cache(Generic[_Entry]):
 _cache: Cache[Prepared] = Cache()
 
 
-def prepare(listing: Listing, backend: object, is_plan: bool) -> Prepared:
+def prepare(listing: Listing, backend: object, is_plan: bool, is_packed: bool = True) -> Prepared:
     call, (by_types, outs) = listing.call, lists.check(listing)
     device, results = device_of(call), Results()
     parts = choose(by_types, device, backend, is_plan).parts
     if OUT not in listing.roles and len(listing.values):
-        results = call.library.packed_results(
-            Packing.of(outs[ROWS], outs[COLUMNS], outs[KIND]), call.device
-        )
+        packing = Packing.of(outs[ROWS], outs[COLUMNS], outs[KIND])
+        if is_packed:
+            results = call.library.packed_results(packing, call.device)
+        else:
+            results = call.library.results(packing.shapes, packing.dtypes, call.device)
     launches: list[Callable[[Values, Any], None]]
     if device is None:
         launches = [partial(cpu.run_list, pairs) for _, pairs in parts]
@@ -85,13 +87,12 @@ def prepare(listing: Listing, backend: object, is_plan: bool) -> Prepared:
     return Prepared(results, launches, any(pairs.operand is FLOAT32 for pairs in by_types))
 
 
-def find(listing: Listing, backend: object) -> tuple[Prepared, bool]:
+def find(listing: Listing, backend: object, is_packed: bool = True) -> tuple[Prepared, bool]:
     """Also says whether a list like this has been seen before."""
-    if len(listing.values) > MOST_CACHED or not isinstance(backend, str):
-        return prepare(listing, backend, is_plan=False), False
-    key = listing.key(), backend
+    options.check_backend(backend)
+    key = listing.key(), backend, is_packed
     if known := _cache.entries.get(key):
         return known, True
-    prepared = prepare(listing, backend, is_plan=False)
+    prepared = prepare(listing, backend, False, is_packed)
     _cache.add(key, prepared, len(listing.values))
     return prepared, False

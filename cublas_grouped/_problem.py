@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import Enum
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,10 @@ class View:
     def _part(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> "View":
         pointer = self.pointer + offset
         return View(self.array, pointer, shape, strides, self.dtype, self.device, self.conjugated)
+
+    def at(self, pointer: int, device: int) -> "View":
+        """The same layout, in memory that somebody else keeps alive."""
+        return View(True, pointer, self.shape, self.strides, self.dtype, device, self.conjugated)
 
     def transposed(self) -> "View":
         """With the last two axes swapped."""
@@ -106,12 +110,41 @@ class Form(Enum):
     BATCH = "Batch"  # (G, M, K) × (G, K, N) = (G, M, N), without sizes
 
 
+class Cuts:
+    """What the integers that cut an axis are."""
+
+    SIZES, OFFSETS, ENDS = range(3)
+
+
+class Nesting(NamedTuple):
+    """The ragged axis is cut into equal batches, each with its own groups. See groups.cuh."""
+
+    batches: int
+    share: int  # how many batches in a row have the same matrices
+    held: int  # the matrices of one batch
+    steps: tuple[int, int]  # between the matrices of two batches, and of two groups
+
+    def matrix(self, batch: int, group: int) -> int:
+        return batch // self.share * self.steps[0] + group * self.steps[1]
+
+
+def clamped_offsets(entries: NDArray[Any], cuts: int, length: int) -> NDArray[np.int32]:
+    """Along the last axis, as a kernel reads them."""
+    held = np.where(entries < 0, 0, entries).astype(np.uint64).clip(max=length).astype(np.int64)
+    if cuts != Cuts.OFFSETS:
+        held = np.insert(held, 0, 0, axis=-1)
+    sums = (
+        held.cumsum(-1).clip(max=length) if cuts == Cuts.SIZES else np.maximum.accumulate(held, -1)
+    )
+    return sums.astype(np.int32)
+
+
 @dataclass(slots=True, eq=False)
 class Product:
     """`out = alpha * a @ b + beta * out + bias`.
 
-    Without a `form` the operands are matrices. With one, `bias` has a first axis of groups. Sizes
-    on the host are always checked int32 offsets.
+    Without a `form` the operands are matrices. With one, `bias` has a first axis of groups. For a
+    GPU, sizes on the host are always valid int32 offsets.
     """
 
     a: View
@@ -124,7 +157,9 @@ class Product:
     tf32: bool
     form: Form | None = None
     sizes: View | None = None
-    are_offsets: bool = False
+    cuts: int = Cuts.SIZES
+    nesting: Nesting | None = None
+    first: View | None = None  # each batch's first group that has a matrix, as (batches or 1, 1)
     is_transposed: bool = False  # of what the caller asked for
 
     def name_of(self, role: str) -> str:
@@ -149,8 +184,13 @@ class Product:
         """Whether any element of `a` meets any of `b`."""
         return 0 not in self.a.shape and 0 not in self.b.shape
 
-    def host_offsets(self) -> list[int]:
-        return self.sizes.array.tolist() if self.sizes else [0] * (self.groups + 1)
+    def host_offsets(self) -> list[list[int]]:
+        """Of each batch, from its own start."""
+        if self.sizes is None:
+            return [[0] * (self.groups + 1)]
+        batches = self.nesting.batches if self.nesting else 1
+        offsets = clamped_offsets(self.sizes.numpy(), self.cuts, self.length // batches)
+        return np.broadcast_to(offsets, (batches, offsets.shape[-1])).tolist()  # type: ignore[no-any-return]
 
     def group(self, index: int, start: int, stop: int) -> "Product":
         """The plain product of one group, given its span of the ragged axis."""
@@ -165,15 +205,9 @@ class Product:
         bias = self.bias and self.bias.entry(index)
         return Product(a, b, out, bias, self.alpha, self.beta, self.operand, self.tf32)
 
-    def outside_groups(self, first_row: int, end_row: int) -> list["Product"]:
-        """The rows before and after the groups, as plain products with nothing to sum over."""
-        if self.form is not Form.ROWS:
-            return []
-        parts = []
-        rows, columns = self.out.shape
-        for start, stop in (0, first_row), (end_row, rows):
-            a = replace(self.a, shape=(stop - start, 0))
-            b = replace(self.b, shape=(0, columns), strides=self.b.strides[1:])
-            out = self.out.rows(start, stop)
-            parts.append(Product(a, b, out, None, self.alpha, self.beta, self.operand, self.tf32))
-        return parts
+    def outside(self, start: int, stop: int) -> "Product":
+        """Ragged rows that belong to no group, as a plain product with nothing to sum over."""
+        a = replace(self.a, shape=(stop - start, 0))
+        b = replace(self.b, shape=(0, self.out.shape[1]), strides=self.b.strides[1:])
+        out = self.out.rows(start, stop)
+        return Product(a, b, out, None, self.alpha, self.beta, self.operand, self.tf32)

@@ -8,7 +8,7 @@ Nothing here raises for a bad argument. That is a new call, and takes the genera
 import struct
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +21,8 @@ from ._cuda import driver
 from ._cuda.stream import identity, shared_counters
 from ._dispatch import Route
 from ._dtypes import FLOAT32
-from ._problem import Form, Product
+from ._problem import Cuts, Form, Product
+from ._spec import TRANSPOSE, Spec
 
 _MAX_KEYS, _MAX_ALIKE = 1024, 8
 _SHORTEST = 2  # an axis of one element passes with a stride that a longer one would not
@@ -30,25 +31,17 @@ _Layer = Callable[[Any, Any, Any, Any], Any]  # gives the result, or None if it 
 _layers: dict[object, tuple[_Layer, ...]] = {}
 
 
-class _Options(NamedTuple):
-    """Passed around as a plain tuple, which is quicker to make."""
-
-    are_sizes: bool
-    no_bias: bool
-    alpha: object
-    beta: object
-    trans_a: object
-    trans_b: object
-    out_dtype: object
-    precision: object
-    backend: object
-
-
 def repeat(a: Any, b: Any, sizes: Any, bias: Any, options: object) -> tuple[Any, object]:
     """Returns the result, or else None and the key under which to `remember` this call."""
     try:
         shape = b.shape
-        key = a.__class__, sizes.__class__, shape if len(shape) == 3 else shape[1], options
+        key = (
+            a.__class__,
+            sizes.__class__,
+            shape if len(shape) == 3 else shape[1],
+            bias is None,
+            options,
+        )
         layers = _layers.get(key, ())
     except (AttributeError, TypeError, IndexError, RuntimeError):
         return None, None
@@ -59,12 +52,12 @@ def repeat(a: Any, b: Any, sizes: Any, bias: Any, options: object) -> tuple[Any,
 
 
 def remember(
-    key: object, call: Call, product: Product, route: Route, sizes: Any, options: tuple[Any, ...]
+    key: object, call: Call, product: Product, route: Route, sizes: Any, spec: Spec
 ) -> None:
     launch = route.launches[route.choice.at(product.length)]
     if not (isinstance(launch, OwnLaunch) and _can_repeat(call, product)):
         return
-    if layer := _layer(call, product, route.choice, launch, sizes, _Options(*options)):
+    if layer := _layer(call, product, route.choice, launch, sizes, spec):
         if len(_layers) >= _MAX_KEYS:
             _layers.clear()
         _layers[key] = layer, *_layers.get(key, ())[: _MAX_ALIKE - 1]
@@ -73,7 +66,7 @@ def remember(
 def _can_repeat(call: Call, product: Product) -> bool:
     sizes = product.sizes
     return (
-        not (call.guests or product.is_transposed)
+        not (call.guests or product.is_transposed or product.nesting)
         and product.length >= _SHORTEST
         and (product.a.pointer | product.b.pointer) % 16 == 0
         and sizes is not None
@@ -95,13 +88,13 @@ def _layer(
     choice: Choice,
     launch: OwnLaunch,
     first_sizes: Any,
-    options: _Options,
+    spec: Spec,
 ) -> _Layer | None:
     """A closure, since its variables are quicker to read than attributes. It keeps no array."""
     library, device = call.library, call.device
     assert product.sizes is not None
     is_ragged_k, on_gpu = product.form is Form.K, product.has_sizes_on_gpu
-    a_axis, b_axis = int(is_ragged_k != bool(options.trans_a)), int(bool(options.trans_b))
+    a_axis, b_axis = int(is_ragged_k != spec.flip_a & TRANSPOSE), spec.flip_b & TRANSPOSE
     has_bias = product.bias is not None
 
     views = product.a, product.b, product.sizes if on_gpu else None, product.bias
@@ -109,10 +102,10 @@ def _layer(
     match = library.matcher([view.array for view in views if view], free_axes)
     if match is None:
         return None
-    read_offsets = _offsets_reader(first_sizes, product.groups, options.are_sizes)
+    read_offsets = _offsets_reader(first_sizes, product.groups, spec.cuts)
     sizes_mask = product.sizes.dtype.size - 1
     bias_mask = product.bias.dtype.size - 1 if product.bias else 0
-    follows_setting = product.operand is FLOAT32 and options.precision is None
+    follows_setting = product.operand is FLOAT32 and spec.precision is None
     tf32, alpha, dtype, shape = product.tf32, product.alpha, product.out.dtype, product.out.shape
     shortest, longest = max(choice.short_length + 1, _SHORTEST), float(MAX_EXTENT)
     if product.length <= choice.short_length:
@@ -149,7 +142,7 @@ def _layer(
     return layer
 
 
-def _offsets_reader(first: Any, groups: int, are_sizes: bool) -> Callable[[Any, int], bytes | None]:
+def _offsets_reader(first: Any, groups: int, cuts: int) -> Callable[[Any, int], bytes | None]:
     """Checks and packs sizes on the host that are of the same kind as `first`."""
     pack, is_sequence = struct.Struct(f"{groups + 1}I").pack, isinstance(first, Sequence)
     dtype = getattr(first, "dtype", None)
@@ -162,8 +155,8 @@ def _offsets_reader(first: Any, groups: int, are_sizes: bool) -> Callable[[Any, 
                 offsets = sizes.tolist()
             else:
                 return None
-            if are_sizes:
-                offsets = list(accumulate(offsets, initial=0))
+            if cuts != Cuts.OFFSETS:
+                offsets = [0, *(accumulate(offsets) if cuts == Cuts.SIZES else offsets)]
             packed = pack(*offsets)
         except (AttributeError, TypeError, OverflowError, RuntimeError, struct.error):
             return None

@@ -16,7 +16,7 @@ import numpy as np
 from ._arguments.lists import Listing
 from ._arguments.options import FLOAT32_MAX
 from ._arrays.library import Call
-from ._list_dispatch import MOST_CACHED, Cache, Prepared
+from ._list_dispatch import Cache, Prepared
 from ._pairs import OUT, POINTER, scalars
 from ._problem import HOST
 
@@ -28,7 +28,7 @@ _repeats: Cache[tuple[_Repeat, ...]] = Cache()
 
 
 def _arrays(A_list: Any, B_list: Any, out: Any, bias: Any) -> list[Any] | None:
-    if type(A_list) not in _SEQUENCES or len(A_list) > MOST_CACHED or B_list is None:
+    if type(A_list) not in _SEQUENCES or B_list is None:
         return None
     arrays = list(A_list)
     for given in B_list, out, bias:

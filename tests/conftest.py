@@ -5,6 +5,7 @@ from harness import Runner
 
 import cublas_grouped as cg
 
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # for shard_map
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU here
 
 
@@ -46,6 +47,12 @@ def runner(request):
 def general_runner(request):
     """Each backend that takes every type and layout."""
     return Runner(request.param)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu("portable"))])
+def device(request):
+    """As PyTorch and JAX name it."""
+    return request.param
 
 
 @pytest.fixture(params=[CUBLAS, HOPPER, PORTABLE])

@@ -1,6 +1,6 @@
 // Runs the real tile scheduler on the CPU, each lane of a warp as a coroutine.
 //
-// Built with FORM defined. Reads: workers, the fields of Tiling, are_offsets, length, groups, then
+// Built with FORM and NESTED defined. Reads: workers, the numbers in Tiling and GroupSizes, then
 // the entries. Prints the fields of each tile, and last the three counters.
 #include <ucontext.h>
 
@@ -76,14 +76,18 @@ struct Worker {
 int main() {
   u32 count;
   Tiling tiling;
-  GroupSizes sizes{nullptr, 0, 0, sizeof(i64), ~0ull >> 1, sizeof(i64), sizeof(i64)};
+  GroupSizes sizes{{nullptr, sizeof(i64), 0, ~0ull >> 1, sizeof(i64), sizeof(i64)}};
+  Nesting& nesting = sizes.nesting;
   std::cin >> count >> tiling.tile_columns >> tiling.column_tiles >> tiling.row_step >>
       tiling.piece_length >> tiling.rows >> tiling.columns >> tiling.k >> tiling.heavy_length >>
-      tiling.heavy_workers >> sizes.are_offsets >> sizes.length >> sizes.groups;
-  std::vector<i64> entries(sizes.groups + sizes.are_offsets);
+      tiling.heavy_workers >> sizes.length >> sizes.groups >> sizes.count >> sizes.are_sums >>
+      sizes.has_start >> nesting.first_from_host >> nesting.batches >> nesting.share >>
+      nesting.held >> nesting.batch_step >> nesting.group_step;
+  std::vector<i64> entries(nesting.batches * sizes.count);
   for (i64& entry : entries) std::cin >> entry;
-  if (entries.empty()) sizes.width = sizes.load_bytes = 0;
-  sizes.data = reinterpret_cast<const char*>(entries.data());
+  if (entries.empty()) sizes.entries.width = sizes.entries.load_bytes = 0;
+  sizes.entries.data = reinterpret_cast<const char*>(entries.data());
+  sizes.entries.batch_stride = sizes.count * sizeof(i64);
 
   TileCounters counters{};
   std::vector<Worker> workers(count);

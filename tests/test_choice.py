@@ -14,7 +14,9 @@ from cublas_grouped._arguments import lists, ragged
 from cublas_grouped._backends import portable_tiles
 from cublas_grouped._cuda.install import Component
 from cublas_grouped._dtypes import FLOAT32
+from cublas_grouped._spec import NAMES, Spec
 
+SPEC = Spec(NAMES[0])
 DEFAULTS = {"out": None, "bias": None, "alpha": 1.0, "beta": 0.0, "trans_a": False}
 DEFAULTS |= {"trans_b": False, "out_dtype": None, "precision": None}
 
@@ -24,8 +26,8 @@ def arguments(runner, dtype=BF16, a="plain", b="plain", k=64, n=128):
 
 
 def choose(device=H100, backend="auto", precision=None, **layouts):
-    options = DEFAULTS | {"precision": precision}
-    _, product = ragged.parse(*arguments(Runner("cpu"), **layouts), [3, 5], None, **options)
+    spec = SPEC._replace(precision=precision)
+    _, product = ragged.parse(*arguments(Runner("cpu"), **layouts), None, [3, 5], None, spec)
     name, refused, _ = _choice.choose(product, device, backend)
     return name, refused, [copy.role for copy in _choice.GPU_BACKENDS[name].copies(product)]
 
@@ -33,7 +35,7 @@ def choose(device=H100, backend="auto", precision=None, **layouts):
 def choose_for_large(rows, groups, dtype, device=H100, sizes_on_gpu=False, width=2048):
     """The arrays are never touched, so they take no memory."""
     a, b = np.empty((rows, width), dtype), np.empty((groups, width, width), dtype)
-    _, product = ragged.parse(a, b, [rows // groups] * groups, None, **DEFAULTS)
+    _, product = ragged.parse(a, b, None, [rows // groups] * groups, None, SPEC)
     if sizes_on_gpu:
         product.sizes.device = 0
     return _choice.choose(product, device, "auto").at(rows)
@@ -181,7 +183,7 @@ def test_explain_names_each_copy(gpu_runner):
 
 
 def test_explain_takes_only_our_functions():
-    with pytest.raises(TypeError, match="must be grouped_gemm or ragged_matmul"):
+    with pytest.raises(TypeError, match="must be grouped_gemm, plan or ragged_matmul"):
         cg.explain(np.matmul)
 
 

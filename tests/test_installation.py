@@ -31,11 +31,17 @@ def python(script, without=(), **environment):
 def test_public_names():
     names = {"BackendError", "Plan", "capabilities", "explain"}
     names |= {"grouped_gemm", "plan", "ragged_matmul"}
-    assert {name for name in dir(cg) if name[0] != "_"} == set(cg.__all__) == names
+    assert (
+        {name for name in dir(cg) if name[0] != "_"} - {"compat", "integrations"}
+        == set(cg.__all__)
+        == names
+    )
 
 
 def test_import_loads_no_framework_and_no_cuda():
-    loaded = python("import cublas_grouped; print(*sys.modules)").split()
+    loaded = python(
+        "import cublas_grouped.compat, cublas_grouped.integrations; print(*sys.modules)"
+    ).split()
     assert not {"cupy", "torch", "jax", "cuda", "cuda.bindings"} & set(loaded)
 
 
@@ -72,6 +78,14 @@ def test_quick_start_says_when_it_runs_on_the_cpu():
 def test_quick_start_on_a_gpu_without_torch():
     output = python("import runpy; runpy.run_path('examples/quick_start.py')", ["torch", "jax"])
     assert "on the CPU" not in output and output.count("matches") == 2
+
+
+def test_the_training_guide_runs():
+    pytest.importorskip("torch"), pytest.importorskip("jax")
+    snippets = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL
+    )
+    assert python("\n".join([*snippets, "print(len(dw))"])) == "3\n"
 
 
 def test_the_block_sparse_example():

@@ -65,11 +65,11 @@ def test_hopper_neither_spills_nor_serialises(form):
     assert_clean_builds(variants, "sm_90a")
 
 
-def portable_variants(operand, tf32, layers, device, load_bytes=16, b_k_major=False):
+def portable_variants(operand, tf32, layers, device, load_bytes=16, b_k_major=False, **macros):
     for rows, columns, k in layers:
         tile = choose(operand, tf32, rows, columns, k, device)
         a, b = Reading(k is not None, load_bytes), Reading(b_k_major, load_bytes)
-        yield portable.variant(operand, Form.ROWS if k else Form.K, tile, a, b)
+        yield portable.variant(operand, Form.ROWS if k else Form.K, tile, a, b, **macros)
 
 
 def list_variants(device, which=slice(None)):
@@ -85,6 +85,14 @@ PORTABLE_SPILL = 96
 @pytest.mark.parametrize(("operand", "tf32"), ARITHMETIC, ids=str)
 def test_every_portable_tile_on_hopper(operand, tf32):
     assert_clean_builds(portable_variants(operand, tf32, LAYERS, H100), "sm_90a", PORTABLE_SPILL)
+
+
+def test_nested_sizes():
+    forms = Form.ROWS, Form.K
+    variants = [hopper.variant(BFLOAT16, BFLOAT16, form, False, True, NESTED=1) for form in forms]
+    variants += portable_variants(FLOAT32, False, FEW_LAYERS, H100, NESTED=1)
+    variants.append(own_launch.sum_variant(FLOAT32, FLOAT32, NESTED=1))
+    assert_clean_builds(variants, "sm_90a", PORTABLE_SPILL)
 
 
 def test_every_list_tile_on_hopper():

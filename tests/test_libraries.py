@@ -110,9 +110,14 @@ def test_torch_gradients_are_never_dropped(on_gpu):
     a, b, sizes, expected = problem(F32)
     x, w = convert(a, "torch", on_gpu), torch.nn.Parameter(convert(b, "torch", on_gpu))
     with pytest.raises(TypeError, match="b needs a gradient"):
-        cg.ragged_matmul(x, w, sizes)
+        cg.ragged_matmul(x, w, sizes, out=x[:, :8].clone())
     with pytest.raises(TypeError, match=r"B_list\[0\] needs a gradient"):
-        cg.grouped_gemm([x], [w[0]])
+        cg.grouped_gemm([x], [w[0]], out=[x[:, :8].clone()])
+    other = convert(a, "numpy or cupy", on_gpu)
+    with pytest.raises(TypeError, match="a is of type ndarray, but must be a PyTorch tensor"):
+        cg.ragged_matmul(other, w, sizes)
+    with pytest.raises(TypeError, match=r"A_list\[1\] is of type ndarray, but must be a PyTorch"):
+        cg.grouped_gemm([x, other], w[:2])
     with torch.autograd.forward_ad.dual_level(), pytest.raises(TypeError, match="a needs a grad"):
         cg.ragged_matmul(torch.autograd.forward_ad.make_dual(x, x), w.detach(), sizes)
     with torch.no_grad():
@@ -158,7 +163,9 @@ def test_jax_refusals():
     a, b, sizes, expected = problem(F32)
     x, w = convert(a, "jax", False), convert(b, "jax", False)
     with pytest.raises(TypeError, match="a is a JAX tracer"):
-        jax.jit(lambda x: cg.ragged_matmul(x, w, sizes))(x)
+        jax.jit(lambda x: cg.ragged_matmul(x, w, sizes, out=a[:, :8].copy()))(x)
+    with pytest.raises(TypeError, match="b is of type ndarray, but must be a JAX array"):
+        jax.grad(lambda x: cg.ragged_matmul(x, b, sizes).sum())(x)
     with pytest.raises(ValueError, match="out is a read-only JAX array"):
         cg.ragged_matmul(x, w, sizes, out=x[:, :8])
     with pytest.raises(TypeError, match="jax_enable_x64"):

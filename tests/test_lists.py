@@ -241,3 +241,13 @@ def test_one_allocation_one_upload_and_a_launch_for_each_type():
 
     assert events(matrices) == ["Memcpy HtoD (Pinned -> Device)", "portable_list", "portable_list"]
     assert events(matrices[:20:2]) == ["portable_list"]
+
+
+def test_the_cache_of_lists_is_bounded():
+    cache = _list_dispatch.Cache()
+    for key in range(2000):
+        cache.add(key, None, pairs=1)
+    assert 0 < len(cache.entries) <= 512
+    for key, pairs in ("long", 100_000), ("short", 1):
+        cache.add(key, None, pairs)
+        assert list(cache.entries) == [key]

@@ -20,9 +20,9 @@ def program(tmp_path_factory):
     source = Path(__file__).with_name("scheduler_on_cpu.cpp")
 
     @cache
-    def build(form):
+    def build(form, nested=False):
         path = tmp_path_factory.mktemp("scheduler") / form
-        options = "-std=c++17", "-O1", f"-I{kernels}", f"-DFORM={form}"
+        options = "-std=c++17", "-O1", f"-I{kernels}", f"-DFORM={form}", f"-DNESTED={int(nested)}"
         subprocess.run(["g++", *options, source, "-o", path], check=True)
         return path
 
@@ -30,11 +30,20 @@ def program(tmp_path_factory):
 
 
 def schedule(
-    path, entries, length, are_offsets=False, workers=6, row_step=16, piece=2**31, heavy_share=0.5
+    path,
+    entries,
+    length,
+    are_offsets=False,
+    workers=6,
+    row_step=16,
+    piece=2**31,
+    heavy_share=0.5,
+    layout=None,
 ):
     """The tiles for 600 columns, and for 300 rows or a k of 40 where those are not ragged."""
     tiling = 256, 3, row_step, piece, 300, 600, 40, 256, int(workers * heavy_share)
-    sizes = int(are_offsets), length, len(entries) - are_offsets, *entries
+    flag, count = int(are_offsets), len(entries)
+    sizes = length, *(layout or (count - flag, count, flag, flag, 0, 1, 1, 0, 0, 0)), *entries
     text = " ".join(map(str, [workers, *tiling, *sizes]))
     output = subprocess.run([path], input=text, capture_output=True, text=True, check=True)
     *tiles, counters = [list(map(int, line.split())) for line in output.stdout.splitlines()]
@@ -122,3 +131,40 @@ def test_a_batch(program):
         for part in parts
         for column in (0, 256, 512)
     ]
+
+
+@pytest.mark.parametrize(("batches", "groups"), [(1, 5), (4, 0), (130, 1), (64, 2), (6, 300)])
+@pytest.mark.parametrize("are_ends", [False, True])
+def test_batches_with_sizes_of_their_own(program, batches, groups, are_ends):
+    rng, length = np.random.default_rng(0), 90
+    sizes = rng.choice([0, -3, 1, 2**40, 31], (batches, groups), p=[0.6, 0.1, 0.2, 0.002, 0.098])
+    held_sizes = np.clip(sizes, 0, length)
+    ends = (
+        np.maximum.accumulate(held_sizes, 1) if are_ends else held_sizes.cumsum(1).clip(0, length)
+    )
+    first, held, share = groups // 3, groups // 2 + 1, 2 - batches % 2
+    layout = (
+        groups + held,
+        groups,
+        int(are_ends),
+        0,
+        first,
+        batches,
+        share,
+        held,
+        1,
+        batches // share,
+    )
+    tiles = schedule(
+        program("RaggedRows", True), sizes.ravel().tolist(), batches * length, layout=layout
+    )
+
+    owners, visits = np.full((batches, length), -1), np.zeros(batches * length, int)
+    for batch, bounds in enumerate(np.insert(ends, 0, 0, axis=1)):
+        for group in range(first, min(first + held, groups)):
+            matrix = batch // share + (group - first) * (batches // share)
+            owners[batch, bounds[group] : bounds[group + 1]] = matrix
+    for group, row, rows, *_ in tiles:
+        assert (owners.ravel()[row : row + rows] == group).all()
+        visits[row : row + rows] += 1
+    assert (visits == 3).all()

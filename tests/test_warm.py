@@ -77,8 +77,7 @@ def test_warm_calls_notice_every_change(library):
     with pytest.raises(ValueError, match="b has 32 rows but a has 40 columns"):
         cg.ragged_matmul(**good | {"a": on_gpu[0][:, :40]})
     if library == "torch":
-        with pytest.raises(TypeError, match="b needs a gradient"):
-            cg.ragged_matmul(**good | {"b": good["b"].detach().requires_grad_()})
+        assert cg.ragged_matmul(**good | {"b": good["b"].detach().requires_grad_()}).requires_grad
 
 
 @pytest.mark.parametrize("library", ["cupy", "torch"])
@@ -178,7 +177,9 @@ def test_warm_lists_notice_every_change(library, monkeypatch):
         (middle(x, host[0][8:16, :32]), r"A_list\[1\] is on the host"),
     ]
     if library == "torch":
-        bad.append((middle(x, x[8:16, :32].detach().requires_grad_()), "needs a gradient"))
+        assert cg.grouped_gemm(**good | middle(x, x[8:16, :32].detach().requires_grad_()))[
+            1
+        ].grad_fn
     for changes, message in bad:
         with pytest.raises((ValueError, TypeError), match=message):
             cg.grouped_gemm(**good | changes)
@@ -199,3 +200,21 @@ def test_warm_lists_follow_the_precision_setting_and_bump_versions():
             version = out._version
             cg.grouped_gemm([x], [w], out=[out])
             assert out._version > version and (out == value).all()
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_an_array_may_stand_twice(library, monkeypatch):
+    x, y = (convert(np.full((8, 8), value, F32), library, True) for value in (1, 2))
+    sizes = convert(np.array([8]), library, True)
+
+    def calls(a, b):
+        (_, pair), gram = (
+            cg.grouped_gemm([a, a], [a, b]),
+            cg.ragged_matmul(a, b, sizes, trans_a=True),
+        )
+        return to_numpy(pair)[0, 0], to_numpy(gram)[0, 0, 0]
+
+    assert calls(x, x) == calls(x, x) == (8, 8) and calls(x, y) == (16, 16)
+    monkeypatch.delattr(lists, "parse")
+    monkeypatch.delattr(ragged, "parse")
+    assert calls(y, y) == (32, 32)

@@ -10,13 +10,14 @@ from .._arrays.library import Call
 from .._pairs import BIAS, ENTRY, OUT, POINTER, ROLE_NAMES, entry_of
 from .._problem import HOST, View
 from . import operands
+from .options import check_length
 
 _NO_BIAS = bytes(ENTRY.size)
 
 
 def begin(A_list: Any) -> tuple[Call, int]:
     """The call, and its number of pairs."""
-    if not _is_sequence(A_list, "A_list"):
+    if not is_sequence(A_list, "A_list"):
         library, view = operands.inspect(A_list, "A_list")
         return operands.begin(library, view.device), view.shape[0] if view.shape else 0
     if not A_list:
@@ -25,16 +26,9 @@ def begin(A_list: Any) -> tuple[Call, int]:
     return operands.begin(library, view.device), len(A_list)
 
 
-def check_length(length: int, name: str, count: int) -> None:
-    if length > operands.MAX_GROUPS:
-        raise ValueError(f"{name} has {length} entries, but the limit is 2^20. Split the call.")
-    if length != count:
-        raise ValueError(f"{name} has {length} entries but A_list has {count}.")
-
-
 def read(call: Call, value: Any, role: int, count: int, is_plan: bool) -> bytes:
     name, rank = ROLE_NAMES[role], 1 if role == BIAS else 2
-    if not _is_sequence(value, name):
+    if not is_sequence(value, name):
         return _read_stack(call, value, role, count, is_plan)
     check_length(len(value), name, count)
     arrays = tuple([x for x in value if x is not None] if role == BIAS else value)
@@ -70,17 +64,21 @@ def _read_alike(call: Call, arrays: Sequence[Any], role: int, rank: int) -> byte
     return packed
 
 
+def check_stack(shape: tuple[int, ...], role: int) -> None:
+    if len(shape) != (rank := 2 if role == BIAS else 3):
+        raise ValueError(
+            f"{ROLE_NAMES[role]} is one array of shape {shape}, so it must have {rank} axes. "
+            "Put a single entry in a list."
+        )
+
+
 def _read_stack(call: Call, array: Any, role: int, count: int, is_plan: bool) -> bytes:
-    name, rank = ROLE_NAMES[role], 2 if role == BIAS else 3
+    name = ROLE_NAMES[role]
     if count == 0:  # an empty A_list has no device to compare with
         library, view = operands.inspect(array, name)
         call = Call(library, view.device)
     stack = _view(call, array, name, role, is_plan)
-    if len(stack.shape) != rank:
-        raise ValueError(
-            f"{name} is one array of shape {stack.shape}, so it must have {rank} axes. "
-            "Put a single entry in a list."
-        )
+    check_stack(stack.shape, role)
     check_length(stack.shape[0], name, count)
     entries = np.tile(entry_of(stack.entry(0)), (count, 1))
     entries[:, POINTER] += np.arange(count) * stack.strides[0]
@@ -99,7 +97,7 @@ def _view(call: Call, array: Any, name: str, role: int, is_plan: bool) -> View:
     return view
 
 
-def _is_sequence(value: Any, name: str) -> bool:
+def is_sequence(value: Any, name: str) -> bool:
     """As opposed to one array, which stands for its entries along the first axis."""
     if type(value) is list:
         return True

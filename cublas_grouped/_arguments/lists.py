@@ -3,7 +3,7 @@
 `parse` does what every call needs. `check` does the rest, whose outcome depends only on `key`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -32,11 +32,12 @@ from .._pairs import (
     view_of,
 )
 from .._problem import Product
+from .._spec import CONJUGATE, TRANSPOSE
 from . import list_arrays, list_overlap, operands, options, product
 
 _LAYOUT_BITS = np.array([15, -1, -1, -1, -1, -1])  # of an entry: all but most of the pointer
 _SWAPPED = [POINTER, COLUMNS, ROWS, COLUMN_STRIDE, ROW_STRIDE, KIND]
-_REMEMBERED_PAIRS, _REMEMBERED_LISTS = 1024, 64  # by the overlap check
+_SHORT = 1024  # pairs
 
 
 class Listing(NamedTuple):
@@ -89,7 +90,7 @@ def parse(
 
     heads = None
     if out is not None and count:
-        find = _heads if count <= _REMEMBERED_PAIRS else _heads.__wrapped__
+        find = _heads_of_short if count <= _SHORT else _heads_of_long
         heads = find(packed, roles, _hashable(beta == 1))
     entries = np.frombuffer(packed, np.int64).reshape(len(roles), count, len(_LAYOUT_BITS))
     layouts, values = entries & _LAYOUT_BITS, np.zeros((count, 8), np.int64)
@@ -105,28 +106,20 @@ def _hashable(value: Any) -> Any:
     return value.tobytes() if isinstance(value, np.ndarray) else value
 
 
-@lru_cache(_REMEMBERED_LISTS)
 def _heads(packed: bytes, roles: tuple[int, ...], adds: bool | bytes) -> Integers | None:
     entries = np.frombuffer(packed, np.int64).reshape(len(roles), -1, len(_LAYOUT_BITS))
     mask = adds if isinstance(adds, bool) else np.frombuffer(adds, bool)
     return list_overlap.check(entries, roles, mask)
 
 
+_heads_of_short, _heads_of_long = lru_cache(64)(_heads), lru_cache(1)(_heads)
+
+
 def _each(value: Any, name: str, count: int, read: Callable[[Any, str], Any]) -> Any:
-    if type(value) in (float, bool):
-        return read(value, name)
-    is_array = isinstance(value, np.ndarray) and value.ndim > 0
-    if not is_array and (isinstance(value, str) or not isinstance(value, Sequence)):
-        return read(value, name)
-    list_arrays.check_length(len(value), name, count)
-    entries = value.tolist() if is_array else value
-    try:
-        read_entries = [read(entry, name) for entry in entries]
-    except (TypeError, ValueError):  # again, to name the entry
-        read_entries = None
-    if read_entries is None:
-        read_entries = [read(entry, f"{name}[{i}]") for i, entry in enumerate(entries)]
-    return np.array(read_entries, np.int64 if read is options.flip else np.complex128)
+    value = options.per_pair(value, name, count, read)
+    if type(value) is list:
+        return np.array(value, np.int64 if read is options.flip else np.complex128)
+    return value
 
 
 def check(listing: Listing) -> tuple[list[Pairs], Integers]:
@@ -137,9 +130,9 @@ def check(listing: Listing) -> tuple[list[Pairs], Integers]:
     a, b, out, bias = entries
     for operand, flip in zip((a, b), listing.flips, strict=True):
         if not isinstance(flip, int) or flip:
-            operand[:] = np.where(flip, operand[_SWAPPED], operand)
+            operand[:] = np.where(flip & TRANSPOSE, operand[_SWAPPED], operand)
             is_complex = operand[KIND] % CONJUGATED >= KINDS[COMPLEX64]
-            operand[KIND] ^= CONJUGATED * (is_complex & (flip == options.ADJOINT))
+            operand[KIND] ^= CONJUGATED * (is_complex & (flip & CONJUGATE != 0))
 
     m, n, k = a[ROWS], b[COLUMNS], a[COLUMNS]
     is_wrong = (b[ROWS] != k) | (m | n | k > operands.MAX_EXTENT)

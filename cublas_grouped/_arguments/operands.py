@@ -1,14 +1,15 @@
 """Reads the arrays of a call, and checks each by itself."""
 
+from dataclasses import replace
 from typing import Any
 
 from .._arrays import dlpack, library_of
 from .._arrays.library import Call, Library, UnusableArray
 from .._dtypes import COMPLEX, TYPE_NAMES, TYPES, DType
 from .._problem import HOST, View
-from .options import ADJOINT
+from .._spec import CONJUGATE, TRANSPOSE
+from .options import MAX_GROUPS
 
-MAX_GROUPS = 1 << 20
 MAX_EXTENT = (1 << 31) - 1
 
 
@@ -74,7 +75,8 @@ def matrices(view: View, name: str, flip: int) -> View:
     check_type(view.dtype, name)
     if view.shape[-2] | view.shape[-1] > MAX_EXTENT:
         raise ValueError(f"{name} has shape {view.shape}, but each axis must be below 2^31.")
-    if flip:
+    if flip & TRANSPOSE:
         view = view.transposed()
-        view.conjugated ^= flip == ADJOINT and view.dtype in COMPLEX
+    if flip & CONJUGATE and view.dtype in COMPLEX:
+        view = replace(view, conjugated=not view.conjugated)
     return view.settled()

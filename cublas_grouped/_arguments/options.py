@@ -2,15 +2,21 @@
 
 import math
 import numbers
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from .._dtypes import COMPLEX, DOUBLES, FLOAT32, TYPE_NAMES, TYPES, DType
+from .._spec import CONJUGATE, TRANSPOSE
 
-ADJOINT = 2  # a flip: 0 leaves an operand as it is, and 1 transposes it
-_FLIPS = {False: 0, True: 1, "H": ADJOINT}
+_BY_NAME = {dtype.name: dtype for dtype in TYPES}
+_FLIPS = {False: 0, True: TRANSPOSE, "H": TRANSPOSE | CONJUGATE}
+BACKENDS = ("hopper", "portable", "cublas", "cpu")  # as "auto" prefers them
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+MAX_GROUPS = 1 << 20
 
 IS_NOT_ZERO, IS_IMAGINARY, IS_HUGE = 1, 2, 4
 
@@ -18,7 +24,7 @@ IS_NOT_ZERO, IS_IMAGINARY, IS_HUGE = 1, 2, 4
 def number(value: Any, name: str) -> complex:
     if type(value) is float:
         return value
-    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+    if isinstance(value, (np.ndarray, np.generic)) and value.ndim == 0:
         value = value.item()
     if not isinstance(value, numbers.Complex):
         raise TypeError(
@@ -52,29 +58,60 @@ def scalar(value: Any, name: str, operand: DType) -> complex:
     return value  # type: ignore[no-any-return]
 
 
+class Flip(int):
+    """Stands for itself where `trans_a` or `trans_b` is expected."""
+
+
 def flip(value: Any, name: str) -> int:
-    if isinstance(value, int | np.bool_ | str) and value in _FLIPS:
+    if type(value) is Flip:
+        return value
+    if isinstance(value, (int, str, np.bool_)) and value in _FLIPS:
         return _FLIPS[value]
     raise ValueError(f'{name} is {value!r}, but must be False, True or "H".')
 
 
+def check_backend(value: Any) -> None:
+    if not (isinstance(value, str) and value in ("auto", *BACKENDS)):
+        raise ValueError(f'backend is {value!r}, but must be "auto" or one of {BACKENDS}.')
+
+
 def check_precision(value: Any) -> None:
-    if not (isinstance(value, str | None) and value in (None, "highest", "tf32")):
+    if not (value is None or (isinstance(value, str) and value in ("highest", "tf32"))):
         raise ValueError(f'precision is {value!r}, but must be None, "highest" or "tf32".')
 
 
-def result_type(value: Any) -> DType | None:
+def result_type(value: Any, argument: str = "out_dtype") -> DType | None:
     """`out_dtype`, spelled by name or as any library's type."""
     if value is None:
         return None
-    try:
-        name = np.dtype(value).name
-    except (TypeError, ValueError):
-        name = str(value).removeprefix("torch.")
-    for dtype in TYPES:
-        if dtype.name == name:
-            return dtype
-    raise TypeError(f"out_dtype is {value!r}, but must be {TYPE_NAMES}.")
+    name = value if isinstance(value, str) else str(value).removeprefix("torch.")
+    if name not in _BY_NAME:
+        with suppress(TypeError, ValueError):
+            name = np.dtype(value).name
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    raise TypeError(f"{argument} is {value!r}, but must be {TYPE_NAMES}.")
+
+
+def per_pair(value: Any, name: str, count: int, read: Callable[[Any, str], Any]) -> Any:
+    """An option of a list: one value, or a list with one for each pair."""
+    if type(value) in (float, bool):
+        return read(value, name)
+    is_array = isinstance(value, np.ndarray) and value.ndim > 0
+    if not is_array and (isinstance(value, str) or not isinstance(value, Sequence)):
+        return read(value, name)
+    check_length(len(value), name, count)
+    entries = value.tolist() if is_array else value
+    with suppress(TypeError, ValueError):
+        return [read(entry, name) for entry in entries]
+    return [read(entry, f"{name}[{i}]") for i, entry in enumerate(entries)]  # to name the fault
+
+
+def check_length(length: int, name: str, count: int) -> None:
+    if length > MAX_GROUPS:
+        raise ValueError(f"{name} has {length} entries, but the limit is 2^20. Split the call.")
+    if length != count:
+        raise ValueError(f"{name} has {length} entries but A_list has {count}.")
 
 
 def check_result_type(result: DType, operand: DType, name: str) -> None:

@@ -1,87 +1,132 @@
-"""The arguments of `ragged_matmul`."""
+"""The arguments of `ragged_matmul`, and of the drop-ins that are built on it."""
 
 from typing import Any
 
 from .._arrays.library import Call
-from .._problem import Form, Product, View
+from .._problem import Cuts, Form, Nesting, Product, View
+from .._spec import NAMES, Spec
 from . import operands, options, overlap, product, sizes
-
-_NAMES = product.Names("a", "b", "out", "bias", "alpha", "beta")
 
 # By the operands' ranks. Ragged columns are run as the ragged rows of the transposed product.
 _FORMS = {(2, 3): Form.ROWS, (2, 2): Form.K, (3, 2): Form.ROWS, (3, 3): Form.BATCH}
 
 
-def parse(
-    a: Any,
-    b: Any,
+def specify(
     group_sizes: Any,
     offsets: Any,
-    out: Any,
-    bias: Any,
     alpha: Any,
-    beta: Any,
     trans_a: Any,
     trans_b: Any,
     out_dtype: Any,
     precision: Any,
+    backend: Any,
+) -> Spec:
+    if group_sizes is not None and offsets is not None:
+        raise TypeError("Give exactly one of group_sizes and offsets, but both were given.")
+    options.check_precision(precision)
+    options.check_backend(backend)
+    cuts, result = Cuts.SIZES if offsets is None else Cuts.OFFSETS, options.result_type(out_dtype)
+    flips = options.flip(trans_a, "trans_a"), options.flip(trans_b, "trans_b")
+    alpha = options.number(alpha, "alpha")
+    return Spec(
+        NAMES[cuts], cuts, *flips, alpha, result.name if result else None, precision, backend
+    )
+
+
+def parse(
+    a: Any, b: Any, bias: Any, cuts: Any, first: Any, spec: Spec, out: Any = None, beta: Any = 0.0
 ) -> tuple[Call, Product]:
-    """Options at their defaults cost one comparison each."""
-    library, a = operands.inspect(a, "a")
+    """`cuts` are the sizes in any spelling, and `first` is the first group that has a matrix."""
+    *stems, sizes_name = spec.names.split()
+    names = product.Names._make((*stems, "alpha", "beta"))
+    library, a = operands.inspect(a, names.a)
     call = operands.begin(library, a.device)
-    operands.admit(call, library, a, "a")
-    b = operands.read(call, b, "b")
+    operands.admit(call, library, a, names.a)
+    b = operands.read(call, b, names.b)
     form = _FORMS.get((len(a.shape), len(b.shape)))
     if form is None:
         raise ValueError(
-            f"a has shape {a.shape} and b has shape {b.shape}, but each must have 2 or 3 axes."
+            f"{names.a} has shape {a.shape} and {names.b} has shape {b.shape}, but each must have "
+            "2 or 3 axes."
         )
     transposed = len(a.shape) > len(b.shape)
-    a = operands.matrices(a, "a", trans_a is not False and options.flip(trans_a, "trans_a"))
-    b = operands.matrices(b, "b", trans_b is not False and options.flip(trans_b, "trans_b"))
+    a, b = operands.matrices(a, names.a, spec.flip_a), operands.matrices(b, names.b, spec.flip_b)
     if out is not None:
-        out = operands.read(call, out, "out", is_output=True)
+        out = operands.read(call, out, names.out, is_output=True)
     if bias is not None:
-        bias = operands.read(call, bias, "bias")
-    if out_dtype is not None:
-        out_dtype = options.result_type(out_dtype)
-    if precision is not None:
-        options.check_precision(precision)
+        bias = operands.read(call, bias, names.bias)
 
+    entries, kind, nesting = None, spec.cuts, None
     if form is Form.BATCH:
-        groups, entries, are_offsets = _batch_size(a, b, group_sizes, offsets), None, False
+        groups = _batch_size(a, b, cuts, names, sizes_name)
+    elif cuts is None:
+        raise TypeError(_missing(spec, names, sizes_name))
     else:
-        axis = _ragged_axis(a, b)
-        groups, entries, are_offsets = sizes.read(call, group_sizes, offsets, axis)
+        axis = _ragged_axis(a, b, names)
+        if first is None and spec.batches == 1:
+            groups, entries, kind = sizes.read(call, cuts, sizes_name, spec, axis)
+        else:
+            groups, entries, kind, nesting, first = _nest(call, cuts, first, sizes_name, spec, axis)
     stack = () if form is Form.ROWS else (groups,)
     bias_shape = groups, a.shape[1] if transposed else b.shape[-1]
+    result = options.result_type(spec.out_dtype)
     ragged = product.build(
-        call, _NAMES, a, b, out, bias, alpha, beta, out_dtype, precision, stack, bias_shape
+        call, names, a, b, out, bias, spec.alpha, beta, result, spec.precision, stack, bias_shape
     )
     if out is not None:
-        sizes_name = "group_sizes" if offsets is None else "offsets"
-        overlap.check([("out", out)], [("a", a), ("b", b), ("bias", bias), (sizes_name, entries)])
-    ragged.form, ragged.sizes, ragged.are_offsets = form, entries, are_offsets
+        inputs = [(names.a, a), (names.b, b), (names.bias, bias), (sizes_name, entries)]
+        overlap.check([(names.out, out)], inputs)
+    ragged.form, ragged.sizes, ragged.cuts = form, entries, kind
+    ragged.nesting, ragged.first = nesting, first
     if transposed:
         ragged.is_transposed = True
         ragged.a, ragged.b, ragged.out = b.transposed(), a.transposed(), ragged.out.transposed()
     return call, ragged
 
 
-def _ragged_axis(a: View, b: View) -> sizes.Axis:
+def _missing(spec: Spec, names: product.Names, sizes_name: str) -> str:
+    if spec.names in NAMES.values():
+        return "Give exactly one of group_sizes and offsets, but neither was given."
+    return f"{sizes_name} is None, but the ranks of {names.a} and {names.b} call for groups."
+
+
+def _ragged_axis(a: View, b: View, names: product.Names) -> sizes.Axis:
     if len(b.shape) == 3:
-        return sizes.Axis(a.shape[0], "rows", "a", operands.count_groups(b.shape[0], "b"), "b")
+        groups = operands.count_groups(b.shape[0], names.b)
+        return sizes.Axis(a.shape[0], "rows", names.a, groups, names.b)
     if len(a.shape) == 3:
-        return sizes.Axis(b.shape[1], "columns", "b", operands.count_groups(a.shape[0], "a"), "a")
-    return sizes.Axis(b.shape[0], "rows", "b")
+        groups = operands.count_groups(a.shape[0], names.a)
+        return sizes.Axis(b.shape[1], "columns", names.b, groups, names.a)
+    return sizes.Axis(b.shape[0], "rows", names.b)
 
 
-def _batch_size(a: View, b: View, group_sizes: Any, offsets: Any) -> int:
-    if group_sizes is not None or offsets is not None:
+def _nest(
+    call: Call, cuts: Any, first: Any, name: str, spec: Spec, axis: sizes.Axis
+) -> tuple[int, View, int, Nesting, View | None]:
+    """As `sizes.read`, with the nesting and `first` of the product."""
+    owners = spec.batches // spec.share  # of matrices
+    held = None if axis.groups is None else axis.groups // owners
+    batch = axis._replace(
+        length=axis.length // spec.batches, groups=held if first is None else None
+    )
+    listed, entries, kind = sizes.read(call, cuts, name, spec, batch)
+    if held is None:
+        held = listed if spec.held < 0 else spec.held
+    operands.count_groups(spec.batches * listed, name)
+    if first is not None:
+        first = sizes.read_first(call, first, listed, spec.batches)
+    nesting = Nesting(
+        spec.batches, spec.share, held, (1, owners) if spec.is_group_major else (held, 1)
+    )
+    return held * owners, entries, kind, nesting, first
+
+
+def _batch_size(a: View, b: View, cuts: Any, names: product.Names, sizes_name: str) -> int:
+    if cuts is not None:
         raise ValueError(
-            f"{'offsets' if group_sizes is None else 'group_sizes'} was given, but a and b both "
-            "have 3 axes, which is a plain batch with no ragged axis. Leave it out."
+            f"{sizes_name} was given, but {names.a} and {names.b} both have 3 axes, which is a "
+            "plain batch with no ragged axis. Leave it out."
         )
     if a.shape[0] != b.shape[0]:
-        raise ValueError(f"b has {b.shape[0]} groups but a has {a.shape[0]}.")
-    return operands.count_groups(a.shape[0], "a")
+        raise ValueError(f"{names.b} has {b.shape[0]} groups but {names.a} has {a.shape[0]}.")
+    return operands.count_groups(a.shape[0], names.a)

@@ -1,8 +1,10 @@
-"""Reads `group_sizes` or `offsets`. Those on the host are checked, and become int32 offsets."""
+"""Reads the integers that cut an axis. Those on the host become valid int32 offsets."""
 
 import operator
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,8 @@ from numpy.typing import NDArray
 
 from .._arrays import library_of, numpy
 from .._arrays.library import Call
-from .._problem import HOST, View
+from .._problem import HOST, Cuts, View, clamped_offsets
+from .._spec import Spec
 from . import operands
 
 
@@ -24,25 +27,45 @@ class Axis(NamedTuple):
     groups_owner: str = ""
 
 
-def read(call: Call, sizes: Any, offsets: Any, axis: Axis) -> tuple[int, View, bool]:
-    """Returns the number of groups, the array, and whether it holds offsets."""
-    are_offsets = sizes is None
-    if are_offsets == (offsets is None):
-        given = "neither was" if are_offsets else "both were"
-        raise TypeError(f"Give exactly one of group_sizes and offsets, but {given} given.")
-    value, name = (offsets, "offsets") if are_offsets else (sizes, "group_sizes")
+def read(call: Call, value: Any, name: str, spec: Spec, axis: Axis) -> tuple[int, View, int]:
+    """Returns the number of groups, the array, and its `Cuts`."""
+    integers = _read_integers(call, value, name)
+    has_rows = spec.batches > 1 and integers.shape[:-1] == (spec.batches,)
+    groups = _count_groups(integers.shape[has_rows:], name, spec.cuts == Cuts.OFFSETS, axis)
+    if isinstance(integers, View):
+        return groups, integers, spec.cuts
+    if not spec.clamps:
+        _check(integers, name, spec.cuts, axis)
+    if integers.dtype == object:  # past 64 bits
+        integers = integers.clip(0, axis.length)
+    offsets = clamped_offsets(integers, spec.cuts, axis.length)
+    return groups, numpy.LIBRARY.view(np.ascontiguousarray(offsets)), Cuts.OFFSETS
 
+
+def read_first(call: Call, value: Any, groups: int, batches: int) -> View:
+    """`group_offset`, as one column with a row for each batch or for all."""
+    name = "group_offset"
+    first = _read_integers(call, [value] if isinstance(value, Integral) else value, name)
+    if isinstance(first, View) and batches > 1 and first.shape == (batches, 1):  # from vmap
+        return first
+    if first.shape not in ((), (1,)):
+        raise ValueError(f"{name} has shape {first.shape}, but must have shape (1,).")
+    if isinstance(first, View):
+        return replace(first, shape=(1, 1), strides=(0, 0))
+    return numpy.LIBRARY.view(np.full((1, 1), min(max(first.item(), 0), groups)))
+
+
+def _read_integers(call: Call, value: Any, name: str) -> View | NDArray[Any]:
+    """A view only of those on the GPU."""
     if library_of(value.__class__) is None and isinstance(value, Sequence):
-        groups = _count_groups((len(value),), name, are_offsets, axis)
-        return groups, _checked_offsets(_integers(value, name), name, are_offsets, axis), True
+        return _integers(value, name)
     library, view = operands.inspect(value, name)
     if not view.dtype.max_integer:
         raise TypeError(f"{name} has type {view.dtype}, but must be integers. Cast it to int32.")
-    groups = _count_groups(view.shape, name, are_offsets, axis)
     if view.device == HOST:
-        return groups, _checked_offsets(view.numpy(), name, are_offsets, axis), True
+        return view.numpy()
     operands.admit(call, library, view, name)
-    return groups, view, are_offsets
+    return view
 
 
 def _count_groups(shape: tuple[int, ...], name: str, are_offsets: bool, axis: Axis) -> int:
@@ -71,7 +94,7 @@ def _integers(values: Sequence[Any], name: str) -> NDArray[Any]:
     return np.array(integers, dtype=object)  # they may be past 64 bits
 
 
-def _checked_offsets(values: NDArray[Any], name: str, are_offsets: bool, axis: Axis) -> View:
+def _check(values: NDArray[Any], name: str, cuts: int, axis: Axis) -> None:
     length, lines, owner, *_ = axis
     if (outside := (values < 0) | (values > length)).any():
         index = outside.argmax()
@@ -79,17 +102,13 @@ def _checked_offsets(values: NDArray[Any], name: str, are_offsets: bool, axis: A
             f"{name}[{index}] is {values[index]}, but must be from 0 to the {length} {lines} of "
             f"{owner}."
         )
-    offsets = values.astype(np.int64)
-    if not are_offsets:
-        offsets = np.concatenate(([0], offsets.cumsum()))
-        if offsets[-1] > length:
-            raise ValueError(
-                f"{name} add up to {offsets[-1]}, but {owner} has only {length} {lines}."
-            )
-    elif (falls := offsets[1:] < offsets[:-1]).any():
+    if cuts == Cuts.SIZES:
+        if (total := values.astype(np.int64).sum()) > length:
+            raise ValueError(f"{name} add up to {total}, but {owner} has only {length} {lines}.")
+    elif (falls := values[1:] < values[:-1]).any():
         index = falls.argmax() + 1
+        remedy = "pass them as group_sizes" if name == "offsets" else "pass their running sum"
         raise ValueError(
-            f"{name}[{index}] is {offsets[index]} after {offsets[index - 1]}, but offsets may not "
-            "fall. If these are lengths, pass them as group_sizes."
+            f"{name}[{index}] is {values[index]} after {values[index - 1]}, but offsets may not "
+            f"fall. If these are lengths, {remedy}."
         )
-    return numpy.LIBRARY.view(offsets.astype(np.int32))

@@ -12,6 +12,7 @@ _ADAPTERS = {
     ("torch", "Tensor"): "torch",
     ("jaxlib", "ArrayImpl"): "jax",
     ("jax", "Tracer"): "jax",
+    ("cublas_grouped", "View"): "borrowed",
 }
 
 

@@ -45,11 +45,14 @@ class CuPy(Library):
 
     def matcher(self, arrays: Sequence[Any], free_axes: Sequence[int]) -> Matcher | None:
         # With its strides known, a matrix is told by the extent that is not free.
-        kept = [slice(1 - axis, 2 - axis) for axis in free_axes] + [None] * len(arrays)
-        expected = [
-            (keep, x.shape[keep or slice(None)], x.strides, x.dtype)
-            for x, keep in zip(arrays, kept, strict=False)
+        expected: list[Any] = [
+            (keep := slice(1 - axis, 2 - axis), x.shape[keep], x.strides, x.dtype)
+            for x, axis in zip(arrays, free_axes, strict=False)
         ]
+        layouts: dict[object, object] = {}  # a long list has few, so each is kept once
+        for x in arrays[len(free_axes) :]:
+            layout = None, x.shape, x.strides, x.dtype
+            expected.append(layouts.setdefault(layout, layout))
         device, ndarray = arrays[0].data.device_id, cupy.ndarray
 
         def match(others: Sequence[Any]) -> list[int] | None:

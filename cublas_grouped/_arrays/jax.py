@@ -5,7 +5,7 @@ lends it XLA's stream and freshly allocated outputs, and orders it like any othe
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from .._cuda import driver
 from .._cuda.stream import LEGACY_STREAM, Stream
 from .._dtypes import DType, from_numpy
 from .._problem import HOST, View, contiguous_strides
-from . import numpy
+from . import borrowed, numpy
 from .library import Call, Library, Results, UnusableArray, Work
 
 _TF32_PRECISIONS = (
@@ -48,27 +48,15 @@ def _computation(outputs: tuple[tuple[tuple[int, ...], Any], ...], *inputs: Any)
     return buffer_callback(_callback, shapes)(*inputs)
 
 
-class _Scratch:
-    """XLA has no allocator to lend, so this is CUDA's own stream-ordered one."""
-
-    def __init__(self, nbytes: int, stream: Stream) -> None:
-        self.pointer = int(driver.call("cuMemAllocAsync", nbytes, stream.handle))
-        self._free = partial(driver.call, "cuMemFreeAsync", self.pointer, stream.handle)
-
-    def __del__(self) -> None:
-        if hasattr(self, "_free"):
-            self._free()
-
-
 class Jax(Library):
     name = "JAX"
+    binding = "jax"
     has_stream = is_mutable = False
 
     def view(self, array: Any) -> View:
         if isinstance(array, jax.core.Tracer):
             raise UnusableArray(
-                "is a JAX tracer, and cublas_grouped does not yet work under jit, grad or vmap. "
-                "Call it outside the transformation."
+                "is a JAX tracer, which has no memory to explain or plan, and cannot go with out."
             )
         device, *others = array.devices()
         if others:
@@ -89,8 +77,12 @@ class Jax(Library):
         return numpy.LIBRARY.empty(shape, dtype, device)
 
     def scratch(self, nbytes: int, stream: Stream) -> tuple[object, int]:
-        memory = _Scratch(nbytes, stream)
-        return memory, memory.pointer
+        return borrowed.LIBRARY.scratch(nbytes, stream)
+
+    def is_tracing(self, matrices: Sequence[Any], integers: Sequence[Any]) -> bool:
+        return any(
+            issubclass(kind, jax.core.Tracer) for kind in {*map(type, (*matrices, *integers))}
+        )
 
     def allows_tf32(self) -> bool:
         return jax.config.jax_default_matmul_precision in _TF32_PRECISIONS

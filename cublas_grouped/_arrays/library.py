@@ -56,6 +56,7 @@ class Library(ABC):
     name: str
     has_stream = True  # one that other libraries' work can be ordered against
     is_mutable = True
+    binding = ""  # its module in _autodiff
 
     @abstractmethod
     def view(self, array: Any) -> View: ...
@@ -93,6 +94,14 @@ class Library(ABC):
 
     def allows_tf32(self) -> bool:
         """Whether the library's own matmul would use it now."""
+        return False
+
+    def is_tracing(self, matrices: Sequence[Any], integers: Sequence[Any]) -> bool:
+        """Whether a call on these, of which some are its own, has to go through its `binding`."""
+        return False
+
+    def reserves_scratch(self) -> bool:
+        """Whether its allocator keeps memory for the graph that is being captured."""
         return False
 
     def is_writable(self, view: View) -> bool:

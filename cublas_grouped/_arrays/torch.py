@@ -1,8 +1,10 @@
 """PyTorch tensors."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from itertools import repeat
+from operator import is_
 from typing import Any
 
 import torch
@@ -10,9 +12,12 @@ from torch.autograd import forward_ad
 
 from .._cuda.stream import LEGACY_STREAM, Stream
 from .._dtypes import COMPLEX, TYPES, DType, named
+from .._errors import require_version
 from .._pairs import CONJUGATED, ENTRY, KINDS
 from .._problem import HOST, View
 from .library import Library, Matcher, Packing, Results, UnusableArray
+
+require_version("PyTorch", torch.__version__, (2, 4))
 
 _TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in TYPES}
 _KINDS = {_TORCH_DTYPES[t]: (kind, t.size, t in COMPLEX) for t, kind in KINDS.items()}
@@ -30,18 +35,30 @@ def _layout(dtype: torch.dtype, steps: tuple[int, ...]) -> tuple[DType, tuple[in
     return named(str(dtype).removeprefix("torch."), size), tuple(step * size for step in steps)
 
 
-def _no_gradient(remedy: str) -> UnusableArray:
-    return UnusableArray(f"needs a gradient, which cublas_grouped cannot give yet. {remedy}")
+def _needs_gradient(array: Any) -> bool:
+    return isinstance(array, torch.Tensor) and array.requires_grad
+
+
+def is_recording_operators() -> bool:
+    """As make_fx, fake tensors, selective checkpoints and torch.jit.trace do."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())
 
 
 class PyTorch(Library):
     name = "PyTorch"
+    binding = "torch"
+
+    def __init__(self) -> None:
+        self.compiled = threading.local()  # `is_running` within a compiled graph
 
     def view(self, array: Any) -> View:
         if array.requires_grad and torch.is_grad_enabled():
-            raise _no_gradient("Pass it detached, or call under torch.no_grad().")
+            raise UnusableArray(
+                "needs a gradient, which neither a plan nor a call with out can give. "
+                "Pass it detached, or call under torch.no_grad()."
+            )
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
-            raise _no_gradient("Pass its primal.")
+            raise UnusableArray("needs a gradient in forward mode, which is not supported.")
         if array.is_neg():
             raise UnusableArray("is a lazily negated view. Pass its resolve_neg().")
         if not (array.is_cuda or array.is_cpu):
@@ -83,16 +100,26 @@ class PyTorch(Library):
         shapes = [list(array.shape) for array in arrays]
         for shape, axis in zip(shapes, free_axes, strict=False):
             shape[axis] = None
-        strides = [list(array.stride()) for array in arrays]
+        # The guards refuse a tensor that stands twice, so they get each at its first place alone.
+        seen: dict[int, int] = {}
+        firsts = [seen.setdefault(id(array), i) for i, array in enumerate(arrays)]
+        places, has_repeats = list(seen.values()), len(seen) < len(arrays)
         check = _guards.TensorGuards(
-            *arrays, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides
+            *(arrays[i] for i in places),
+            dynamic_dims_sizes=[shapes[i] for i in places],
+            dynamic_dims_strides=[list(arrays[i].stride()) for i in places],
         ).check
         has_leaves = any(array.requires_grad for array in arrays)
 
         def match(others: Sequence[Any]) -> list[int] | None:
             if forward_ad._current_level >= 0 or (has_leaves and torch.is_grad_enabled()):
                 return None
-            return list(map(_pointer, others)) if check(*others) else None
+            distinct: Iterable[Any] = others
+            if has_repeats:
+                if not all(map(is_, others, map(others.__getitem__, firsts))):
+                    return None
+                distinct = map(others.__getitem__, places)
+            return list(map(_pointer, others)) if check(*distinct) else None
 
         return match
 
@@ -132,6 +159,16 @@ class PyTorch(Library):
         if hasattr(matmul, "fp32_precision"):  # since 2.9, whose allow_tf32 may raise
             return bool(matmul.fp32_precision == "tf32")
         return bool(matmul.allow_tf32)
+
+    def is_tracing(self, matrices: Sequence[Any], integers: Sequence[Any]) -> bool:
+        if torch.is_grad_enabled() and any(map(_needs_gradient, matrices)):
+            return True
+        is_active = torch._C._is_any_autocast_enabled() or is_recording_operators()
+        return is_active and all(isinstance(x, torch.Tensor) for x in matrices)
+
+    def reserves_scratch(self) -> bool:
+        """torch.compile's graphs have a pool, and refuse tensors that stay alive in it."""
+        return getattr(self.compiled, "is_running", False)
 
     def mark_written(self, arrays: Sequence[Any]) -> None:
         for some in [arrays] if _COUNTS_IN_BULK else arrays:

@@ -1,20 +1,32 @@
 """NumPy, for arrays on the host."""
 
-from collections.abc import Iterable
-from itertools import chain, pairwise
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from .._dtypes import accumulator
 from .._pairs import Pairs, Values
-from .._problem import HOST, Product, View
+from .._problem import HOST, Form, Nesting, Product, View
 
 
 def run(product: Product, stream: None) -> None:
-    offsets = product.host_offsets()
-    groups = (product.group(group, *span) for group, span in enumerate(pairwise(offsets)))
-    _multiply_each(chain(groups, product.outside_groups(offsets[0], offsets[-1])))
+    _multiply_each(_groups(product))
+
+
+def _groups(product: Product) -> Iterator[Product]:
+    nesting = product.nesting or Nesting(1, 1, product.groups, (0, 1))
+    firsts = np.resize(product.first.numpy() if product.first else 0, nesting.batches).tolist()
+    length = product.length // nesting.batches
+    for batch, (offsets, first) in enumerate(zip(product.host_offsets(), firsts, strict=True)):
+        first = min(max(first, 0), len(offsets) - 1)
+        offsets = (offsets + offsets[-1:] * nesting.held)[first : first + nesting.held + 1]
+        bounds = [batch * length + offset for offset in (0, *offsets, length)]
+        for group, span in enumerate(pairwise(bounds[1:-1])):
+            yield product.group(nesting.matrix(batch, group), *span)
+        if product.form is Form.ROWS:
+            yield from (product.outside(*bounds[:2]), product.outside(*bounds[-2:]))
 
 
 def run_list(pairs: Pairs, values: Values, stream: None) -> None:

@@ -65,6 +65,8 @@ def type_refusal(operand: DType, device: Device) -> str | None:
 
 
 def refusal(product: Product, device: Device) -> str | None:
+    if product.nesting:
+        return "it takes neither a batch of ragged products nor a group offset"
     return type_refusal(product.operand, device)
 
 
@@ -121,10 +123,14 @@ def _run_ragged(products: list[Product], stream: Stream) -> None:
     if product.has_sizes_on_gpu:
         table, offsets = group_pointers.build(product, walks, stream)
     else:
-        table, offsets = None, product.host_offsets()
+        table, offsets = None, product.host_offsets()[0]
 
     spans = list(enumerate(pairwise(offsets)))
-    parts = product.outside_groups(offsets[0], offsets[-1])
+    parts = (
+        [product.outside(0, offsets[0]), product.outside(offsets[-1], product.length)]
+        if product.form is Form.ROWS
+        else []
+    )
     all_need_it = _needs_prefill(product)
     if all_need_it or product.form is Form.K:
         parts += [product.group(g, *span) for g, span in spans if all_need_it or span[0] == span[1]]

@@ -52,7 +52,7 @@ def build(product: Product, walks: Sequence[Walk], stream: Stream) -> tuple[int,
     offsets = np.empty(product.groups + 1, np.int32)
     table = stream.scratch(24 * product.groups + offsets.nbytes)
     arguments = _Arguments(tuple(walks), table, table + 24 * product.groups, GroupSizes.of(product))
-    arguments.sizes.data = product.sizes.pointer
+    arguments.sizes.entries.data = product.sizes.pointer
     if stream.owner.name == "CuPy":
         packed = np.frombuffer(bytes(arguments), f"V{ctypes.sizeof(arguments)}")
         _raw_kernel()((1,), (_THREADS,), (packed,))

@@ -32,11 +32,13 @@ def macros(operand: DType, result: DType, layouts: set[int], overlapped: bool) -
     }
 
 
-def variant(operand: DType, result: DType, form: Form, k_major: bool, overlapped: bool) -> Variant:
+def variant(
+    operand: DType, result: DType, form: Form, k_major: bool, overlapped: bool, **more: object
+) -> Variant:
     """`k_major` is about b."""
     layouts = {layout_number(form is not Form.K, k_major)}
     return Variant.of(
-        "hopper_gemm", FORM=form.value, **macros(operand, result, layouts, overlapped)
+        "hopper_gemm", FORM=form.value, **macros(operand, result, layouts, overlapped), **more
     )
 
 
@@ -113,7 +115,7 @@ class _Launch(OwnLaunch):
         self._aimed_at: tuple[int, int, int] | None = None
         self._clusters = device.multiprocessors // CLUSTER_BLOCKS
         self._launcher = Launcher(
-            variant(product.operand, out.dtype, product.form, k_major, overlapped),
+            variant(product.operand, out.dtype, product.form, k_major, overlapped, **self._macros),
             device,
             (a.parameter, b.parameter, self._problem),
             self._clusters * CLUSTER_BLOCKS,

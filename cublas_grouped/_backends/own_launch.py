@@ -12,9 +12,9 @@ from .._cuda.device import Device
 from .._cuda.launch import Launcher
 from .._cuda.stream import Stream
 from .._dtypes import COMPLEX, DType, accumulator
-from .._problem import Product, View, ceil_div
+from .._problem import HOST, Product, View, ceil_div
 from . import staging
-from .sizes import MOST_LISTED, GroupSizes
+from .sizes import MOST_LISTED, GroupSizes, macros
 from .staging import Copy
 from .structs import Output
 
@@ -57,8 +57,8 @@ def strides_with_groups(view: View) -> tuple[int, ...]:
     return (0, *view.strides)[-3:]
 
 
-def sum_variant(operand: DType, result: DType) -> Variant:
-    return Variant.of("sum_pieces", OPERAND=operand, RESULT=result)
+def sum_variant(operand: DType, result: DType, **macros: object) -> Variant:
+    return Variant.of("sum_pieces", OPERAND=operand, RESULT=result, **macros)
 
 
 def epilogue_copies(product: Product) -> list[Copy]:
@@ -84,6 +84,7 @@ class OwnLaunch(ABC):
         (rows, columns), k = out.shape[-2:], product.a.shape[-1]
         self._problem = problem = Problem(sizes=GroupSizes.of(product))
         self._out, self._tiling, self._sizes = problem.out, problem.tiling, problem.sizes
+        self._entries, self._macros = self._sizes.entries, macros(product)
         self._listed = memoryview(self._sizes.listed).cast("B")
         self._lock = threading.Lock()
         self._pieces, self._is_complex = 0, product.operand in COMPLEX
@@ -123,7 +124,7 @@ class OwnLaunch(ABC):
         self._partials = self._problem.partials
         self._partials.strides = self._slot_bytes, pitch, size
         self._sum = Launcher(
-            sum_variant(product.operand, product.out.dtype),
+            sum_variant(product.operand, product.out.dtype, **self._macros),
             device,
             [self._problem],
             _SUM_BLOCKS_EACH * device.multiprocessors,
@@ -139,11 +140,11 @@ class OwnLaunch(ABC):
         sizes: int | bytes = p.sizes.pointer if p.sizes else 0
         if p.sizes and not p.has_sizes_on_gpu:
             offsets = p.sizes.array.tobytes()
-            sizes = offsets if p.groups < MOST_LISTED else stream.upload(offsets)
+            sizes = offsets if p.sizes.array.size <= MOST_LISTED else stream.upload(offsets)
         self.start(
             p.length, p.a.pointer, p.b.pointer, p.out.pointer, p.bias.pointer if p.bias else 0,
             sizes, p.alpha, p.beta, stream.counters(), stream.handle,
-            lambda nbytes: (None, stream.scratch(nbytes)),
+            lambda nbytes: (None, stream.scratch(nbytes)), p.first,
         )  # fmt: skip
 
     def start(
@@ -159,6 +160,7 @@ class OwnLaunch(ABC):
         counters: int,
         stream: int,
         scratch: Callable[[int], tuple[object, int]],
+        first: View | None = None,
     ) -> None:
         """`sizes` is an address or the offsets. `scratch` gives an owner and an address."""
         partials, piece_length = 0, NEVER
@@ -176,9 +178,13 @@ class OwnLaunch(ABC):
             output.data, output.bias, output.alpha, output.beta = out, bias, alpha, beta
             self._problem.counters, self._sizes.length = counters, length
             if isinstance(sizes, int):
-                self._sizes.data = sizes
+                self._entries.data = sizes
             else:
                 self._listed[: len(sizes)] = sizes
+            if first and first.device == HOST:
+                self._sizes.nesting.first_from_host = first.array.item()
+            elif first:
+                self._sizes.nesting.first.data = first.pointer
             if self._pieces:
                 self._tiling.piece_length, self._partials.data = piece_length, partials
             self._aim(length, a, b).launch(stream)

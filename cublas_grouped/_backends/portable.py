@@ -54,9 +54,11 @@ def _reading(view: View, ragged_outer: bool, ragged_k: bool) -> Reading:
     return Reading(k_major, size)
 
 
-def variant(result: DType, form: Form, tile: Tile, a: Reading, b: Reading) -> Variant:
+def variant(
+    result: DType, form: Form, tile: Tile, a: Reading, b: Reading, **more: object
+) -> Variant:
     return Variant.of(
-        "portable_gemm", FORM=form.value, **tile.macros(result),
+        "portable_gemm", FORM=form.value, **tile.macros(result), **more,
         A_K_MAJOR=int(a.k_major), A_LOAD_BYTES=a.load_bytes,
         B_K_MAJOR=int(b.k_major), B_LOAD_BYTES=b.load_bytes,
     )  # fmt: skip
@@ -121,7 +123,9 @@ class _Launch(OwnLaunch):
         assert product.form is not None
         workers = device.multiprocessors * tile.blocks
         launcher = Launcher(
-            variant(product.out.dtype, product.form, tile, *operands),
+            variant(
+                product.out.dtype, product.form, tile, operands[0], operands[1], **self._macros
+            ),
             device,
             (self._a, self._b, self._problem),
             workers,

@@ -48,6 +48,8 @@ class Owner(Protocol):
 
     def scratch(self, nbytes: int, stream: "Stream") -> tuple[object, int]: ...
 
+    def reserves_scratch(self) -> bool: ...
+
 
 class Stream:
     """Its device has to be current. Call `finish` after the last launch."""
@@ -117,7 +119,8 @@ class Stream:
     def finish(self) -> None:
         if self._held or self._scratch:
             if self.is_capturing():
-                lifetime.hold_for_graph(self.handle, (self._held, self._scratch))
+                scratch = None if self.owner.reserves_scratch() else self._scratch
+                lifetime.hold_for_graph(self.handle, (self._held, scratch))
             elif self._held:
                 lifetime.hold_for_stream(self.device.index, self.handle, self._held)
 

@@ -2,27 +2,78 @@
 //
 // The ragged axis is cut into G + 2 segments: the rows before the first group, the G groups, and
 // the rows after the last. Whatever the input holds, the segments cover the axis exactly once.
+//
+// In a build with NESTED=1, the axis is first cut into equal batches, each with sizes of its own,
+// and only some of their groups need have a matrix.
 #pragma once
 #include "common.cuh"
 
+#ifndef NESTED
+#define NESTED 0
+#endif
+constexpr bool kNested = NESTED;
+
 struct Segment {
-  int group;  // negative before the first and after the last
+  int group;  // which matrix it has, or negative if none
   u32 start, length;
 };
 
-// Mirrored in _backends/sizes.py.
+// Integers of any type. These structs are mirrored in _backends/sizes.py.
+struct Integers {
+  const char* data;
+  i64 stride, batch_stride;  // in bytes
+  u64 max_positive;          // bit patterns above this one are negative numbers
+  u32 width;                 // bytes in one, or 0 if there is none
+  u32 load_bytes;            // the same if they are aligned, and otherwise 1
+
+  __device__ u32 clamp(u64 bits, u32 most) const {
+    return bits > max_positive ? 0 : min(bits, u64(most));
+  }
+
+  __device__ u64 bytewise(const char* address) const {
+    u64 bits = 0;
+#pragma unroll 1
+    for (u32 i = width; i-- > 0;) bits = bits << 8 | u8(address[i]);
+    return bits;
+  }
+};
+
+// Each batch has `held` matrices, for its groups from `first` on. `share` batches in a row have the
+// same ones.
+struct Nesting {
+  Integers first;  // added to `first_from_host`
+  u32 first_from_host;
+  u32 batches, share, held;
+  u32 batch_step, group_step;  // between matrices
+};
+
 struct GroupSizes {
-  const char* data;  // null if the entries are in `listed`
+  Integers entries;  // with null data if they are `listed`
   u32 length;        // of the ragged axis
-  u32 groups;
-  i64 stride;        // in bytes
-  u64 max_positive;  // bit patterns above this one are negative numbers
-  u16 width;         // bytes in one entry, or 0 if there is none
-  u16 load_bytes;    // the same if entries are aligned, and otherwise 1
-  u32 are_offsets;
+  u32 groups;        // in a batch. Any that have no entry are empty.
+  u32 count;         // of entries in a batch
+  u16 are_sums;      // boundaries, as opposed to sizes
+  u16 has_start;     // whether the first entry is where the first group starts
+  Nesting nesting;
   u32 listed[66];  // a few offsets from the host travel here, without an upload
 
-  __device__ u32 segments() const { return groups + 2; }
+  __device__ u32 batches() const { return kNested ? nesting.batches : 1; }
+  __device__ u32 segments() const { return batches() * (groups + 2); }
+  __device__ u32 batch_of(u32 segment) const {
+    return kNested ? min(segment / (groups + 2), batches() - 1) : 0;
+  }
+  __device__ u32 in_batch(u32 segment) const { return segment - batch_of(segment) * (groups + 2); }
+
+  __device__ int matrix_of(u32 segment) const {
+    const u32 group = in_batch(segment) - 1, batch = batch_of(segment);
+    if (group >= groups) return -1;
+    if (!kNested) return group;
+    const Integers& first = nesting.first;
+    const u64 bits = first.bytewise(first.data + batch * first.batch_stride);
+    const u32 held = group - first.clamp(bits, count - has_start) - nesting.first_from_host;
+    if (held >= nesting.held) return -1;
+    return batch / nesting.share * nesting.batch_step + held * nesting.group_step;
+  }
 };
 
 // The boundaries of consecutive segments, in shared memory.
@@ -34,64 +85,63 @@ struct SegmentWindow {
   u32 bounds[kSegments + 1];
 
   __device__ Segment segment(const GroupSizes& sizes, u32 first, u32 slot) const {
-    const u32 group = first + slot - 1;
-    return {group < sizes.groups ? int(group) : -1, bounds[slot], bounds[slot + 1] - bounds[slot]};
+    return {sizes.matrix_of(first + slot), bounds[slot], bounds[slot + 1] - bounds[slot]};
   }
 
   // Windows are loaded in order, starting at `first == 0`.
   __device__ void load(const GroupSizes& sizes, u32 first) {
-    const u32 start = first == 0 ? 0 : bounds[kSegments];
+    const u32 start = first == 0 ? 0 : bounds[kSegments], length = sizes.length / sizes.batches();
     u32 ends[kPerLane];
     const u32 mine = lane_id() * kPerLane;
-    if (sizes.load_bytes == 4) {
+    if (sizes.entries.load_bytes == 4) {
       read(sizes, first + mine, ends, [](const char* at) { return *(const u32*)at; });
-    } else if (sizes.load_bytes == 8) {
+    } else if (sizes.entries.load_bytes == 8) {
       read(sizes, first + mine, ends, [](const char* at) { return *(const u64*)at; });
     } else {
-      read(sizes, first + mine, ends, [&](const char* at) { return bytewise(sizes, at); });
+      read(sizes, first + mine, ends, [&](const char* at) { return sizes.entries.bytewise(at); });
     }
 
-    // A running maximum, or a saturating sum. Both terms are below 2^31.
+    // A running maximum, or a saturating sum, within each batch. Both terms are below 2^31.
     const auto combine = [&](u32 before, u32 entry) {
-      return sizes.are_offsets ? max(before, entry) : min(before + entry, sizes.length);
+      if (entry & kRestart) return entry;
+      const u32 end = before & ~kRestart;
+      return before & kRestart | (sizes.are_sums ? max(end, entry) : min(end + entry, length));
     };
 #pragma unroll
     for (u32 i = 1; i < kPerLane; ++i) ends[i] = combine(ends[i - 1], ends[i]);
     const u32 earlier = __shfl_up_sync(kAllLanes, warp_scan(ends[kPerLane - 1], combine), 1);
-    const u32 before = lane_id() == 0 ? start : combine(start, earlier);
+    const u32 carried = start - sizes.batch_of(first) * length;
+    const u32 before = lane_id() == 0 ? carried : combine(carried, earlier);
 
     __syncwarp();
     if (lane_id() == 0) bounds[0] = start;
 #pragma unroll
-    for (u32 i = 0; i < kPerLane; ++i) bounds[mine + i + 1] = combine(before, ends[i]);
+    for (u32 i = 0; i < kPerLane; ++i) {
+      const u32 end = combine(before, ends[i]) & ~kRestart;
+      bounds[mine + i + 1] = sizes.batch_of(first + mine + i) * length + end;
+    }
     __syncwarp();
   }
 
  private:
-  __device__ static u32 within_axis(const GroupSizes& sizes, u64 entry) {
-    return entry > sizes.max_positive ? 0 : min(entry, u64(sizes.length));
-  }
+  static constexpr u32 kRestart = u32(kNested) << 31;  // marks a batch's first segment
 
-  // For narrow or misaligned entries.
-  __device__ static u32 bytewise(const GroupSizes& sizes, const char* address) {
-    u64 entry = 0;
-#pragma unroll 1
-    for (u32 i = sizes.width; i-- > 0;) entry = entry << 8 | u8(address[i]);
-    return within_axis(sizes, entry);
-  }
-
-  // Each segment's entry, held within the axis. Every lane loads, so that the loads overlap.
+  // Each segment's entry, held within its batch. Every lane loads, so that the loads overlap.
   template <class Load>
-  __device__ static void read(const GroupSizes& sizes, u32 first, u32 (&entries)[kPerLane],
+  __device__ static void read(const GroupSizes& sizes, u32 first, u32 (&ends)[kPerLane],
                               Load load) {
-    const char* data = sizes.data ? sizes.data : reinterpret_cast<const char*>(sizes.listed);
-    const u32 last = sizes.groups + sizes.are_offsets - 1;
+    const Integers& entries = sizes.entries;
+    const char* data = entries.data ? entries.data : reinterpret_cast<const char*>(sizes.listed);
+    const u32 length = sizes.length / sizes.batches();
 #pragma unroll
     for (u32 i = 0; i < kPerLane; ++i) {
-      const u32 index = first + i - !sizes.are_offsets;  // sizes have none for the first segment
-      const u32 entry = within_axis(sizes, load(data + min(index, last) * sizes.stride));
-      entries[i] = first + i > sizes.groups ? sizes.length : int(index) < 0 ? 0 : entry;
+      const u32 segment = sizes.in_batch(first + i), index = segment - !sizes.has_start;
+      const char* batch = data + sizes.batch_of(first + i) * entries.batch_stride;
+      const u64 bits = load(batch + min(index, sizes.count - 1) * entries.stride);
+      const u32 entry = index < sizes.count ? entries.clamp(bits, length) : 0;
+      ends[i] = segment > sizes.groups ? length : entry | (segment == 0 ? kRestart : 0);
     }
-    if (sizes.data && first + kSegments < last) prefetch(data + (first + kSegments) * sizes.stride);
+    const u32 ahead = first + kSegments;
+    if (entries.data && ahead < sizes.count) prefetch(data + ahead * entries.stride);
   }
 };

@@ -1,0 +1,46 @@
+"""Buffers and a stream that XLA lends to a callback. The arrays of this library are views."""
+
+import threading
+from functools import partial
+from typing import Any
+
+from .._cuda import driver
+from .._cuda.stream import Stream
+from .._dtypes import DType
+from .._problem import View
+from .library import Library
+
+
+class _Scratch:
+    """XLA has no allocator to lend, so this is CUDA's own stream-ordered one."""
+
+    def __init__(self, nbytes: int, stream: Stream) -> None:
+        self.pointer = int(driver.call("cuMemAllocAsync", nbytes, stream.handle))
+        self._free = partial(driver.call, "cuMemFreeAsync", self.pointer, stream.handle)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_free"):
+            self._free()
+
+
+class Borrowed(Library):
+    name = "XLA"
+
+    def __init__(self) -> None:
+        self.lent = threading.local()  # has the `stream`
+
+    def view(self, array: Any) -> View:
+        return array.at(array.pointer, array.device)  # type: ignore[no-any-return]
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> tuple[Any, int]:
+        raise TypeError("XLA makes the results.")
+
+    def scratch(self, nbytes: int, stream: Stream) -> tuple[object, int]:
+        memory = _Scratch(nbytes, stream)
+        return memory, memory.pointer
+
+    def current_stream(self, device: int) -> int:
+        return int(self.lent.stream)
+
+
+LIBRARY = Borrowed()

@@ -1,0 +1,128 @@
+"""The products as PyTorch operators, for torch.compile and whatever else records operators."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import _eager
+from .._arrays.torch import LIBRARY
+from .._problem import Cuts
+from .._spec import TRANSPOSE, ListSpec, Spec
+from . import torch_backward
+
+_SETTINGS = "str? out_dtype, str? precision, str backend"
+_RAGGED_SCHEMA = (
+    "(Tensor a, Tensor b, Tensor? bias, Tensor? sizes, Tensor? first, str names, int cuts, "
+    f"int flip_a, int flip_b, Scalar alpha, {_SETTINGS}, bool clamps, SymInt batches, "
+    "SymInt share, bool is_group_major, SymInt held) -> Tensor"
+)
+_LIST_SCHEMA = (
+    "(Tensor[] lefts, Tensor[] rights, Tensor[] biases, int[] biased, int[] flips_a, "
+    f"int[] flips_b, Scalar[] alphas, {_SETTINGS}) -> Tensor[]"
+)
+
+
+def ragged_product(a: Any, b: Any, bias: Any, sizes: Any, first: Any, spec: Spec) -> Any:
+    return torch.ops.cublas_grouped.ragged_matmul(a, b, bias, _tensor(sizes), _tensor(first), *spec)
+
+
+def list_products(lefts: Any, rights: Any, biases: Any, spec: ListSpec) -> list[Any]:
+    biased = [i for i, bias in enumerate(biases) if bias is not None]
+    operator = torch.ops.cublas_grouped.grouped_gemm
+    return operator(lefts, rights, [biases[i] for i in biased], biased, *spec) if lefts else []
+
+
+def _tensor(integers: Any) -> Any:
+    if integers is None or isinstance(integers, torch.Tensor):
+        return integers
+    if isinstance(integers, (list, tuple)) and not integers:
+        return torch.zeros(0, dtype=torch.int64, device="cpu")
+    is_python = isinstance(integers, (list, tuple, int))
+    return torch.tensor(integers, device="cpu") if is_python else torch.as_tensor(integers)
+
+
+def _run(function: Callable[..., Any], *arguments: Any) -> Any:
+    LIBRARY.compiled.is_running = True
+    try:
+        return function(*arguments)
+    finally:
+        LIBRARY.compiled.is_running = False
+
+
+def _fake_result(
+    a: Any, b: Any, flips: Sequence[int], stack: Sequence[int], name: str | None
+) -> Any:
+    """The real operator checks the arguments."""
+    rows, columns = (
+        a.shape[-1 if flips[0] & TRANSPOSE else -2],
+        b.shape[-2 if flips[1] & TRANSPOSE else -1],
+    )
+    dtype = getattr(torch, name) if name else torch.promote_types(a.dtype, b.dtype)
+    return a.new_empty((*stack, rows, columns), dtype=dtype)
+
+
+def _ragged(a: Any, b: Any, bias: Any, sizes: Any, first: Any, *settings: Any) -> Any:
+    return _run(_eager.ragged_product, a, b, bias, sizes, first, Spec(*settings))
+
+
+def _fake_ragged(a: Any, b: Any, bias: Any, sizes: Any, first: Any, *settings: Any) -> Any:
+    spec, stack = Spec(*settings), a.shape[:1] if a.ndim == b.ndim == 3 else ()
+    if a.ndim == b.ndim == 2 and sizes is not None:
+        held = sizes.shape[-1] - int(spec.cuts == Cuts.OFFSETS) if spec.held < 0 else spec.held
+        stack = (spec.batches * held,)
+    return _fake_result(a, b, (spec.flip_a, spec.flip_b), stack, spec.out_dtype)
+
+
+def _save_ragged(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    a, b, bias, sizes, first, *settings = inputs
+    torch_backward.save_ragged(ctx, a, b, bias, sizes, first, Spec(*settings))
+
+
+def _ragged_backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
+    gradients = torch_backward.ragged_backward(ctx, dy, ragged_product)
+    return *gradients, *[None] * (2 + len(Spec._fields))
+
+
+def _arguments(lefts: Any, rights: Any, biases: Any, biased: Any, *settings: Any) -> Any:
+    by_pair = dict(zip(biased, biases, strict=True))
+    return lefts, rights, list(map(by_pair.get, range(len(lefts)))), ListSpec(*settings)
+
+
+def _list(*inputs: Any) -> Any:
+    return _run(_eager.list_products, *_arguments(*inputs))
+
+
+def _fake_list(*inputs: Any) -> list[Any]:
+    lefts, rights, _, spec = _arguments(*inputs)
+    pairs = zip(lefts, rights, spec.flips_a, spec.flips_b, strict=True)
+    return [_fake_result(a, b, flips, (), spec.out_dtype) for a, b, *flips in pairs]
+
+
+def _save_list(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    lefts, rights, biases, spec = _arguments(*inputs)
+    ctx.biased = inputs[3]
+    torch_backward.save_list(ctx, lefts, rights, biases, output, spec)
+
+
+def _list_backward(ctx: Any, dys: Sequence[Any]) -> tuple[Any, ...]:
+    lefts, rights, biases = torch_backward.list_backward(ctx, dys, list_products)
+    no_positions: Any = None if ctx.biased else []  # PyTorch takes an empty list for one of tensors
+    return (
+        lefts,
+        rights,
+        [biases[i] for i in ctx.biased],
+        no_positions,
+        *[None] * len(ListSpec._fields),
+    )
+
+
+for _name, _schema, _real, _fake, _save, _backward in (
+    ("ragged_matmul", _RAGGED_SCHEMA, _ragged, _fake_ragged, _save_ragged, _ragged_backward),
+    ("grouped_gemm", _LIST_SCHEMA, _list, _fake_list, _save_list, _list_backward),
+):
+    _operator = torch.library.custom_op(
+        f"cublas_grouped::{_name}", _real, mutates_args=(), schema=_schema
+    )
+    _operator.register_fake(_fake)
+    _operator.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,74 @@
+"""Hands a call to the framework that is tracing or differentiating it, or else runs it."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from . import _autodiff, _eager, _list_dispatch, _warm_list
+from ._arguments import list_spec, lists, options
+from ._spec import Spec
+
+
+def is_compiling() -> bool:
+    """Whether torch.compile is reading this code. It must not get as far as a pointer."""
+    return "torch.compiler" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+def ragged_product(
+    a: Any,
+    b: Any,
+    sizes: Any,
+    spec: Spec,
+    bias: Any = None,
+    first: Any = None,
+    out: Any = None,
+    beta: Any = 0.0,
+    key: object = None,
+) -> Any:
+    if is_compiling():
+        from ._autodiff import torch
+
+        return torch.compiled_ragged(a, b, bias, sizes, first, spec, out, beta)
+    if out is None and not options.number(beta, "beta"):
+        matrices = (a, b) if bias is None else (a, b, bias)
+        if binding := _autodiff.binding_for(matrices, sizes, first):
+            return binding.ragged_product(a, b, bias, sizes, first, spec)
+    return _eager.ragged_product(a, b, bias, sizes, first, spec, out, beta, key)
+
+
+def list_products(
+    A_list: Any, B_list: Any, out: Any, bias: Any, alpha: Any, settings: tuple[Any, ...]
+) -> list[Any]:
+    """`settings` are the rest of the arguments of `grouped_gemm`."""
+    if is_compiling():
+        from ._autodiff import torch
+
+        return torch.compiled_list(_run_list, A_list, B_list, out, bias, alpha, settings)
+    results, key = _warm_list.repeat(A_list, B_list, out, bias, alpha, settings)
+    if results is not None:
+        return results if out is None else list(out)
+    if out is None and (binding := _autodiff.binding_for(arrays_in(A_list, B_list, bias))):
+        return binding.list_products(*list_spec.specify(A_list, B_list, bias, alpha, settings))  # type: ignore[no-any-return]
+    return _run_list(A_list, B_list, out, bias, alpha, settings, key)
+
+
+def _run_list(
+    A_list: Any, B_list: Any, out: Any, bias: Any, alpha: Any, settings: Any, key: object = None
+) -> list[Any]:
+    beta, trans_a, trans_b, out_dtype, precision, backend = settings
+    listing = lists.parse(
+        A_list, B_list, out, bias, alpha, beta, trans_a, trans_b, out_dtype, precision
+    )
+    prepared, is_known = _list_dispatch.find(listing, backend)
+    results = prepared.run(listing.call, listing.values)
+    if is_known and key is not None:
+        _warm_list.remember(key, listing, prepared, A_list, B_list, out, bias)
+    return results if out is None else list(out)
+
+
+def arrays_in(A_list: Any, B_list: Any, bias: Any) -> list[Any]:
+    arrays: list[Any] = []
+    for given in A_list, B_list:
+        arrays += given if isinstance(given, Sequence) else [given]
+    biases = bias if isinstance(bias, Sequence) else [bias]
+    return arrays + [each for each in biases if each is not None]

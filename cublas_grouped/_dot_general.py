@@ -1,0 +1,265 @@
+"""Turns JAX's ragged dimension numbers into one product of ours, for arrays of any library.
+
+Axes are moved and merged by the arrays' own methods. Those give views for the usual layouts, and
+carry the gradients.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import _calls
+from ._arguments import operands, options
+from ._arrays import dlpack, library_of
+from ._dtypes import COMPLEX, FLOAT32, TYPES, DType, promote
+from ._problem import HOST
+from ._spec import TRANSPOSE, Spec
+
+_NAMES = "lhs rhs out bias group_sizes"
+_NUMBERS = "ragged_dot_dimension_numbers"
+_TF32 = {"default", "fastest", "high", "bfloat16", "bfloat16_3x", "tensorfloat32", "tf32_tf32_f32"}
+
+
+class Axes(NamedTuple):
+    contracting: tuple[Sequence[int], Sequence[int]]
+    batch: tuple[Sequence[int], Sequence[int]]
+    ragged: Sequence[int]  # of lhs
+    group: Sequence[int]  # of rhs
+
+    @classmethod
+    def of(cls, numbers: Any) -> "Axes":
+        try:
+            contracting, batch = numbers.dot_dimension_numbers
+            return cls(
+                contracting, batch, numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions
+            )
+        except AttributeError:
+            raise TypeError(
+                f"{_NUMBERS} is of type {type(numbers).__name__}, but must be a "
+                "jax.lax.RaggedDotDimensionNumbers."
+            ) from None
+
+
+BASIC = Axes(((1,), (1,)), ((), ()), (0,), (0,))
+
+
+def check_rank(array: Any, name: str, rank: int) -> None:
+    if len(shape := _shape(array, name)) != rank:
+        raise ValueError(f"{name} has shape {shape}, but must have {rank} axes.")
+
+
+def _shape(array: Any, name: str) -> tuple[int, ...]:
+    has_shape = hasattr(type(array), "shape")
+    return tuple(array.shape) if has_shape else operands.inspect(array, name)[1].shape
+
+
+def product(
+    lhs: Any,
+    rhs: Any,
+    sizes: Any,
+    axes: Axes,
+    precision: Any,
+    preferred_element_type: Any,
+    first: Any,
+    out_sharding: Any,
+) -> Any:
+    lhs, rhs = _with_methods(lhs, "lhs"), _with_methods(rhs, "rhs")
+    sizes = (
+        np.array(sizes, None if len(sizes) else int) if isinstance(sizes, (list, tuple)) else sizes
+    )
+    operand = promote(_type(lhs, "lhs"), _type(rhs, "rhs"))
+    wanted = (
+        operand if preferred_element_type is None else _preferred(preferred_element_type, operand)
+    )
+    result = promote(operand, wanted)
+    if result is not operand and not (result is FLOAT32 and operand.size == 2):
+        lhs = _cast(lhs, result)
+    spec = Spec(_NAMES, out_dtype=result.name, precision=_precision(precision), clamps=True)
+
+    y = _cast(_multiply(lhs, rhs, sizes, first, axes, spec), wanted)
+    if out_sharding is None:
+        return y
+    if not hasattr(y, "sharding") and not hasattr(y, "aval"):
+        raise TypeError("out_sharding was given, but only JAX arrays have one. Leave it out.")
+    import jax
+
+    return jax.sharding.reshard(y, out_sharding)
+
+
+class _Roles(NamedTuple):
+    """The axes of one operand, in the order in which they are merged."""
+
+    batch: list[int]
+    free: list[int]
+    k: list[int]
+    group: list[int]
+
+    @classmethod
+    def of(cls, rank: int, axes: Axes, side: int) -> "_Roles":
+        batch, k = list(axes.batch[side]), list(axes.contracting[side])
+        group = list(axes.group) if side else []
+        return cls(batch, [axis for axis in range(rank) if axis not in batch + k + group], k, group)
+
+
+def _multiply(lhs: Any, rhs: Any, sizes: Any, first: Any, axes: Axes, spec: Spec) -> Any:
+    if axes is BASIC:
+        return _calls.ragged_product(lhs, rhs, sizes, spec, first=first)
+    _check(lhs.shape, rhs.shape, axes)
+    left, right, (ragged,) = _Roles.of(lhs.ndim, axes, 0), _Roles.of(rhs.ndim, axes, 1), axes.ragged
+    shape = _extents(lhs, left.batch + left.free) + _extents(rhs, right.free)
+
+    if ragged in left.batch:  # each entry is a product of its own, whatever the groups
+        _rows_of_sizes(sizes, _extents(lhs, left.batch[: left.batch.index(ragged)]), 1)
+        a, flip_a = _merged(lhs, [left.batch], left.free, left.k)
+        b, flip_b = _merged(rhs, [right.batch], right.k, right.free)
+        spec = spec._replace(flip_a=flip_a, flip_b=flip_b)
+        return _calls.ragged_product(a, b, None, spec).reshape(shape)
+
+    # The ragged axis goes last among those of its role. The others become further batches.
+    role = left.k if ragged in left.k else left.free
+    place = role.index(ragged)
+    outer, inner = _extents(lhs, left.batch + role[:place]), prod(_extents(lhs, role[place + 1 :]))
+    sizes, owners = _rows_of_sizes(sizes, outer, inner), prod(_extents(lhs, left.batch))
+    groups, share = _shape(sizes, "group_sizes")[-1], prod(outer[len(left.batch) :]) * inner
+    spec = spec._replace(batches=owners * share)
+    if not spec.batches:  # there is nothing to cut, so each matrix gets an empty group
+        held = rhs.shape[right.group[0]] if right.group else groups
+        sizes, first, share, spec = [0] * (held * owners), None, 1, spec._replace(batches=1)
+
+    def last(axes: list[int]) -> list[int]:
+        return [*axes[:place], *axes[place + 1 :], axes[place]]
+
+    if ragged in left.k:
+        a, flip_a = _merged(lhs, [], left.free, left.batch + last(left.k))
+        b, flip_b = _merged(rhs, [], right.batch + last(right.k), right.free)
+        spec = spec._replace(flip_a=flip_a, flip_b=flip_b, is_group_major=True)
+        y = _calls.ragged_product(a, b, sizes, spec, first=first)
+        y = y if share == 1 else y.reshape(groups * owners, share, *y.shape[1:]).sum(1)
+        return y.reshape([groups, *shape])
+
+    is_group_major = right.group < right.batch
+    stack = right.group + right.batch if is_group_major else right.batch + right.group
+    a, flip_a = _merged(lhs, [], left.batch + last(left.free), left.k)
+    b, flip_b = _merged(rhs, [stack], right.k, right.free)
+    spec = spec._replace(flip_a=flip_a, flip_b=flip_b, share=share, is_group_major=is_group_major)
+    order = list(range(len(shape)))
+    free = slice(len(left.batch), len(left.batch + left.free))
+    order[free] = last(order[free])
+    y = _reshaped(_calls.ragged_product(a, b, sizes, spec, first=first), [shape[i] for i in order])
+    return _permuted(y, [order.index(axis) for axis in range(len(order))])
+
+
+def _extents(x: Any, axes: list[int]) -> list[int]:
+    return [x.shape[axis] for axis in axes]
+
+
+def _check(lhs: Sequence[int], rhs: Sequence[int], axes: Axes) -> None:
+    if len(axes.ragged) != 1 or not 0 <= axes.ragged[0] < len(lhs):
+        raise ValueError(f"{_NUMBERS} has the ragged axes {axes.ragged}, but needs one of lhs.")
+    is_free = axes.ragged[0] not in (*axes.contracting[0], *axes.batch[0])
+    if len(axes.group) != is_free:
+        raise ValueError(
+            f"{_NUMBERS} has the group axes {axes.group}, but needs one for a ragged axis that is "
+            "neither contracted nor a batch, and otherwise none."
+        )
+    for side, (name, shape) in enumerate((("lhs", lhs), ("rhs", rhs))):
+        named = [*axes.contracting[side], *axes.batch[side], *(axes.group if side else ())]
+        if len(set(named)) < len(named) or not all(0 <= axis < len(shape) for axis in named):
+            raise ValueError(
+                f"{_NUMBERS} names the axes {named} of {name}, but they must be different ones of "
+                f"its {len(shape)}."
+            )
+    for role, (left, right) in ("contracting", axes.contracting), ("batch", axes.batch):
+        extents = [lhs[axis] for axis in left], [rhs[axis] for axis in right]
+        if extents[0] != extents[1]:
+            raise ValueError(f"rhs has the {role} extents {extents[1]}, but lhs has {extents[0]}.")
+
+
+def _rows_of_sizes(sizes: Any, outer: list[int], inner: int) -> Any:
+    """One vector, or a row for each batch. The caller gave one for each entry of `outer`."""
+    shape = _shape(sizes, "group_sizes")
+    if len(shape) == 1:
+        return sizes
+    if list(shape[:-1]) != outer or not shape:
+        raise ValueError(f"group_sizes has shape {shape}, but must be (g,) or {outer} by g.")
+    rows = _with_methods(sizes, "group_sizes").reshape(prod(outer), shape[-1])
+    if prod(outer) == 1:
+        return rows[0]
+    return rows[np.arange(prod(outer)).repeat(inner)] if inner > 1 else rows
+
+
+def _merged(x: Any, stack: list[list[int]], rows: list[int], columns: list[int]) -> tuple[Any, int]:
+    """With each list of axes as one, and its flip. The last axis stays last, which saves a copy."""
+    flip = TRANSPOSE * bool(rows and columns and rows[-1] > columns[-1])
+    merged = [*stack, columns, rows] if flip else [*stack, rows, columns]
+    shape = [prod(_extents(x, each)) for each in merged]
+    return _reshaped(_permuted(x, [axis for each in merged for axis in each]), shape), flip
+
+
+def _permuted(x: Any, order: list[int]) -> Any:
+    if order == sorted(order):
+        return x
+    return x.permute(order) if hasattr(x, "permute") else x.transpose(order)
+
+
+def _reshaped(x: Any, shape: list[int]) -> Any:
+    return x if list(x.shape) == shape else x.reshape(shape)
+
+
+def _with_methods(array: Any, name: str) -> Any:
+    """An array of an unknown library becomes one of CuPy or NumPy, without a copy."""
+    if hasattr(type(array), "permute"):  # PyTorch, before anything that torch.compile cannot read
+        return array
+    library = library_of(array.__class__)
+    if library is not None and library is not dlpack.LIBRARY:
+        return array
+    _, view = operands.inspect(array, name)
+    if view.device == HOST:
+        return view.numpy()
+    import cupy
+
+    return cupy.from_dlpack(array)
+
+
+def _type(array: Any, name: str) -> DType:
+    text = str(array.dtype).removeprefix("torch.")
+    for dtype in TYPES:
+        if dtype.name == text:
+            return dtype
+    raise TypeError(
+        f"{name} has type {text}, but must be a float or complex type. Cast it to float32."
+    )
+
+
+def _preferred(value: Any, operand: DType) -> DType:
+    dtype = options.result_type(value, "preferred_element_type")
+    if dtype is None or (operand in COMPLEX and dtype not in COMPLEX):
+        raise TypeError(f"preferred_element_type is {dtype}, but the operands are {operand}.")
+    return dtype
+
+
+def _cast(x: Any, dtype: DType) -> Any:
+    if _type(x, "the result") is dtype:
+        return x
+    if hasattr(x, "astype"):
+        return x.astype(dtype.numpy)
+    import torch
+
+    return x.to(getattr(torch, dtype.name))
+
+
+def _precision(value: Any) -> str | None:
+    """Of JAX's many, the cheapest of our two that is no worse."""
+    if value is None:
+        return None
+    names = [
+        str(getattr(x, "name", x)).lower()
+        for x in (value if isinstance(value, tuple) else (value,))
+    ]
+    if not all(
+        name in (*_TF32, "highest", "float32") or "_f32" in name or "_f64" in name for name in names
+    ):
+        raise ValueError(f"precision is {value!r}, but must be one that jax.lax.dot takes.")
+    return "tf32" if all(name in _TF32 for name in names) else "highest"

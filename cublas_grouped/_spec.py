@@ -1,0 +1,42 @@
+"""All of a call but its arrays, checked. It holds only plain values, which frameworks can trace."""
+
+from typing import NamedTuple
+
+from ._problem import Cuts
+
+TRANSPOSE, CONJUGATE = 1, 2  # the bits of a flip
+
+
+class Spec(NamedTuple):
+    """Of a ragged product."""
+
+    names: str  # what errors call a, b, out, bias and the sizes, with spaces between
+    cuts: int = Cuts.SIZES
+    flip_a: int = 0
+    flip_b: int = 0
+    alpha: complex = 1.0
+    out_dtype: str | None = None
+    precision: str | None = None
+    backend: str = "auto"
+    clamps: bool = False  # sizes on the host too, rather than check them
+
+    # The ragged axis may be cut into equal batches, each with a row of sizes or all with the same.
+    # An axis of groups then has the matrices of all batches.
+    batches: int = 1
+    share: int = 1  # how many batches in a row have the same matrices; 1 if the result has them
+    is_group_major: bool = False  # that axis runs over groups and then batches
+    held: int = -1  # the matrices of a batch, if the result has them and not one for each size
+
+
+class ListSpec(NamedTuple):
+    """Of a list, with an entry for each pair."""
+
+    flips_a: tuple[int, ...]
+    flips_b: tuple[int, ...]
+    alphas: tuple[complex, ...]
+    out_dtype: str | None = None
+    precision: str | None = None
+    backend: str = "auto"
+
+
+NAMES = {Cuts.SIZES: "a b out bias group_sizes", Cuts.OFFSETS: "a b out bias offsets"}

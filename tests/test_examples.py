@@ -1,0 +1,58 @@
+"""The training examples. Each takes the GPU if there is one."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*arguments, **environment):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | environment
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def only(device):
+    return {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"} if device == "cpu" else {}
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_a_layer_learns(framework, device):
+    pytest.importorskip(framework)
+    losses = re.findall(r"loss (\S+)", run(f"examples/moe_{framework}.py", **only(device)))
+    assert float(losses[-1]) < float(losses[0]) / 3
+
+
+def test_a_decode_step_in_a_graph(device):
+    pytest.importorskip("torch")
+    output = run("examples/decode_graph.py", **only(device))
+    assert output.count("matches") == 5 if device == "cuda" else "needs a GPU" in output
+
+
+def test_experts_sharded_over_ranks(device):
+    """Two gloo ranks on loopback, or NCCL with the one GPU that there is sure to be."""
+    pytest.importorskip("torch")
+    ranks = 2 if device == "cpu" else 1
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    output = run(
+        "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1",
+        f"--master-port={port}", "examples/expert_parallel.py",
+        GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", **only(device),
+    )  # fmt: skip
+    assert output.count("matches one process") == 2 * ranks
+    assert ranks == 1 or "rank 1 receives 0 tokens" in output
