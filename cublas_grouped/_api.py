@@ -7,6 +7,7 @@ from . import _calls, _warm
 from ._arguments import lists, ragged
 from ._calls import is_compiling
 from ._plan import Plan
+from ._quantized import QuantizedWeights
 
 Array = Any  # of CuPy, PyTorch, JAX, NumPy or any other DLPack producer
 Transpose = bool | Literal["H"]
@@ -112,7 +113,7 @@ def ragged_matmul(
 
     Args:
         a: The left operand.
-        b: The right operand.
+        b: The right operand, or `QuantizedWeights`, which take the type of `a`.
         group_sizes: G integers, in a sequence or an array on the host or the operands' GPU.
         offsets: G + 1 boundaries, like a CSR pointer, in place of `group_sizes`.
         out: An array of the result's shape to write into. It may overlap nothing.
@@ -133,13 +134,25 @@ def ragged_matmul(
         TypeError, ValueError: For a bad argument, before anything is written.
         BackendError: For a refusal, a missing CUDA library or a CUDA failure.
     """
-    key, sizes = None, offsets if group_sizes is None else group_sizes
+    key, sizes, layout = None, offsets if group_sizes is None else group_sizes, None
+    if type(b) is QuantizedWeights:
+        b, layout = b._memory, b._layout
     if out is None and (group_sizes is None) is not (offsets is None) and not is_compiling():
-        options = offsets is None, alpha, beta, trans_a, trans_b, out_dtype, precision, backend
+        options = (
+            offsets is None,
+            alpha,
+            beta,
+            trans_a,
+            trans_b,
+            out_dtype,
+            precision,
+            backend,
+            layout,
+        )
         result, key = _warm.repeat(a, b, sizes, bias, options)
         if result is not None:
             return result
     spec = ragged.specify(
-        group_sizes, offsets, alpha, trans_a, trans_b, out_dtype, precision, backend
+        group_sizes, offsets, alpha, trans_a, trans_b, out_dtype, precision, backend, layout
     )
     return _calls.ragged_product(a, b, sizes, spec, bias, None, out, beta, key)

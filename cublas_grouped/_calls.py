@@ -1,17 +1,32 @@
 """Hands a call to the framework that is tracing or differentiating it, or else runs it."""
 
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 from . import _autodiff, _eager, _list_dispatch, _warm_list
 from ._arguments import list_spec, lists, options
 from ._spec import Spec
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 
 def is_compiling() -> bool:
     """Whether torch.compile is reading this code. It must not get as far as a pointer."""
     return "torch.compiler" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Keeps torch.compile out of a function that has no operator, at the cost of a graph break."""
+
+    @wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" in sys.modules:
+            return sys.modules["torch"].compiler.disable(function)(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return cast(_Function, wrapper)
 
 
 def ragged_product(

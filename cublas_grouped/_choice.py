@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from . import _rates
 from ._arguments.options import BACKENDS, check_backend
-from ._backends import GpuBackend, cublas, hopper, portable
+from ._backends import GpuBackend, Method, cublas, hopper, hopper_quantized, portable
+from ._backends.dequantizing import Dequantizing
 from ._cuda.device import Device
 from ._errors import BackendError
 from ._problem import Form, Product
@@ -50,11 +51,23 @@ def usable_backends(backend: object, refused: dict[str, str]) -> list[str]:
     raise BackendError(f"backend={backend!r} cannot run this call.{lines}")
 
 
+def method(name: str, product: Product) -> Method:
+    """How a GPU backend runs the product."""
+    if name == "hopper" and hopper_quantized.decodes(product):
+        return hopper_quantized
+    return Dequantizing(GPU_BACKENDS[name]) if product.quantization else GPU_BACKENDS[name]
+
+
 def choose(product: Product, device: Device | None, backend: object) -> Choice:
     """The choice holds for every ragged length."""
-    refused = refusals(device, lambda name, device: GPU_BACKENDS[name].refusal(product, device))
+    decodes = hopper_quantized.decodes(product)
+
+    def refusal(name: str, device: Device) -> str | None:
+        return None if decodes and name == "hopper" else GPU_BACKENDS[name].refusal(product, device)
+
+    refused = refusals(device, refusal)
     usable = usable_backends(backend, refused)
-    if device is None or "portable" not in usable:
+    if device is None or "portable" not in usable or (decodes and "hopper" in usable):
         return Choice(usable[0], refused)
 
     conjugates = product.a.conjugated or product.b.conjugated  # cuBLAS might need a copy

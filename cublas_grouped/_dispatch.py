@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ._arrays.library import Call, Results
 from ._backends import cpu
-from ._choice import GPU_BACKENDS, Choice, choose
+from ._choice import Choice, choose, method
 from ._cuda import driver
 from ._cuda.device import Device, probe
 from ._problem import HOST, Form, Product
@@ -37,6 +37,7 @@ def _key(call: Call, product: Product, backend: object) -> object:
         bias and (bias.dtype, bias.pointer & 15, bias.strides, bias.conjugated),
         sizes and (sizes.dtype, sizes.pointer & 7, sizes.strides, sizes.device),
         product.cuts, product.nesting and _nesting_key(product),
+        product.quantization, product.is_b_flipped,
     )  # fmt: skip
 
 
@@ -63,7 +64,9 @@ def _prepare(call: Call, product: Product, backend: object) -> Route:
     if device is None:
         return Route(choice, {"cpu": cpu.run})
     with driver.context(device.index):
-        return Route(choice, {name: GPU_BACKENDS[name].prepare(product, device) for name in names})
+        return Route(
+            choice, {name: method(name, product).prepare(product, device) for name in names}
+        )
 
 
 def run(call: Call, product: Product, backend: object) -> tuple[Any, Route]:

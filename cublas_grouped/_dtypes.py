@@ -35,6 +35,7 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
     return named(dtype.name if dtype.isnative else f"byte-swapped {dtype.name}", dtype.itemsize)
 
 
+UINT8 = named("uint8", 1)
 FLOAT16 = named("float16", 2)
 BFLOAT16 = named("bfloat16", 2)
 FLOAT32 = named("float32", 4)

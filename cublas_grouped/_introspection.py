@@ -14,6 +14,7 @@ from ._cuda import install
 from ._cuda.device import current_device, device_count, probe
 from ._pairs import ROLE_NAMES
 from ._problem import HOST
+from ._quantized import QuantizedWeights
 
 _LIST_NAMES = dict(zip(("a", "b", "out", "bias"), ROLE_NAMES, strict=True))
 
@@ -70,15 +71,19 @@ def _as_run(given: list[Any], out: Any, out_dtype: Any) -> list[Any]:
 
 
 def _explain_ragged(a: Any, b: Any, out: Any, bias: Any, beta: Any, **rest: Any) -> Explanation:
-    spec = ragged.specify(**rest)
+    b, layout = (b._memory, b._layout) if isinstance(b, QuantizedWeights) else (b, None)
+    spec = ragged.specify(**rest, quantization=layout)
     a, b, bias = _as_run([a, b, bias], out, spec.out_dtype)
     sizes = rest["offsets"] if rest["group_sizes"] is None else rest["group_sizes"]
     call, product = ragged.parse(a, b, bias, sizes, None, spec, out, beta)
     choice = _choice.choose(product, _dispatch.device_of(call), spec.backend)
-    if call.device == HOST or 0 in product.out.shape:
+    if 0 in product.out.shape:
         return Explanation(choice.backend, choice.refused, [], False)
+    if call.device == HOST:
+        copies = [f"b is dequantized to {product.operand}, a group at a time"] if layout else []
+        return Explanation(choice.backend, choice.refused, copies, False)
     name = choice.at(product.length)
-    backend = _choice.GPU_BACKENDS[name]
+    backend = _choice.method(name, product)
     copies = [f"{product.name_of(copy.role)} {copy.reason}" for copy in backend.copies(product)]
     reads_back = backend.READS_SIZES_BACK and product.has_sizes_on_gpu
     return Explanation(name, choice.refused, copies, reads_back or _waits_for_guests(call))

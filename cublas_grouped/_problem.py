@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._dtypes import DType
+from ._formats import Quantization
 
 HOST = -1  # the device number of host memory
 
@@ -161,6 +162,9 @@ class Product:
     nesting: Nesting | None = None
     first: View | None = None  # each batch's first group that has a matrix, as (batches or 1, 1)
     is_transposed: bool = False  # of what the caller asked for
+    quantization: Quantization | None = None  # `b` is then a `_weights.stand_in`
+    is_b_flipped: bool = False  # it stands for the transpose of the quantized matrices
+    turn: range | None = None  # the only matrices to multiply by, which start `b` and `bias`
 
     def name_of(self, role: str) -> str:
         """As the caller knows it."""

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ._formats import Quantization
 from ._problem import Cuts
 
 TRANSPOSE, CONJUGATE = 1, 2  # the bits of a flip
@@ -26,6 +27,15 @@ class Spec(NamedTuple):
     share: int = 1  # how many batches in a row have the same matrices; 1 if the result has them
     is_group_major: bool = False  # that axis runs over groups and then batches
     held: int = -1  # the matrices of a batch, if the result has them and not one for each size
+
+    # With a format, `b` is the memory of quantized weights.
+    format: str | None = None
+    k: int = 0
+    n: int = 0
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return Quantization(self.format, self.k, self.n) if self.format else None
 
 
 class ListSpec(NamedTuple):

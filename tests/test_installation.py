@@ -30,7 +30,7 @@ def python(script, without=(), **environment):
 
 def test_public_names():
     names = {"BackendError", "Plan", "capabilities", "explain"}
-    names |= {"grouped_gemm", "plan", "ragged_matmul"}
+    names |= {"grouped_gemm", "plan", "ragged_matmul", "quantize", "QuantizedWeights"}
     assert (
         {name for name in dir(cg) if name[0] != "_"} - {"compat", "integrations"}
         == set(cg.__all__)

@@ -5,13 +5,14 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
+from itertools import permutations, product
 
 import pytest
 from devices import H20, H100, OTHERS
 
 from cublas_grouped._backends import (
     blend,
+    convert_gpu,
     group_pointers,
     hopper,
     hopper_list,
@@ -23,6 +24,7 @@ from cublas_grouped._backends.portable import Reading
 from cublas_grouped._backends.portable_tiles import choose
 from cublas_grouped._cuda import compiler, install
 from cublas_grouped._dtypes import BFLOAT16, COMPLEX, FLOAT16, FLOAT32, FLOAT64, TYPES, promote
+from cublas_grouped._formats import FORMATS
 from cublas_grouped._problem import Form
 
 pytestmark = pytest.mark.skipif(bool(install.nvrtc().fault), reason="needs NVRTC")
@@ -63,6 +65,25 @@ def test_hopper_neither_spills_nor_serialises(form):
         for k_major in ([False] if form is Form.K else [False, True])
     ]
     assert_clean_builds(variants, "sm_90a")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_decoder_neither_spills_nor_serialises(format):
+    kinds = [(BFLOAT16, BFLOAT16, Form.ROWS, True, 1), (FLOAT16, FLOAT16, Form.BATCH, True, 1)]
+    kinds += [(BFLOAT16, FLOAT32, Form.ROWS, True, 0)]
+    shapes = hopper.SHORT, hopper.TALL
+    variants = [hopper.variant(*kind, shape, FORMAT=format) for kind in kinds for shape in shapes]
+    assert_clean_builds(variants, "sm_90a")
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90a"])
+def test_conversions_build(architecture):
+    variants = []
+    for name, format in FORMATS.items():
+        checkpoint = f"Checkpoint<{'PowerOfTwo' if name == 'mxfp4' else 'float32'}>"
+        for other in checkpoint, "Plain<bfloat16>", "Plain<float64>":
+            variants += (convert_gpu.variant(format, *x) for x in permutations([other, "Units"]))
+    assert_clean_builds(variants, architecture, spill_bytes=32)
 
 
 def portable_variants(operand, tf32, layers, device, load_bytes=16, b_k_major=False, **macros):

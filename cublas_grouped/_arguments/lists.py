@@ -179,7 +179,8 @@ def _build(listing: Listing, i: int) -> Product:
             views[role] = view_of(entry, role, listing.call.device)
     has_entries = [True] * 4 + [isinstance(value, np.ndarray) for value in listing.factors]
     stems = zip((*ROLE_NAMES, "alpha", "beta"), has_entries, strict=True)
-    names = product.Names(*(f"{stem}[{i}]" if is_indexed else stem for stem, is_indexed in stems))
+    texts = (f"{stem}[{i}]" if is_indexed else stem for stem, is_indexed in stems)
+    names = product.Names._make((*texts, True))
     alpha, beta, flip_a, flip_b = (
         value[i].item() if isinstance(value, np.ndarray) else value
         for value in (*listing.factors, *listing.flips)

@@ -20,6 +20,10 @@ def place(device: int) -> str:
 def inspect(array: Any, name: str) -> tuple[Library, View]:
     library = library_of(array.__class__)
     if library is None:
+        if type(array).__name__ == "QuantizedWeights":
+            raise TypeError(
+                f"{name} is quantized, as only b of ragged_matmul may be. Pass its dequantize()."
+            )
         raise TypeError(
             f"{name} is of type {type(array).__name__}, but must be a CuPy, PyTorch, JAX or NumPy "
             "array, or support DLPack."
@@ -33,6 +37,13 @@ def inspect(array: Any, name: str) -> tuple[Library, View]:
 def begin(library: Library, device: int) -> Call:
     """Starts a call whose first operand is of `library`."""
     return Call(dlpack.results_library(device) if library is dlpack.LIBRARY else library, device)
+
+
+def begin_with(array: Any, name: str) -> tuple[Call, View]:
+    library, view = inspect(array, name)
+    call = begin(library, view.device)
+    admit(call, library, view, name)
+    return call, view
 
 
 def admit(call: Call, library: Library, view: View, name: str, is_output: bool = False) -> None:

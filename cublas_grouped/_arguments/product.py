@@ -17,6 +17,7 @@ class Names(NamedTuple):
     bias: str
     alpha: str
     beta: str
+    has_trans_b: bool  # as a remedy
 
 
 def build(
@@ -39,7 +40,7 @@ def build(
     shape = (*stack, rows, columns)
     if b.shape[-2] != inner:
         hint = ""
-        if columns == inner and names.b.startswith(("b", "B_list")):  # a drop-in may lack trans_b
+        if columns == inner and names.has_trans_b:
             hint = f" If {names.b} is stored as (n, k), pass trans_b=True; if as (k, n), do not."
         raise ValueError(
             f"{names.b} has {b.shape[-2]} rows but {names.a} has {inner} columns.{hint}"

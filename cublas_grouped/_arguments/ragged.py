@@ -3,9 +3,10 @@
 from typing import Any
 
 from .._arrays.library import Call
+from .._formats import Quantization
 from .._problem import Cuts, Form, Nesting, Product, View
 from .._spec import NAMES, Spec
-from . import operands, options, overlap, product, sizes
+from . import operands, options, overlap, product, quantized, sizes
 
 # By the operands' ranks. Ragged columns are run as the ragged rows of the transposed product.
 _FORMS = {(2, 3): Form.ROWS, (2, 2): Form.K, (3, 2): Form.ROWS, (3, 3): Form.BATCH}
@@ -20,6 +21,7 @@ def specify(
     out_dtype: Any,
     precision: Any,
     backend: Any,
+    quantization: Quantization | None,
 ) -> Spec:
     if group_sizes is not None and offsets is not None:
         raise TypeError("Give exactly one of group_sizes and offsets, but both were given.")
@@ -28,9 +30,17 @@ def specify(
     cuts, result = Cuts.SIZES if offsets is None else Cuts.OFFSETS, options.result_type(out_dtype)
     flips = options.flip(trans_a, "trans_a"), options.flip(trans_b, "trans_b")
     alpha = options.number(alpha, "alpha")
-    return Spec(
+    spec = Spec(
         NAMES[cuts], cuts, *flips, alpha, result.name if result else None, precision, backend
     )
+    if quantization is None:
+        return spec
+    if spec.flip_b:
+        raise ValueError(
+            f"trans_b is {trans_b!r}, but quantized weights cannot be transposed. "
+            "Quantize the transposed ones."
+        )
+    return spec._replace(format=quantization.name, k=quantization.k, n=quantization.n)
 
 
 def parse(
@@ -38,11 +48,11 @@ def parse(
 ) -> tuple[Call, Product]:
     """`cuts` are the sizes in any spelling, and `first` is the first group that has a matrix."""
     *stems, sizes_name = spec.names.split()
-    names = product.Names._make((*stems, "alpha", "beta"))
-    library, a = operands.inspect(a, names.a)
-    call = operands.begin(library, a.device)
-    operands.admit(call, library, a, names.a)
-    b = operands.read(call, b, names.b)
+    names = product.Names._make((*stems, "alpha", "beta", stems[1] == "b" and not spec.format))
+    call, a = operands.begin_with(a, names.a)
+    b = stored_b = operands.read(call, b, names.b)
+    if quantization := spec.quantization:
+        b = quantized.operand(stored_b, quantization, a, names)
     form = _FORMS.get((len(a.shape), len(b.shape)))
     if form is None:
         raise ValueError(
@@ -74,10 +84,11 @@ def parse(
         call, names, a, b, out, bias, spec.alpha, beta, result, spec.precision, stack, bias_shape
     )
     if out is not None:
-        inputs = [(names.a, a), (names.b, b), (names.bias, bias), (sizes_name, entries)]
+        inputs = [(names.a, a), (names.b, stored_b), (names.bias, bias), (sizes_name, entries)]
         overlap.check([(names.out, out)], inputs)
     ragged.form, ragged.sizes, ragged.cuts = form, entries, kind
     ragged.nesting, ragged.first = nesting, first
+    ragged.quantization, ragged.is_b_flipped = quantization, bool(quantization and spec.flip_b)
     if transposed:
         ragged.is_transposed = True
         ragged.a, ragged.b, ragged.out = b.transposed(), a.transposed(), ragged.out.transposed()

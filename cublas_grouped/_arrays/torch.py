@@ -11,15 +11,15 @@ import torch
 from torch.autograd import forward_ad
 
 from .._cuda.stream import LEGACY_STREAM, Stream
-from .._dtypes import COMPLEX, TYPES, DType, named
+from .._dtypes import COMPLEX, TYPES, UINT8, DType, named
 from .._errors import require_version
 from .._pairs import CONJUGATED, ENTRY, KINDS
-from .._problem import HOST, View
+from .._problem import HOST, View, contiguous_strides
 from .library import Library, Matcher, Packing, Results, UnusableArray
 
 require_version("PyTorch", torch.__version__, (2, 4))
 
-_TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in TYPES}
+_TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in (*TYPES, UINT8)}
 _KINDS = {_TORCH_DTYPES[t]: (kind, t.size, t in COMPLEX) for t, kind in KINDS.items()}
 
 # What torch.compile's own output allocates and checks its inputs with. That takes half the time of
@@ -125,7 +125,7 @@ class PyTorch(Library):
 
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> tuple[Any, int]:
         allocate = _guards._empty_strided_cpu if device == HOST else _guards._empty_strided_cuda
-        strides = (shape[1], 1) if len(shape) == 2 else (shape[1] * shape[2], shape[2], 1)
+        strides = (shape[1], 1) if len(shape) == 2 else contiguous_strides(shape, 1)
         tensor = allocate(shape, strides, _TORCH_DTYPES[dtype])
         return tensor, tensor.data_ptr()
 

@@ -67,6 +67,9 @@ def list_products(lefts: Any, rights: Any, biases: Any, spec: ListSpec) -> list[
     return _list(lefts, rights, biases, spec._replace(precision=_precision(spec.precision)))
 
 
+dequantize = xla.dequantize
+
+
 def _device_array(integers: Any) -> Any:
     """None for those on the host, which are checked now and become constants."""
     if isinstance(integers, jax.core.Tracer):
@@ -132,12 +135,15 @@ def _without_k(a: Any, b: Any, flip_a: int, flip_b: int) -> tuple[Any, Any]:
 
 
 def _ragged_jvp(primals: Any, tangents: Any, spec: Spec) -> tuple[list[Any], list[Any]]:
-    (a, b, _, *integers), (da, db, dbias, _, _) = primals, tangents
-    products = [(da, b, None)] * _is_live(da) + [(a, db, None)] * _is_live(db)
+    (a, b, _, sizes, first), (da, db, dbias, _, _) = primals, tangents
+    products = [(da, b)] * _is_live(da) + [(a, db)] * (_is_live(db) and not spec.format)
+    terms = [_ragged(*each, None, sizes, first, spec) for each in products]
     if _is_live(dbias):
-        products.append((*_without_k(a, b, spec.flip_a, spec.flip_b), dbias))
+        b = jnp.zeros((len(b), 0, spec.n), a.dtype) if spec.format else b
+        empty = _without_k(a, b, spec.flip_a, spec.flip_b)
+        terms.append(_ragged(*empty, dbias, sizes, first, spec._replace(format=None)))
     result = _ragged(*primals, spec)  # type: ignore[call-arg]
-    return [result], [_tangent([_ragged(*each, *integers, spec) for each in products], result)]  # type: ignore[call-arg]
+    return [result], [_tangent(terms, result)]
 
 
 def _ragged_transpose(dys: Sequence[Any], arrays: Any, spec: Spec) -> list[Any]:

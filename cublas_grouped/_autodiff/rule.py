@@ -56,7 +56,8 @@ def _product(
 
 def narrowed(framework: Framework, dy: Any, operands: Sequence[Operand]) -> Any:
     """A float32 `dy` would turn bfloat16 products into float32 ones. float16 lacks the range."""
-    is_bfloat16 = all(operand.dtype == framework.bfloat16 for operand in operands)
+    types = [x.dtype for x in operands if x.dtype.itemsize > 1]  # and not quantized
+    is_bfloat16 = all(dtype == framework.bfloat16 for dtype in types)
     return framework.cast(dy, framework.bfloat16) if is_bfloat16 else dy
 
 
@@ -77,6 +78,11 @@ def operand_gradient(
     spec: Spec,
 ) -> Any:
     own, flips = operands[side], (spec.flip_a, spec.flip_b)
+    if spec.format and spec.flip_a:  # quantized weights have to stay on the right
+        gradient = operand_gradient(
+            framework, multiply, side, dy, operands, spec._replace(flip_a=0)
+        )
+        return gradient.mT
     a, b, flip_a, flip_b, alpha = _product(
         framework, side, dy, operands[1 - side].value, flips, spec.alpha
     )
@@ -98,7 +104,11 @@ def bias_gradient(
     are_rows, width = ranks[LEFT] == 2, 8 if dy.dtype.itemsize == 2 else 1
     ones = framework.ones((dy.shape[0 if are_rows else 1], width), dy)
     spec = spec._replace(
-        flip_a=TRANSPOSE, flip_b=0 if are_rows else TRANSPOSE, alpha=1.0, precision="highest"
+        flip_a=TRANSPOSE,
+        flip_b=0 if are_rows else TRANSPOSE,
+        alpha=1.0,
+        precision="highest",
+        format=None,
     )
     return framework.cast(_multiply(multiply, ones, dy, bias.shape[0], spec)[:, 0], bias.dtype)
 

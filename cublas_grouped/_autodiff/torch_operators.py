@@ -15,7 +15,7 @@ _SETTINGS = "str? out_dtype, str? precision, str backend"
 _RAGGED_SCHEMA = (
     "(Tensor a, Tensor b, Tensor? bias, Tensor? sizes, Tensor? first, str names, int cuts, "
     f"int flip_a, int flip_b, Scalar alpha, {_SETTINGS}, bool clamps, SymInt batches, "
-    "SymInt share, bool is_group_major, SymInt held) -> Tensor"
+    "SymInt share, bool is_group_major, SymInt held, str? format, SymInt k, SymInt n) -> Tensor"
 )
 _LIST_SCHEMA = (
     "(Tensor[] lefts, Tensor[] rights, Tensor[] biases, int[] biased, int[] flips_a, "
@@ -71,6 +71,8 @@ def _fake_ragged(a: Any, b: Any, bias: Any, sizes: Any, first: Any, *settings: A
     if a.ndim == b.ndim == 2 and sizes is not None:
         held = sizes.shape[-1] - int(spec.cuts == Cuts.OFFSETS) if spec.held < 0 else spec.held
         stack = (spec.batches * held,)
+    if spec.format:
+        b = a.new_empty(spec.k, spec.n)
     return _fake_result(a, b, (spec.flip_a, spec.flip_b), stack, spec.out_dtype)
 
 

@@ -12,18 +12,20 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from .. import _choice, _dispatch, _eager, _list_choice
-from .._arguments import lists, ragged
+from .. import _choice, _convert, _dispatch, _eager, _list_choice
+from .._arguments import lists, quantized, ragged
 from .._arrays.borrowed import LIBRARY
-from .._arrays.library import Call, Packing
+from .._arrays.library import Call, Packing, Results
 from .._backends.own_launch import OwnLaunch
 from .._cuda import driver
 from .._cuda.device import Device, probe
 from .._cuda.stream import LEGACY_STREAM, Stream
-from .._dtypes import from_numpy
+from .._dtypes import DType, from_numpy
+from .._formats import Quantization
 from .._pairs import COLUMNS, KIND, ROWS, Pairs
 from .._problem import HOST, Product, View, contiguous_strides
 from .._spec import ListSpec, Spec
+from .._weights import Plain, Units
 
 _DLPACK_HOST = 1
 _SOME_GPU = 0  # for checking: integers that are not on the host are not read
@@ -128,6 +130,22 @@ def _repeat(launch: OwnLaunch, product: Product, stream: Stream) -> Callable[...
         return True
 
     return repeat
+
+
+def dequantize(memory: Any, layout: Quantization, dtype: DType) -> Any:
+    stored = describe(memory)
+    assert stored is not None
+    quantized.check_memory(stored, layout, "these weights")
+    result = jax.ShapeDtypeStruct((len(memory), layout.k, layout.n), dtype.numpy)
+
+    def callback(context: Any, out: Any, memory: Any) -> None:
+        device = _enter(context, out)
+        source = Units(_place(stored, memory, device))
+        target = Plain(_place(describe(result), out, device))
+        work = partial(_convert.into, layout, source, target)
+        Call(LIBRARY, device).run(Results(), lambda _, stream: work(stream))
+
+    return buffer_callback(callback, result, vmap_method="sequential")(memory)
 
 
 def list_products(arrays: Sequence[Sequence[Any]], spec: ListSpec, on_host: bool) -> Any:

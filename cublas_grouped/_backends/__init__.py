@@ -10,22 +10,26 @@ from .._problem import Product
 from .staging import Copy
 
 
-class GpuBackend(Protocol):
-    """A module with these names. Only `prepare` may touch the GPU, which is current by then."""
+class Method(Protocol):
+    """Runs ragged products. Only `prepare` may touch the GPU, which is current by then."""
 
     READS_SIZES_BACK: bool
-
-    def fault(self, device: Device) -> str | None:
-        """Why it cannot run anything on the device."""
-
-    def refusal(self, product: Product, device: Device) -> str | None:
-        """Why it cannot run this ragged product."""
 
     def copies(self, product: Product) -> list[Copy]:
         """The operands that it would not use in place."""
 
     def prepare(self, product: Product, device: Device) -> Callable[[Product, Stream], None]:
         """The launch, which also serves every other product with the same `_dispatch._key`."""
+
+
+class GpuBackend(Method, Protocol):
+    """A module with these names."""
+
+    def fault(self, device: Device) -> str | None:
+        """Why it cannot run anything on the device."""
+
+    def refusal(self, product: Product, device: Device) -> str | None:
+        """Why it cannot run this ragged product."""
 
 
 class ListBackend(Protocol):

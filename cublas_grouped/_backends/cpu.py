@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from .._arrays import numpy
 from .._dtypes import accumulator
 from .._pairs import Pairs, Values
 from .._problem import HOST, Form, Nesting, Product, View
+from .._weights import Plain, Units, memory_of
+from . import convert_cpu
 
 
 def run(product: Product, stream: None) -> None:
@@ -24,9 +27,19 @@ def _groups(product: Product) -> Iterator[Product]:
         offsets = (offsets + offsets[-1:] * nesting.held)[first : first + nesting.held + 1]
         bounds = [batch * length + offset for offset in (0, *offsets, length)]
         for group, span in enumerate(pairwise(bounds[1:-1])):
-            yield product.group(nesting.matrix(batch, group), *span)
+            yield _group(product, nesting.matrix(batch, group), *span)
         if product.form is Form.ROWS:
             yield from (product.outside(*bounds[:2]), product.outside(*bounds[-2:]))
+
+
+def _group(product: Product, index: int, start: int, stop: int) -> Product:
+    part, layout = product.group(index, start, stop), product.quantization
+    if layout and part.has_sums:
+        values = numpy.LIBRARY.view(np.empty((1, layout.k, layout.n), product.operand.numpy))
+        memory = memory_of(product.b, layout).rows(index, index + 1)
+        convert_cpu.run(layout, Units(memory), Plain(values))
+        part.b = (values.transposed() if product.is_b_flipped else values).entry(0)
+    return part
 
 
 def run_list(pairs: Pairs, values: Values, stream: None) -> None:

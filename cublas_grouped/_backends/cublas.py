@@ -125,10 +125,11 @@ def _run_ragged(products: list[Product], stream: Stream) -> None:
     else:
         table, offsets = None, product.host_offsets()[0]
 
-    spans = list(enumerate(pairwise(offsets)))
+    turn = product.turn or range(product.groups)
+    spans = list(enumerate(pairwise(offsets[turn.start : turn.stop + 1])))
     parts = (
         [product.outside(0, offsets[0]), product.outside(offsets[-1], product.length)]
-        if product.form is Form.ROWS
+        if product.form is Form.ROWS and turn.start == 0
         else []
     )
     all_need_it = _needs_prefill(product)
@@ -145,7 +146,7 @@ def _run_ragged(products: list[Product], stream: Stream) -> None:
             )
             for group, (start, stop) in spans
         ]
-        _multiply(gemms, stream, table)
+        _multiply(gemms, stream, None if product.turn else table)
 
 
 def _walks(product: Product) -> list[Walk]:

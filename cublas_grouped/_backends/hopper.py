@@ -1,7 +1,8 @@
 """Our own TMA and wgmma kernel, for 16-bit and TF32 products whose operands TMA can read."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from .._cuda.compiler import Variant
 from .._cuda.device import Device
@@ -12,33 +13,67 @@ from .._cuda.tensor_maps import TensorMap
 from .._dtypes import DType
 from .._problem import Form, Product, View, ceil_div
 from . import own_launch, staging
-from .own_launch import OwnLaunch, strides_with_groups
+from .own_launch import OwnLaunch, Tiling, strides_with_groups
 from .staging import Copy
 from .structs import layout_number
 
 READS_SIZES_BACK = False
 
-THREADS, SHARED_BYTES, CLUSTER_BLOCKS = 384, 227 * 1024, 2
-TILE_ROWS, TILE_COLUMNS, SLICE_COLUMNS, LINE_BYTES = 256, 256, 64, 128
+TILE_COLUMNS, SLICE_COLUMNS, LINE_BYTES = 256, 64, 128
+THREADS, CLUSTER_BLOCKS = 384, 2
 _LEAST_PIECE = 1024
 
 
-def macros(operand: DType, result: DType, layouts: set[int], overlapped: bool) -> dict[str, object]:
+class Shape(NamedTuple):
+    """Of a block, as in hopper/shape.cuh."""
+
+    rows: int  # of a tile
+    blocks: int  # on each multiprocessor
+    row_steps: tuple[int, int]  # for groups of a few rows, and for longer ones
+
+    @property
+    def shared_bytes(self) -> int:
+        return (228 // self.blocks - 1) * 1024
+
+    def clusters(self, device: Device) -> int:
+        return device.multiprocessors // CLUSTER_BLOCKS * self.blocks
+
+    def launcher(self, kernel: Variant, device: Device, parameters: Sequence[Any]) -> Launcher:
+        grid = self.clusters(device) * CLUSTER_BLOCKS, THREADS, self.shared_bytes
+        return Launcher(kernel, device, parameters, *grid, starts_early=True)
+
+
+TALL, SHORT = Shape(256, 1, (16, 32)), Shape(32, 2, (8, 16))
+
+
+def macros(
+    operand: DType, result: DType, layouts: set[int], overlapped: bool, shape: Shape = TALL
+) -> dict[str, object]:
     """Those of roles.cuh."""
     return {
         "OPERAND": operand,
+        "TILE_ROWS": shape.rows,
         "LAYOUTS": sum(1 << layout for layout in layouts),
         "EPILOGUE": f"{'Overlapped' if overlapped else 'Direct'}Epilogue<{result}>",
     }
 
 
 def variant(
-    operand: DType, result: DType, form: Form, k_major: bool, overlapped: bool, **more: object
+    operand: DType,
+    result: DType,
+    form: Form,
+    k_major: bool,
+    overlapped: bool,
+    shape: Shape = TALL,
+    **more: Any,
 ) -> Variant:
     """`k_major` is about b."""
     layouts = {layout_number(form is not Form.K, k_major)}
     return Variant.of(
-        "hopper_gemm", FORM=form.value, **macros(operand, result, layouts, overlapped), **more
+        "hopper_gemm",
+        FORM=form.value,
+        **macros(operand, result, layouts, overlapped, shape),
+        **more,
     )
 
 
@@ -73,7 +108,7 @@ def refusal(product: Product, device: Device) -> str | None:
                 if product.form is Form.BATCH
                 else f"{name} is contiguous along the ragged axis, where TMA cannot start a box"
             )
-        if not _suits_tma(view):
+        if not suits_tma(view):
             return (
                 f"{name} starts {view.pointer % 16} bytes past a multiple of 16 and has byte "
                 f"strides {view.strides}, but TMA needs multiples of 16, from 0 to below 2^40"
@@ -81,7 +116,7 @@ def refusal(product: Product, device: Device) -> str | None:
     return None
 
 
-def _suits_tma(view: View) -> bool:
+def suits_tma(view: View) -> bool:
     outer = (*view.strides[:-2], max(view.strides[-2:]))
     return view.pointer % 16 == 0 and all(0 <= s < 1 << 40 and s % 16 == 0 for s in outer)
 
@@ -93,7 +128,64 @@ def copies(product: Product) -> list[Copy]:
 
 def prepare(product: Product, device: Device) -> Callable[[Product, Stream], None]:
     kind = _RaggedK if product.form is Form.K else _FixedK
-    return own_launch.prepare(kind, product, copies(product), device)
+    return staging.prepare(kind, product, copies(product), device)
+
+
+def overlaps_stores(product: Product) -> bool:
+    """Whether `out` suits the OverlappedEpilogue."""
+    out = product.out
+    *outer_strides, column_stride = strides_with_groups(out)
+    return (
+        out.dtype.size == column_stride == 2
+        and not any(value % 16 for value in (out.pointer, *outer_strides, 2 * out.shape[-1]))
+        and not product.beta
+    )
+
+
+class Rows(TensorMap):
+    """The map of `a`, where k is fixed."""
+
+    def __init__(self, product: Product) -> None:
+        a, size = product.a, product.operand.size
+        groups, self._batch_rows = a.shape[:2] if product.form is Form.BATCH else (1, 0)
+        strides = strides_with_groups(a)[1::-1]
+        super().__init__(size, (a.shape[-1], 0, groups), strides, (LINE_BYTES // size, 0, 1))
+        self._has_sums = product.has_sums  # or else no map can be made
+
+    def count(self, length: int) -> int:
+        """Of one matrix of `a`, given the ragged length."""
+        return self._batch_rows or length
+
+    def aim(self, pointer: int, rows: int, box_rows: int) -> None:
+        if self._has_sums:
+            self.shape[1], self.box[1] = rows, box_rows
+            self.encode(pointer)
+
+
+class RowTiles:
+    """How a product with a fixed k is cut, by the rows of `a`."""
+
+    def __init__(self, product: Product, shape: Shape, device: Device) -> None:
+        groups, columns, clusters = product.groups, product.out.shape[-1], shape.clusters(device)
+        self._wide, self._narrow = (
+            (width, ceil_div(columns, width)) for width in (TILE_COLUMNS, TILE_COLUMNS // 2)
+        )
+        self._queues, self._row_steps = (shape.rows, clusters // 2), shape.row_steps
+
+        # Half-wide tiles pay while they all fit in one wave, however the rows are grouped.
+        parts = clusters // self._narrow[1]
+        if product.form is Form.BATCH:
+            self._narrow_rows, self._few_rows = parts // groups * shape.rows, 16
+        else:
+            self._narrow_rows = parts if parts < groups else (parts - groups + 1) * shape.rows
+            self._few_rows = 8 * groups
+
+    def cut(self, rows: int, tiling: Tiling) -> None:
+        tiles = self._wide if rows > self._narrow_rows else self._narrow
+        tiling.tile_columns, tiling.column_tiles = tiles
+        tiling.heavy_length, tiling.heavy_workers = self._queues
+        # Each box costs the producer time, and each row past a group's end costs a load.
+        tiling.row_step = self._row_steps[rows > self._few_rows]
 
 
 class _Launch(OwnLaunch):
@@ -104,25 +196,11 @@ class _Launch(OwnLaunch):
     ) -> None:
         super().__init__(product)
         assert product.form is not None
-        out, tiling = product.out, self._tiling
-        *outer_strides, column_stride = strides_with_groups(out)
-        overlapped = (
-            out.dtype.size == column_stride == 2
-            and not any(value % 16 for value in (out.pointer, *outer_strides, 2 * tiling.columns))
-            and not product.beta
-        )
-        self._a, self._b, self._has_sums = a, b, product.has_sums  # or else no map can be made
+        kind = product.operand, product.out.dtype, product.form, k_major, overlaps_stores(product)
+        kernel = variant(*kind, TALL, **self._macros)
+        self._launcher = TALL.launcher(kernel, device, (a.parameter, b.parameter, self._problem))
+        self._has_sums = product.has_sums  # or else no map can be made
         self._aimed_at: tuple[int, int, int] | None = None
-        self._clusters = device.multiprocessors // CLUSTER_BLOCKS
-        self._launcher = Launcher(
-            variant(product.operand, out.dtype, product.form, k_major, overlapped, **self._macros),
-            device,
-            (a.parameter, b.parameter, self._problem),
-            self._clusters * CLUSTER_BLOCKS,
-            THREADS,
-            SHARED_BYTES,
-            starts_early=True,
-        )
 
     def _aim(self, length: int, a: int, b: int) -> Launcher:
         if (length, a, b) != self._aimed_at:  # allocators tend to repeat addresses at each step
@@ -134,68 +212,44 @@ class _Launch(OwnLaunch):
     @abstractmethod
     def _retarget(self, length: int, a: int, b: int) -> None: ...
 
-    def _column_tiles(self, narrow: bool) -> tuple[int, int]:
-        """Their width, and their number."""
-        width = TILE_COLUMNS // 2 if narrow else TILE_COLUMNS
-        return width, ceil_div(self._tiling.columns, width)
-
 
 class _FixedK(_Launch):
     def __init__(self, product: Product, device: Device) -> None:
-        a, b, size = product.a, product.b, product.operand.size
-        (groups, k, columns), block_k = b.shape, LINE_BYTES // size
-        a_group_stride, a_row_stride, _ = strides_with_groups(a)
-        is_batch, k_major = product.form is Form.BATCH, b.strides[2] != size
-        a_map = TensorMap(
-            size, (k, 0, groups if is_batch else 1), (a_row_stride, a_group_stride), (block_k, 0, 1)
-        )
-        b_map = TensorMap(
+        b, size = product.b, product.operand.size
+        (groups, k, columns), block_k, k_major = b.shape, LINE_BYTES // size, b.strides[2] != size
+        self._a, self._tiles = Rows(product), RowTiles(product, TALL, device)
+        self._b = TensorMap(
             size,
             (k, columns, groups) if k_major else (columns, k, groups),
             (b.strides[2 if k_major else 1], b.strides[0]),
             (block_k, SLICE_COLUMNS if k_major else block_k, 1),
         )
-        super().__init__(product, device, a_map, b_map, k_major)
+        super().__init__(product, device, self._a, self._b, k_major)
         if self._has_sums:
-            b_map.encode(b.pointer)
-        self._tiling.heavy_length, self._tiling.heavy_workers = TILE_ROWS, self._clusters // 2
-        self._batch_rows = a.shape[1] if is_batch else 0
-        self._wide, self._narrow = self._column_tiles(False), self._column_tiles(True)
-
-        # Half-wide tiles pay while they all fit in one wave, however the rows are grouped.
-        parts = self._clusters // self._narrow[1]
-        if is_batch:
-            self._narrow_rows, self._few_rows = parts // groups * TILE_ROWS, 16
-        else:
-            self._narrow_rows = parts if parts < groups else (parts - groups + 1) * TILE_ROWS
-            self._few_rows = 8 * groups
+            self._b.encode(b.pointer)
 
     def _retarget(self, length: int, a: int, b: int) -> None:
-        rows, tiling = self._batch_rows or length, self._tiling
-        tiles = self._wide if rows > self._narrow_rows else self._narrow
-        tiling.tile_columns, tiling.column_tiles = tiles
-        # Each box costs the producer time, and each row past a group's end costs a load.
-        tiling.row_step = box_rows = 16 if rows <= self._few_rows else 32
+        rows = self._a.count(length)
+        self._tiles.cut(rows, self._tiling)
+        self._a.aim(a, rows, self._tiling.row_step)
         if self._has_sums:
-            self._a.shape[1], self._a.box[1] = rows, box_rows
-            self._a.encode(a)
             self._b.move(b)
 
 
 class _RaggedK(_Launch):
     def __init__(self, product: Product, device: Device) -> None:
         (_, rows, columns), block_k = product.out.shape, LINE_BYTES // 2
-        a_map, b_map = (
+        self._a, self._b = (
             TensorMap(2, (outer, block_k, 0), (step, step), (block_k, block_k, 1))
             for outer, step in ((rows, product.a.strides[1]), (columns, product.b.strides[0]))
         )
-        super().__init__(product, device, a_map, b_map, k_major=False)
-        tiling, parts = self._tiling, ceil_div(rows, TILE_ROWS)
+        super().__init__(product, device, self._a, self._b, k_major=False)
+        tiling, clusters = self._tiling, TALL.clusters(device)
         tiling.row_step = 16
-        tiling.heavy_length, tiling.heavy_workers = 2 * TILE_ROWS, 2 * self._clusters // 3
-        tiling.tile_columns, tiling.column_tiles = self._column_tiles(False)
-        tiles = parts * tiling.column_tiles
-        self._split_long_groups(product, device, self._clusters, tiles, _LEAST_PIECE)
+        tiling.heavy_length, tiling.heavy_workers = 2 * TALL.rows, 2 * clusters // 3
+        tiling.tile_columns, tiling.column_tiles = TILE_COLUMNS, ceil_div(columns, TILE_COLUMNS)
+        tiles = ceil_div(rows, TALL.rows) * tiling.column_tiles
+        self._split_long_groups(product, device, clusters, tiles, _LEAST_PIECE)
 
     def _retarget(self, length: int, a: int, b: int) -> None:
         if self._has_sums:

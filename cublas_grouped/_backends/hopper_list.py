@@ -25,6 +25,7 @@ from .._pairs import (
 )
 from .._problem import ceil_div
 from . import hopper, own_list
+from .hopper import TALL
 from .own_list import Kernel, Launch, ListLaunch
 from .structs import layout_number
 
@@ -99,16 +100,16 @@ class _Launch(ListLaunch):
     def __init__(self, pairs: Pairs, device: Device) -> None:
         (m, n, _), lines, size = pairs.extents, _lines(pairs), pairs.operand.size
         layouts = layout_number(*lines.are_k_major)
-        clusters, narrow = device.multiprocessors // hopper.CLUSTER_BLOCKS, hopper.TILE_COLUMNS // 2
-        fits_in_a_wave = ceil_div(m, hopper.TILE_ROWS) @ ceil_div(n, narrow) <= clusters
+        clusters, narrow = TALL.clusters(device), hopper.TILE_COLUMNS // 2
+        fits_in_a_wave = ceil_div(m, TALL.rows) @ ceil_div(n, narrow) <= clusters
         kernel = Kernel(
             variant(pairs.operand, pairs.result, set(layouts.tolist())),
-            hopper.TILE_ROWS,
+            TALL.rows,
             narrow if fits_in_a_wave else hopper.TILE_COLUMNS,
             workers=clusters,
             worker_blocks=hopper.CLUSTER_BLOCKS,
             threads=hopper.THREADS,
-            shared_bytes=hopper.SHARED_BYTES,
+            shared_bytes=TALL.shared_bytes,
             vector=8,
         )
         super().__init__(pairs, layouts, kernel, device)

@@ -5,7 +5,6 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from ctypes import c_uint32, c_uint64
-from functools import partial
 
 from .._cuda.compiler import Variant
 from .._cuda.device import Device
@@ -190,19 +189,3 @@ class OwnLaunch(ABC):
             self._aim(length, a, b).launch(stream)
             if partials:
                 self._sum.launch(stream)
-
-
-_Kind = Callable[[Product, Device], OwnLaunch]
-
-
-def prepare(
-    kind: _Kind, product: Product, copies: list[Copy], device: Device
-) -> Callable[[Product, Stream], None]:
-    return partial(_run_staged, kind, copies) if copies else kind(product, device)
-
-
-def _run_staged(kind: _Kind, copies: list[Copy], product: Product, stream: Stream) -> None:
-    def launch(staged: list[Product], stream: Stream) -> None:
-        kind(staged[0], stream.device)(staged[0], stream)
-
-    staging.run([product], [copies], stream, launch)

@@ -11,7 +11,7 @@ from .._cuda.launch import Launcher
 from .._cuda.stream import Stream
 from .._dtypes import DType
 from .._problem import Form, Product, View, ceil_div
-from . import own_launch, portable_tiles
+from . import own_launch, portable_tiles, staging
 from .own_launch import OwnLaunch, strides_with_groups
 from .portable_tiles import Tile
 from .staging import Copy
@@ -79,7 +79,7 @@ def copies(product: Product) -> list[Copy]:
 
 
 def prepare(product: Product, device: Device) -> Callable[[Product, Stream], None]:
-    return own_launch.prepare(_Launch, product, copies(product), device)
+    return staging.prepare(_Launch, product, copies(product), device)
 
 
 class _Kernel(NamedTuple):

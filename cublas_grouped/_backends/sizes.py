@@ -2,6 +2,7 @@
 
 import ctypes
 from ctypes import c_int64, c_uint16, c_uint32, c_uint64
+from typing import Any
 
 from .._problem import HOST, Cuts, Product, View
 
@@ -50,6 +51,7 @@ class GroupSizes(ctypes.Structure):
         ("are_sums", c_uint16),
         ("has_start", c_uint16),
         ("nesting", _Nesting),
+        ("turn", c_uint32 * 2),
         ("listed", c_uint32 * MOST_LISTED),
     )
 
@@ -68,8 +70,11 @@ class GroupSizes(ctypes.Structure):
             )
             # Matrices past the last entry get empty groups, so that a ragged k writes them.
             layout.groups = count - has_start + (nesting.held if first else 0)
+        if product.turn:
+            layout.turn = product.turn.start, len(product.turn)
         return layout
 
 
-def macros(product: Product) -> dict[str, object]:
-    return {"NESTED": 1} if product.nesting else {}
+def macros(product: Product) -> dict[str, Any]:
+    switches = {"NESTED": product.nesting, "IN_TURNS": product.turn}
+    return {name: 1 for name, is_on in switches.items() if is_on}

@@ -4,11 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from .._cuda.device import Device
 from .._cuda.stream import Stream
 from .._dtypes import DType
 from .._problem import Form, Product, View, ceil_div
 from . import blend
 from .blend import Blend
+
+Launch = Callable[[Product, Stream], None]
 
 
 class Copy(NamedTuple):
@@ -71,6 +74,19 @@ def _packed(product: Product, copy: Copy) -> tuple[View, int]:
     if groups and view.strides[0]:
         return View(None, 0, view.shape, (nbytes, *strides), dtype, view.device), groups[0] * nbytes
     return View(None, 0, view.shape, (0,) * len(groups) + strides, dtype, view.device), nbytes
+
+
+def prepare(
+    kind: Callable[[Product, Device], Launch], product: Product, copies: list[Copy], device: Device
+) -> Launch:
+    """The launch that `kind` makes, for the product as it is after its copies."""
+
+    def launch(staged: list[Product], stream: Stream) -> None:
+        kind(staged[0], stream.device)(staged[0], stream)
+
+    if copies:
+        return lambda product, stream: run([product], [copies], stream, launch)
+    return kind(product, device)
 
 
 def run(

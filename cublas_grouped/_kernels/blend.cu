@@ -1,22 +1,13 @@
 // target = scale * target + source, for a table of strided arrays of up to three axes.
 //
 // A block takes one tile of one job. Defined by the build: the types TARGET and SOURCE.
-#include "types.cuh"
+#include "strided.cuh"
 
 using Target = TARGET;
 using Source = SOURCE;
 using Wide = SumOf<Target>;  // a source is never wider, unless it is a sum to be rounded
 
 constexpr u32 kThreads = 256, kTileElements = 2048;
-
-struct Strided {
-  char* data;
-  i64 plane_stride, row_stride, column_stride;  // in bytes
-
-  __device__ char* at(u32 plane, u32 row, u32 column) const {
-    return data + plane * plane_stride + row * row_stride + column * column_stride;
-  }
-};
 
 // Mirrored by `_JOB` in _backends/blend.py.
 struct Job {
@@ -28,18 +19,6 @@ struct Job {
   u32 aligned;     // whether all elements lie at multiples of their size
   u32 conjugates;  // the source
 };
-
-__device__ inline void copy_bytes(void* to, const void* from, u32 count) {
-  for (u32 i = 0; i < count; ++i) static_cast<char*>(to)[i] = static_cast<const char*>(from)[i];
-}
-
-template <class T>
-__device__ Wide load(const char* address, bool aligned) {
-  if (aligned) return SumOf<T>(*reinterpret_cast<const T*>(address));
-  T value;
-  copy_bytes(&value, address, sizeof(T));
-  return SumOf<T>(value);
-}
 
 extern "C" __global__ void __launch_bounds__(kThreads) blend(const Job* jobs, u32 count) {
   while (count > 1) {  // the last job that starts at or before this tile
@@ -59,9 +38,10 @@ extern "C" __global__ void __launch_bounds__(kThreads) blend(const Job* jobs, u3
     const u32 row = first_row + (i >> shift), column = first_column + (i & job.tile_columns - 1);
     if (row >= job.rows || column >= job.columns) continue;
     char* target = job.target.at(plane, row, column);
-    Wide value = job.source.data ? load<Source>(job.source.at(plane, row, column), job.aligned) : 0;
+    const char* source = job.source.at(plane, row, column);
+    Wide value = job.source.data ? Wide(SumOf<Source>(load<Source>(source, job.aligned))) : 0;
     value = conjugate_if(job.conjugates, value);
-    if (!job.scale.is_zero<Wide>()) value += scale * load<Target>(target, job.aligned);
+    if (!job.scale.is_zero<Wide>()) value += scale * Wide(load<Target>(target, job.aligned));
     const Target result(value);
     if (job.aligned) {
       *reinterpret_cast<Target*>(target) = result;

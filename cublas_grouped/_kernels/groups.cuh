@@ -4,14 +4,18 @@
 // the rows after the last. Whatever the input holds, the segments cover the axis exactly once.
 //
 // In a build with NESTED=1, the axis is first cut into equal batches, each with sizes of its own,
-// and only some of their groups need have a matrix.
+// and only some of their groups need have a matrix. With IN_TURNS=1, a launch has only some of the
+// matrices, and leaves the rows of the others alone.
 #pragma once
 #include "common.cuh"
 
 #ifndef NESTED
 #define NESTED 0
 #endif
-constexpr bool kNested = NESTED;
+#ifndef IN_TURNS
+#define IN_TURNS 0
+#endif
+constexpr bool kNested = NESTED, kInTurns = IN_TURNS;
 
 struct Segment {
   int group;  // which matrix it has, or negative if none
@@ -55,7 +59,8 @@ struct GroupSizes {
   u16 are_sums;      // boundaries, as opposed to sizes
   u16 has_start;     // whether the first entry is where the first group starts
   Nesting nesting;
-  u32 listed[66];  // a few offsets from the host travel here, without an upload
+  u32 turn_start, turn_matrices;  // the first turn also takes the rows that belong to no group
+  u32 listed[66];                 // a few offsets from the host travel here, without an upload
 
   __device__ u32 batches() const { return kNested ? nesting.batches : 1; }
   __device__ u32 segments() const { return batches() * (groups + 2); }
@@ -85,7 +90,12 @@ struct SegmentWindow {
   u32 bounds[kSegments + 1];
 
   __device__ Segment segment(const GroupSizes& sizes, u32 first, u32 slot) const {
-    return {sizes.matrix_of(first + slot), bounds[slot], bounds[slot + 1] - bounds[slot]};
+    Segment segment{sizes.matrix_of(first + slot), bounds[slot], bounds[slot + 1] - bounds[slot]};
+    if (kInTurns && (segment.group >= 0 || sizes.turn_start > 0)) {
+      segment.group -= sizes.turn_start;
+      if (u32(segment.group) >= sizes.turn_matrices) segment.length = 0;
+    }
+    return segment;
   }
 
   // Windows are loaded in order, starting at `first == 0`.

@@ -1,16 +1,30 @@
-// Ragged products on Hopper. All tiles share two tensor maps, and the sizes say where they lie.
+// Ragged products on Hopper. All tiles share two operands, and the sizes say where they lie.
 //
-// Defined by the build: FORM (from tiles.cuh), and what roles.cuh needs.
+// Defined by the build: FORM (from tiles.cuh), what roles.cuh needs, and FORMAT (from formats.cuh)
+// if b is quantized.
 #include "hopper/roles.cuh"
 #include "problem.cuh"
 
 using Form = FORM<kTileRows>;
 
+#ifdef FORMAT
+#include "hopper/quantized_stage.cuh"
+using Weights = QuantizedWeights<FORMAT>;
+template <class Layout>
+using RaggedStage = QuantizedStage<Operand, FORMAT>;
+#else
+using Weights = TensorMap;
+template <class Layout>
+using RaggedStage = Stage<Operand, Layout, Form::kRaggedK>;
+#endif
+
 struct RaggedWork {
-  static constexpr bool kRaggedK = Form::kRaggedK;
+  template <class Layout>
+  using StageOf = RaggedStage<Layout>;
   using Storage = TileScheduler<Form>::Storage;
 
-  const TensorMap &a, &b;
+  const TensorMap& a;
+  const Weights& b;
   const Problem& problem;
 
   __device__ TileScheduler<Form> scheduler(Storage& storage, u32 worker, u32 workers) const {
@@ -20,13 +34,14 @@ struct RaggedWork {
   __device__ u32 row_step() const { return problem.tiling.row_step; }
   __device__ const Output& out(const Tile&) const { return problem.out; }
 
-  __device__ Sources sources(const Tile& tile) const {
+  __device__ Sources<Weights> sources(const Tile& tile) const {
     return {a, b, Form::kRowsByGroup ? u32(tile.group) : 0, u32(tile.group)};
   }
 
   __device__ void finish(const Tile& tile, const Slice& slice, Accumulator& sum,
                          const TileAffine& affine, Epilogue& epilogue) const {
-    if (kRaggedK && tile.partial >= 0) {
+    StageOf<Layout<0>>::finish(sum, b, tile, slice);
+    if (Form::kRaggedK && tile.partial >= 0) {
       write_directly<float>(problem.partials, 0, sum, tile.partial, slice);
       epilogue.take(sum, problem.out, 0, Slice{});
     } else {
@@ -36,12 +51,14 @@ struct RaggedWork {
   }
 };
 
-extern "C" __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(384, 1)
-    hopper_gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
+extern "C" __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, kBlocksEach)
+    hopper_gemm(const __grid_constant__ TensorMap a, const __grid_constant__ Weights b,
                 const __grid_constant__ Problem problem) {
   if (threadIdx.x == 0) {
     prefetch(a);
+#ifndef FORMAT
     prefetch(b);
+#endif
   }
   run(RaggedWork{a, b, problem});
 }

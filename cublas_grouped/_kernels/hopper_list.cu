@@ -7,7 +7,8 @@
 constexpr u32 kRowStep = 32;
 
 struct ListWork {
-  static constexpr bool kRaggedK = false;
+  template <class Layout>
+  using StageOf = Stage<Operand, Layout, false>;
   struct Storage {};
 
   const List& list;
@@ -20,7 +21,7 @@ struct ListWork {
   __device__ const Output& out(const Tile& tile) const { return list.pair(tile.group).out; }
 
   // The producer calls this some stages before the consumers start on the tile.
-  __device__ Sources sources(const Tile& tile) const {
+  __device__ Sources<TensorMap> sources(const Tile& tile) const {
     const u32 start = round_up(list.pairs * sizeof(Pair) + list.heads * 4, sizeof(TensorMap));
     const auto* maps = reinterpret_cast<const TensorMap*>(list.table() + start) + 2 * tile.group;
     if (list.uploaded) {
@@ -44,7 +45,7 @@ struct ListWork {
   }
 };
 
-extern "C" __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(384, 1)
+extern "C" __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, kBlocksEach)
     hopper_list(const __grid_constant__ List list) {
   run(ListWork{list});
 }

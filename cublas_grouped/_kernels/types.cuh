@@ -46,6 +46,13 @@ __device__ u32 pack(float low, float high) {
   return pair;
 }
 
+template <class T>
+__device__ float unpack(u32 pair, u32 half) {
+  T value;
+  value.bits = pair >> 16 * half;
+  return value;
+}
+
 template <class Real>
 struct alignas(2 * sizeof(Real)) Complex {
   Real real, imaginary;

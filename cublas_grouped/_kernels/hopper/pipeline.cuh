@@ -5,6 +5,7 @@
 // before it leaves. A relaxed cluster barrier would not do: it overtakes signals on their way.
 #pragma once
 #include "hopper/ptx.cuh"
+#include "hopper/shape.cuh"
 
 constexpr u32 kClusterBlocks = 2;
 constexpr u16 kAllBlocks = (1 << kClusterBlocks) - 1;
@@ -69,7 +70,7 @@ struct TileQueue {
 // A stage holds the operands of one block of k. Stages vary in size and are laid end to end in a
 // ring, so a short tile, which waits on memory, has up to 12 in flight where a full one has 4.
 struct StageRing {
-  static constexpr u32 kBytes = 208 * 1024;
+  static constexpr u32 kBytes = kRingBytes;
   static constexpr u32 kSlots = 16;
   static constexpr u32 kMinStageBytes = kBytes / (kSlots - 1);  // space runs out before slots do
 

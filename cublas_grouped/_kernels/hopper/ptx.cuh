@@ -142,6 +142,55 @@ __device__ inline void multicast_box(u32 to, const TensorMap& map, u32 x, u32 y,
       : "memory");
 }
 
+// Both addresses and `bytes` are multiples of 16.
+__device__ inline void load_bytes(u32 to, const char* from, u32 bytes, Barrier& full,
+                                  u64 cache_policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(full.address()), "l"(cache_policy)
+      : "memory");
+}
+
+// ---- Pairs of 16-bit values. Subnormals are kept.
+
+template <class T>
+__device__ u32 multiply_pairs(u32 first, u32 second) {
+  u32 product;
+  if constexpr (kSame<T, float16>) {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(first), "r"(second));
+  } else {
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(first), "r"(second));
+  }
+  return product;
+}
+
+template <class T>
+__device__ u32 max_pairs(u32 first, u32 second) {
+  static_assert(kSame<T, bfloat16>);
+  u32 larger;
+  asm("max.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(first), "r"(second));
+  return larger;
+}
+
+// Spelled like this, these two are done for free by the instruction that uses them.
+__device__ inline u16 half_of(u32 pair, u32 half) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  return halves[half];
+}
+
+__device__ inline u32 broadcast(u32 pair, u32 half) {
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(half_of(pair, half)));
+  return pair;
+}
+
+__device__ inline u32 e4m3_to_float16(u16 codes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+}
+
 // ---- Loads and stores
 
 __device__ inline void store_global(char* address, uint4 value) {
@@ -160,17 +209,25 @@ __device__ inline void store_transposed_if(bool condition, u32 address, const u3
       : "memory");
 }
 
-__device__ inline uint4 load_shared(u32 address) {
-  uint4 value;
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-               : "r"(address)
-               : "memory");
-  return value;
+template <u32 kCount>
+__device__ void load_shared_words(u32 address, u32* words) {
+  if constexpr (kCount == 1) {
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(words[0]) : "r"(address) : "memory");
+  } else if constexpr (kCount == 2) {
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
+  }
 }
 
-__device__ inline u32 load_shared_word(u32 address) {
-  u32 value;
-  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
-  return value;
+__device__ inline uint4 load_shared(u32 address) {
+  u32 words[4];
+  load_shared_words<4>(address, words);
+  return {words[0], words[1], words[2], words[3]};
 }

@@ -9,8 +9,9 @@
 //   producer   warp 0               tiles.full, stages.empty      stages.full, tiles.wanted
 //   consumers  warpgroups 1 and 2   tiles.full, stages.full       stages.empty, tiles.empty
 //
-// A kernel's `Work` says how a tile finds its problem: see hopper_gemm.cu and hopper_list.cu.
-// Defined by the build: OPERAND (a type), LAYOUTS (for with_layout) and EPILOGUE (a class).
+// A kernel's `Work` says how a tile finds its problem, and what its stages are: see hopper_gemm.cu
+// and hopper_list.cu. Defined by the build: OPERAND (a type), LAYOUTS (for with_layout), EPILOGUE
+// (a class), and what shape.cuh needs.
 #pragma once
 #include "hopper/stage.cuh"
 #include "launch.cuh"
@@ -18,8 +19,6 @@
 using Operand = OPERAND;
 using Epilogue = EPILOGUE;
 using TileAffine = Affine<Operand, Epilogue::Result>;
-
-constexpr u32 kTileRows = 256;
 
 // The next tile is claimed this many stages before the producer needs it: early enough to hide the
 // trip to the counter, and late enough that the cluster which will be free first gets it.
@@ -61,9 +60,9 @@ __device__ void produce(Shared<Work>& shared, const Work& work) {
     if (tile.rows == 0) break;
     if (!elected) continue;
 
-    const Sources sources = work.sources(tile);
+    const auto sources = work.sources(tile);
     with_layout<LAYOUTS>(tile.layout, [&](auto layout) {
-      using Block = Stage<Operand, decltype(layout), Work::kRaggedK>;
+      using Block = typename Work::template StageOf<decltype(layout)>;
       const u32 blocks = ceil_div(tile.k_length, Block::kBlockK);
       if (blocks <= kClaimLead) shared.tiles.wanted.arrive();
       for (u32 block = 0; block < blocks; ++block) {
@@ -90,11 +89,11 @@ __device__ void consume(Shared<Work>& shared, const Work& work, u32 consumer) {
 
     bool holds_stage = false;  // whose product may still be running
 #pragma unroll 1
-    for (u32 k = 0; k < tile.k_length; k += kLineBytes / sizeof(Operand)) {
+    for (u32 k = 0; k < tile.k_length; k += Work::template StageOf<Layout<0>>::kBlockK) {
       with_layout<LAYOUTS>(tile.layout, [&](auto layout) {
-        using Block = Stage<Operand, decltype(layout), Work::kRaggedK>;
+        using Block = typename Work::template StageOf<decltype(layout)>;
         const u32 stage = stages.acquire(Block::bytes(tile, work.row_step()));
-        Block::multiply(sum, stage, consumer, tile, slice.rows, k);
+        Block::multiply(sum, stage, consumer, tile, slice.rows, work.row_step(), k);
         holds_stage = !Block::kFromRegisters;
       });
       if (!holds_stage || k > 0) stages.release(holds_stage);
@@ -112,7 +111,7 @@ template <class Work>
 __device__ __forceinline__ void run(const Work work) {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared<Work>*>(memory);
-  static_assert(sizeof(shared) <= 227 * 1024);
+  static_assert(sizeof(shared) <= kSharedBytes);
   const u32 warp = uniform(threadIdx.x / kWarp);
 
   if (threadIdx.x == 0) {
@@ -125,14 +124,14 @@ __device__ __forceinline__ void run(const Work work) {
   let_next_grid_start();
 
   if (warp < 4) {
-    shrink_registers<40>();
+    shrink_registers<kProducerRegisters>();
     if (warp == 0) {
       produce(shared, work);
     } else if (warp == 1 && block_rank() == 0) {
       schedule(shared, work);
     }
   } else {
-    grow_registers<232>();
+    grow_registers<kConsumerRegisters>();
     consume(shared, work, warp / 4 - 1);
   }
 }

@@ -22,8 +22,10 @@ __device__ inline Slice slice_of(const Tile& tile, u32 consumer) {
 }
 
 // Where a tile's operands come from.
+template <class Weights>
 struct Sources {
-  const TensorMap &a, &b;
+  const TensorMap& a;
+  const Weights& b;
   u32 a_group, b_group;
 };
 
@@ -47,8 +49,8 @@ struct Stage {
   }
 
   // By one thread. `k` counts from the tile's start.
-  __device__ static void load(u32 stage, Barrier& full, const Sources& sources, const Tile& tile,
-                              u32 row_step, u32 k) {
+  __device__ static void load(u32 stage, Barrier& full, const Sources<TensorMap>& sources,
+                              const Tile& tile, u32 row_step, u32 k) {
     const auto& [a, b, a_group, b_group] = sources;
     const int place = min(int(tile.k_length - k - kBlockK), 0);
     const u64 policy = !kRaggedK && tile.owns_weights ? evict_first() : evict_normally();
@@ -91,7 +93,7 @@ struct Stage {
 
   // By a consumer. Starts the product, and returns when all earlier ones are complete.
   __device__ static void multiply(Accumulator& sum, u32 stage, u32 consumer, const Tile& tile,
-                                  u32 rows, u32 k) {
+                                  u32 rows, u32, u32 k) {
     const u32 slice = stage + consumer * kSliceBytes, a = stage + kSlicesBytes;
     if constexpr (kFromRegisters) {
       u32 fragments[16];
@@ -102,10 +104,10 @@ struct Stage {
                           (column % kBlockK ^ line * 4) * sizeof(T);
 #pragma unroll
         for (u32 quarter = 0; quarter < 4; ++quarter) {
-          fragments[4 * quarter + i] = load_shared_word(first + quarter * 8 * kLineBytes);
+          load_shared_words<1>(first + quarter * 8 * kLineBytes, &fragments[4 * quarter + i]);
         }
       }
-      multiply_block(sum, fragments, a, rows, k > 0);
+      multiply_block<T>(sum, fragments, a, rows, k > 0);
       wgmma_wait<0>();
     } else if (kRaggedK && tile.k_length - k <= kBlockK * 3 / 4) {
       const u32 zeros = (k + kBlockK - tile.k_length) / (kBlockK / 4);  // quarters to skip
@@ -119,4 +121,6 @@ struct Stage {
       wgmma_wait<1>();
     }
   }
+
+  __device__ static void finish(Accumulator&, const TensorMap&, const Tile&, const Slice&) {}
 };

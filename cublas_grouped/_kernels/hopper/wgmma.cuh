@@ -1,5 +1,6 @@
 // Warpgroup matrix products over 128 bytes of k, 64 x width, with the width chosen at run time.
 #pragma once
+#include "hopper/shape.cuh"
 #include "types.cuh"
 
 constexpr u32 kSliceColumns = 64;  // wgmma's m
@@ -7,7 +8,7 @@ constexpr u32 kSliceColumns = 64;  // wgmma's m
 // Thread t of a warpgroup holds in value 4j + 2h + e the element
 // m = 16 (t / 32) + 8h + t % 32 / 4 and n = 8j + 2 (t % 4) + e.
 struct Accumulator {
-  static constexpr u32 kValues = 128;
+  static constexpr u32 kValues = kTileRows / 2;
   float values[kValues];
 };
 
@@ -68,11 +69,21 @@ __device__ inline u64 operand_descriptor(u32 address) {
 #define OPERANDS_16(v, i) OPERANDS_4(v, i), OPERANDS_4(v, i + 4), OPERANDS_4(v, i + 8), OPERANDS_4(v, i + 12)
 #define OPERANDS_64(v, i) OPERANDS_16(v, i), OPERANDS_16(v, i + 16), OPERANDS_16(v, i + 32), OPERANDS_16(v, i + 48)
 
+// With fewer sums, constants keep the later operands at their numbers.
+#define UNUSED_16 "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0),
+#if TILE_ROWS == 32
+#define SUMS(v) OPERANDS_16(v, 0)
+#define UNUSED_SUMS UNUSED_16 UNUSED_16 UNUSED_16 UNUSED_16 UNUSED_16 UNUSED_16 UNUSED_16
+#define EACH_WIDTH(X, t) X(8, t) X(16, t) X(24, t) X(32, t)
+#else
+#define SUMS(v) OPERANDS_64(v, 0), OPERANDS_64(v, 64)
+#define UNUSED_SUMS
 #define EACH_WIDTH(X, t) \
   X(8, t) X(16, t) X(24, t) X(32, t) X(40, t) X(48, t) X(56, t) X(64, t) \
   X(72, t) X(80, t) X(88, t) X(96, t) X(104, t) X(112, t) X(120, t) X(128, t) \
   X(136, t) X(144, t) X(152, t) X(160, t) X(168, t) X(176, t) X(184, t) X(192, t) \
   X(200, t) X(208, t) X(216, t) X(224, t) X(232, t) X(240, t) X(248, t) X(256, t)
+#endif
 
 // `STEP(width, i, add)` is the instruction for the i-th quarter of the block.
 #define WGMMA(width, types, a, i, add, flags) \
@@ -80,12 +91,15 @@ __device__ inline u64 operand_descriptor(u32 address) {
 #define STEP_F16(width, i, add) WGMMA(width, "k16.f32.f16.f16", "a" #i, i, add, ", %135, %136")
 #define STEP_BF16(width, i, add) WGMMA(width, "k16.f32.bf16.bf16", "a" #i, i, add, ", %135, %136")
 #define STEP_TF32(width, i, add) WGMMA(width, "k8.f32.tf32.tf32", "a" #i, i, add, "")
+#define STEP_F16_REGISTERS(width, i, add) WGMMA(width, "k16.f32.f16.f16", FRAGMENT_##i, i, add, ", 0")
+#define STEP_BF16_REGISTERS(width, i, add) WGMMA(width, "k16.f32.bf16.bf16", FRAGMENT_##i, i, add, ", 0")
 #define STEP_TF32_REGISTERS(width, i, add) WGMMA(width, "k8.f32.tf32.tf32", FRAGMENT_##i, i, add, "")
 #define FRAGMENT_0 "{%135, %136, %137, %138}"
 #define FRAGMENT_1 "{%139, %140, %141, %142}"
 #define FRAGMENT_2 "{%143, %144, %145, %146}"
 #define FRAGMENT_3 "{%147, %148, %149, %150}"
 #define INPUTS_4(v, i) "r"(v[i]), "r"(v[i + 1]), "r"(v[i + 2]), "r"(v[i + 3])
+#define INPUTS_16(v) INPUTS_4(v, 0), INPUTS_4(v, 4), INPUTS_4(v, 8), INPUTS_4(v, 12)
 
 #define WIDTH_LABEL(width, STEP) ", width" #width
 #define WIDTH_CASE(width, STEP)                                                               \
@@ -101,8 +115,9 @@ __device__ inline u64 operand_descriptor(u32 address) {
                "mov.b64 b0, %129; add.s64 b1, b0, %134; add.s64 b2, b1, %134; add.s64 b3, b2, %134;\n" \
                "widths: .branchtargets done" EACH_WIDTH(WIDTH_LABEL, STEP) ";\n"                  \
                "brx.idx.uni %130, widths;\n" EACH_WIDTH(WIDTH_CASE, STEP) "done: }"               \
-               : OPERANDS_64(sum.values, 0), OPERANDS_64(sum.values, 64)                          \
-               : "l"(a), "l"(b), "r"(ceil_div(width, 8)), "r"(u32(accumulate)), "n"(kQuarters),   \
+               : SUMS(sum.values)                                                                 \
+               : UNUSED_SUMS                                                                      \
+                 "l"(a), "l"(b), "r"(ceil_div(width, 8)), "r"(u32(accumulate)), "n"(kQuarters),   \
                  "n"(kStepA), "n"(kStepB), __VA_ARGS__                                            \
                : "memory")
 // clang-format on
@@ -126,13 +141,18 @@ __device__ __forceinline__ void multiply_block(Accumulator& sum, u32 a_address, 
   }
 }
 
-// The same in TF32 with A in registers. Thread t has in fragment 2j + h the element with
-// m = 16 (t / 32) + 8h + t % 32 / 4 and k = 4j + t % 4.
-template <u32 kFragments>
-__device__ __forceinline__ void multiply_block(Accumulator& sum, const u32 (&fragments)[kFragments],
+// The same with A in registers, and a k-major B. Thread t has in fragment 2j + h the 4 bytes with
+// m = 16 (t / 32) + 8h + t % 32 / 4 that lie 16j + 4 (t % 4) bytes along k.
+template <class T>
+__device__ __forceinline__ void multiply_block(Accumulator& sum, const u32 (&fragments)[16],
                                                u32 b_address, u32 width, bool accumulate) {
-  constexpr u32 kStepA = 0, kStepB = 2, kQuarters = kFragments / 4;
+  constexpr u32 kStepA = 0, kStepB = 2, kQuarters = 4;
   const u64 a = 0, b = operand_descriptor(b_address);
-  MULTIPLY_BLOCK(STEP_TF32_REGISTERS, INPUTS_4(fragments, 0), INPUTS_4(fragments, 4),
-                 INPUTS_4(fragments, 8), INPUTS_4(fragments, 12));
+  if constexpr (kSame<T, float16>) {
+    MULTIPLY_BLOCK(STEP_F16_REGISTERS, INPUTS_16(fragments));
+  } else if constexpr (kSame<T, bfloat16>) {
+    MULTIPLY_BLOCK(STEP_BF16_REGISTERS, INPUTS_16(fragments));
+  } else {
+    MULTIPLY_BLOCK(STEP_TF32_REGISTERS, INPUTS_16(fragments));
+  }
 }

@@ -1,0 +1,108 @@
+"""The arguments of `quantize` and `from_packed`, and quantized weights as an operand."""
+
+from dataclasses import replace
+from typing import Any
+
+from .._arrays.library import Call
+from .._dtypes import COMPLEX, TYPES, UINT8, DType
+from .._formats import FORMATS, FP6, FP8, MXFP4, Format, Quantization
+from .._problem import HOST, View, contiguous_strides
+from .._weights import Checkpoint, Plain, stand_in
+from . import operands, options, product
+
+_REAL = tuple(dtype.name for dtype in TYPES if dtype not in COMPLEX)
+_BYTES = "uint8", "int8"
+_DATA_TYPES = {FP8: (*_BYTES, "float8_e4m3fn"), FP6: _BYTES, MXFP4: (*_BYTES, "float4_e2m1fn_x2")}
+_DATA_SHAPES = {FP8: "(G, N, K)", FP6: "(G, K, ceil(6 N / 8))", MXFP4: "(G, N, K / 32, 16)"}
+
+
+def _format(name: Any) -> Format:
+    if isinstance(name, str) and name in FORMATS:
+        return FORMATS[name]
+    raise ValueError(f"format is {name!r}, but must be one of {tuple(FORMATS)}.")
+
+
+def _check_type(view: View, name: str, allowed: tuple[str, ...]) -> None:
+    if view.dtype.name not in allowed:
+        raise TypeError(f"{name} has type {view.dtype}, but must be one of {allowed}.")
+
+
+def begin(array: Any, name: str) -> tuple[Call, View]:
+    """Weights are frozen, so no gradient is lost if they are read apart from their history."""
+    return operands.begin_with(array.detach() if hasattr(array, "detach") else array, name)
+
+
+def values(b: Any, format: Any) -> tuple[Call, Quantization, Plain]:
+    name, (call, view) = _format(format).name, begin(b, "b")
+    if len(view.shape) != 3:
+        raise ValueError(
+            f"b has shape {view.shape}, but must be (G, K, N). For one matrix, pass b[None]."
+        )
+    _check_type(view, "b", _REAL)
+    operands.count_groups(view.shape[0], "b")
+    return call, Quantization(name, *view.shape[1:]), Plain(operands.matrices(view, "b", 0))
+
+
+def checkpoint(data: Any, scales: Any, format: Any) -> tuple[Call, Quantization, Checkpoint]:
+    kind, (call, data) = _format(format), begin(data, "data")
+    scales = operands.read(call, scales.detach() if hasattr(scales, "detach") else scales, "scales")
+    _check_type(data, "data", _DATA_TYPES[kind])
+    _check_type(scales, "scales", ("uint8", "float8_e8m0fnu") if kind is MXFP4 else _REAL[:3])
+    layout = _layout_of(kind, data.shape, scales.shape)
+    if layout is None:
+        raise ValueError(
+            f"data has shape {data.shape}, but {kind.name} is stored as {_DATA_SHAPES[kind]}."
+        )
+    needed = operands.count_groups(data.shape[0], "data"), *layout.scales_shape
+    if scales.shape != needed:
+        raise ValueError(
+            f"scales has shape {scales.shape}, but {kind.name} data of shape {data.shape} needs "
+            f"shape {needed}."
+        )
+    scales = replace(scales, dtype=UINT8) if kind is MXFP4 else scales
+    return call, layout, Checkpoint(replace(data, dtype=UINT8), scales)
+
+
+def _layout_of(
+    format: Format, data: tuple[int, ...], scales: tuple[int, ...]
+) -> Quantization | None:
+    if len(data) < 3 or max(data) > operands.MAX_EXTENT // 32:
+        return None
+    if format is FP6:  # three bytes hold three columns or four, which only the scales can tell
+        most = data[2] * 8 // 6
+        layout = Quantization(
+            format.name, data[1], most - (most % 4 == 0 and most - 1 in scales[1:])
+        )
+    else:
+        layout = Quantization(format.name, data[2] * (32 if len(data) == 4 else 1), data[1])
+    return layout if layout.data_shape == data[1:] else None
+
+
+def value_type(dtype: Any) -> DType:
+    result = options.result_type(dtype, "dtype")
+    if result is None or result in COMPLEX:
+        raise TypeError(f"dtype is {dtype!r}, but must be one of {_REAL}.")
+    return result
+
+
+def check_memory(memory: View, layout: Quantization, name: str) -> None:
+    """A pytree's leaf can be replaced by anything."""
+    shape = (*memory.shape[:1], *layout.shape)
+    steps = zip(shape, memory.strides, contiguous_strides(shape, 1), strict=False)
+    is_dense = 0 in shape or all(extent == 1 or step == dense for extent, step, dense in steps)
+    is_aligned = memory.device == HOST or memory.pointer % 16 == 0
+    if not (memory.dtype is UINT8 and memory.shape == shape and is_dense and is_aligned):
+        raise ValueError(
+            f"The array in {name} is {memory.dtype} of shape {memory.shape} with strides "
+            f"{memory.strides}, but must be C-contiguous uint8 of shape (G, {shape[-2]}, "
+            f"{shape[-1]}). Map over the groups alone."
+        )
+
+
+def operand(memory: View, layout: Quantization, a: View, names: product.Names) -> View:
+    """Quantized weights take the type of `a`."""
+    check_memory(memory, layout, names.b)
+    operands.check_type(a.dtype, names.a)
+    if a.dtype in COMPLEX:
+        raise TypeError(f"{names.a} has type {a.dtype}, but quantized weights need a real type.")
+    return stand_in(memory, layout, a.dtype)
