@@ -6,7 +6,7 @@ A call returns its result, or leaves it in `case.out`. A peer that lacks the cas
 from collections.abc import Callable
 from functools import cache, partial
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -163,3 +163,19 @@ PEERS = {
     "PyTorch": pytorch,
     "DeepGEMM": deep_gemm,
 }
+
+
+def checked_calls(case: Case, entrants: dict[str, Callable[..., Any]]) -> dict[str, list[Call]]:
+    """Of each one that has the case: a call for each draw of sizes."""
+    torch.set_float32_matmul_precision("high" if case.tf32 else "highest")
+    calls, draws = {}, case.workload.draws()
+    for name, prepare in entrants.items():
+        entries = [prepare(case, sizes) for sizes in draws]
+        if all(entries):
+            case.check(name, entries[0].result(), draws[0], slack=0 if prepare is ours else 0.25)
+            calls[name] = [entry.call for entry in entries]
+    return calls
+
+
+def best_peer(times: dict[str, float]) -> str:
+    return min((name for name in times if name in PEERS), key=times.get)

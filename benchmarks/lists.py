@@ -3,14 +3,12 @@
 Needs PyTorch, CuPy and a GPU.
 """
 
-import argparse
 import csv
-import json
-import re
 import statistics
 import time
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +21,11 @@ from cublas_grouped import _list_dispatch, _warm_list
 from cublas_grouped._arguments import lists
 from cublas_grouped._cuda import cublas
 
-from . import contenders, timing
+from . import contenders, report, timing
 from .case import DTYPES, Product, check
+from .report import Job, Row, rounded
 
 Shapes = list[tuple[int, int, int]]  # m, n and k
-Row = dict[str, Any]
-
-_PEERS = "cuBLAS grouped", "loop", "graph loop", "graph loop, 4 streams"
 
 
 def draw(count: int, smallest: int, largest: int, multiple_of: int, seed: int = 0) -> Shapes:
@@ -51,11 +47,7 @@ def _check(name: str, products: list[Product], results: list[Any], slack: float 
     check(name, [(a, b, y) for (a, b, _), y in zip(products, tensors, strict=True)], False, slack)
 
 
-def _rounded(times: dict[str, float]) -> dict[str, float]:
-    return {name: round(value, 1) for name, value in times.items()}
-
-
-def run(name: str, dtype: str, shapes: Shapes) -> Row:
+def run(dtype: str, shapes: Shapes) -> Row:
     products, lefts, rights = make(shapes, dtype)
     calls = {
         "loop": contenders.loop_call(products),
@@ -76,26 +68,24 @@ def run(name: str, dtype: str, shapes: Shapes) -> Row:
     calls["CuPy loop"] = lambda: [a @ b for a, b in zip(lefts, rights, strict=True)]
 
     times = timing.measure({name: [call] for name, call in calls.items()})
-    best = min((peer for peer in _PEERS if peer in times), key=times.get)
+    best = contenders.best_peer(times)
     return {
-        "list": name,
         "backends": [cg.explain(f, lefts, rights).backend for f in (cg.plan, cg.grouped_gemm)],
         "best_peer": best,
-        "peer_over_plan": round(times[best] / times["plan"], 2),
-        "cupy_over_call": round(times["CuPy loop"] / times["grouped_gemm"], 2),
-        "microseconds": _rounded(times),
+        "plan_ratio": round(times[best] / times["plan"], 2),
+        "call_ratio": round(times["CuPy loop"] / times["grouped_gemm"], 2),
+        "microseconds": rounded(times),
     }
 
 
-def workloads(pattern: str) -> Iterator[Row]:
+def workloads() -> Iterator[Job]:
     with Path(__file__).with_name("workloads_lists.csv").open() as file:
         for row in csv.DictReader(file):
-            if re.search(pattern, row["name"]):
-                limits = (int(row[key]) for key in ("count", "smallest", "largest", "multiple_of"))
-                yield run(row["name"], row["dtype"], draw(*limits))
+            limits = (int(row[key]) for key in ("count", "smallest", "largest", "multiple_of"))
+            yield row["name"], partial(run, row["dtype"], draw(*limits))
 
 
-def large_products() -> Iterator[Row]:
+def _large_products() -> Row:
     products, lefts, rights = make([(4096, 4096, 4096)] * 4, "bf16")
     calls = {
         "loop": contenders.loop_call(products),
@@ -103,10 +93,14 @@ def large_products() -> Iterator[Row]:
     }
     _check("ours", products, calls["ours"]())
     times = timing.measure({name: [call] for name, call in calls.items()})
-    yield {"over_loop": round(times["ours"] / times["loop"], 3), "microseconds": _rounded(times)}
+    return {"ratio": round(times["loop"] / times["ours"], 3), "microseconds": rounded(times)}
 
 
-def one_odd_pair() -> Iterator[Row]:
+def large_products() -> Iterator[Job]:
+    yield "four of 4096", _large_products
+
+
+def _one_odd_pair() -> Row:
     shapes = draw(64, 64, 1024, 8)
     kinds = {
         "aligned": shapes,
@@ -114,10 +108,14 @@ def one_odd_pair() -> Iterator[Row]:
         "one tiny": [*shapes, (8, 8, 8)],
     }
     calls = {name: [cg.plan(*make(each, "f16")[1:]).run] for name, each in kinds.items()}
-    yield _rounded(timing.measure(calls))
+    return {"microseconds": rounded(timing.measure(calls))}
 
 
-def choices() -> Iterator[Row]:
+def one_odd_pair() -> Iterator[Job]:
+    yield "64 pairs and one more", _one_odd_pair
+
+
+def choices() -> Iterator[Job]:
     """A plan on "auto" against each backend by name, on lists beyond the table."""
     cases = {
         "2000 tiny": ("f16", draw(2000, 8, 64, 8)),
@@ -132,15 +130,18 @@ def choices() -> Iterator[Row]:
         "adapters": ("bf16", [(7, 16, 4096), (200, 64, 4096), (33, 4096, 16)] * 20),
         "16 with four rows": ("bf16", [(4, 4096, 4096)] * 16),
     }
-    for name, (dtype, shapes) in cases.items():
-        products, lefts, rights = make(shapes, dtype)
-        chosen = cg.explain(cg.plan, lefts, rights)
-        names = [name for name in cg.capabilities().backends if name not in chosen.refused]
-        plans = {name: cg.plan(lefts, rights, backend=name) for name in ("auto", *names)}
-        _check("auto", products, plans["auto"].run())
-        times = timing.measure({name: [plan.run] for name, plan in plans.items()}, 0.005)
-        over_best = round(times["auto"] / min(times.values()), 2)
-        yield {"list": name, "chosen": chosen.backend, "over_best": over_best, **_rounded(times)}
+    return ((name, partial(_choice, *case)) for name, case in cases.items())
+
+
+def _choice(dtype: str, shapes: Shapes) -> Row:
+    products, lefts, rights = make(shapes, dtype)
+    chosen = cg.explain(cg.plan, lefts, rights)
+    names = [name for name in cg.capabilities().backends if name not in chosen.refused]
+    plans = {name: cg.plan(lefts, rights, backend=name) for name in ("auto", *names)}
+    _check("auto", products, plans["auto"].run())
+    times = timing.measure({name: [plan.run] for name, plan in plans.items()}, 0.005)
+    over_best = round(times["auto"] / min(times.values()), 2)
+    return {"chosen": chosen.backend, "over_best": over_best, "microseconds": rounded(times)}
 
 
 def _host_time(call: contenders.Call, count: int, warm_up: int = 0) -> float:
@@ -162,64 +163,41 @@ def _first_call(lefts: list[Any], rights: list[Any], **options: Any) -> object:
     return cg.grouped_gemm(lefts, rights, **options)
 
 
-def host_cost() -> Iterator[Row]:
+@lru_cache(1)
+def _small_arrays(library: str) -> list[list[Any]]:
+    is_cupy, shapes = library == "CuPy", draw(100_000, 4, 16, 1)
+    zeros = partial(cupy.zeros, dtype="f4") if is_cupy else partial(torch.zeros, device="cuda")
+    return [[zeros((shape[i], shape[j])) for shape in shapes] for i, j in ((0, 2), (2, 1), (0, 1))]
+
+
+def _host_cost(library: str, count: int) -> Row:
+    (lefts, rights, outs), row = (some[:count] for some in _small_arrays(library)), {}
+    for name, function, warm_up in ("repeated", cg.grouped_gemm, 3), ("new", _first_call, 0):
+        call = partial(function, lefts, rights)
+        row[name] = _host_time(call, count, warm_up)
+        row[f"{name}, with out"] = _host_time(partial(call, out=outs), count, warm_up)
+    return row
+
+
+def host_cost() -> Iterator[Job]:
     """Microseconds a pair until a call returns, for a list that repeats and for a new one."""
-    for library, empty in (
-        ("CuPy", partial(cupy.zeros, dtype="f4")),
-        ("PyTorch", partial(torch.zeros, device="cuda")),
-    ):
-        shapes = draw(100_000, 4, 16, 1)
-        arrays = [
-            [empty((shape[i], shape[j])) for shape in shapes] for i, j in ((0, 2), (2, 1), (0, 1))
-        ]
-        for count in 10, 100, 1000, 10_000, 100_000:
-            lefts, rights, outs = (some[:count] for some in arrays)
-            row = {"library": library, "pairs": count}
-            for name, function, warm_up in (
-                ("repeated", cg.grouped_gemm, 3),
-                ("new", _first_call, 0),
-            ):
-                call = partial(function, lefts, rights)
-                row[name] = _host_time(call, count, warm_up)
-                row[f"{name}, with out"] = _host_time(partial(call, out=outs), count, warm_up)
-            yield row
+    for library, count in product(["CuPy", "PyTorch"], [10, 100, 1000, 10_000, 100_000]):
+        yield f"{library}, {count:,} pairs", partial(_host_cost, library, count)
 
 
-def blocks_of_one_matrix() -> Iterator[Row]:
+def _blocks(across: int) -> Row:
+    block, whole = cupy.zeros((8, 8), "f4"), cupy.zeros((80, 8 * across), "f4")
+    outs = [whole[i : i + 8, j : j + 8] for i in range(0, 80, 8) for j in range(0, 8 * across, 8)]
+    call = partial(_first_call, [block] * len(outs), [block] * len(outs), out=outs)
+    return {"new, with out": _host_time(call, len(outs))}
+
+
+def blocks_of_one_matrix() -> Iterator[Job]:
     """Microseconds a pair for a new list whose outputs interleave in memory."""
-    block = cupy.zeros((8, 8), "f4")
     for across in 100, 1000, 10_000:
-        whole, starts = cupy.zeros((80, 8 * across), "f4"), range(0, 8 * across, 8)
-        outs = [whole[i : i + 8, j : j + 8] for i in range(0, 80, 8) for j in starts]
-        call = partial(_first_call, [block] * len(outs), [block] * len(outs), out=outs)
-        yield {"pairs": len(outs), "new, with out": _host_time(call, len(outs))}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.lists", description=__doc__)
-    parser.add_argument("filter", nargs="?", help="a regex for the lists to run, and nothing else")
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
-    arguments = parser.parse_args()
-    sections = {"workloads": workloads(arguments.filter or "")}
-    if not arguments.filter:
-        sections |= {
-            f.__name__: f()
-            for f in (large_products, one_odd_pair, choices, host_cost, blocks_of_one_matrix)
-        }
-
-    report: dict[str, Any] = {"gpu": torch.cuda.get_device_name()}
-    for section, rows in sections.items():
-        print(f"\n{section}")
-        report[section] = []
-        for row in rows:
-            print(row, flush=True)
-            report[section].append(row)
-    for key in "peer_over_plan", "cupy_over_call":
-        if ratios := [row[key] for row in report["workloads"]]:
-            print(f"{key}: mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
-    if arguments.json:
-        arguments.json.write_text(json.dumps(report, indent=1) + "\n")
+        yield f"{10 * across:,} blocks", partial(_blocks, across)
 
 
 if __name__ == "__main__":
-    main()
+    others = large_products, one_odd_pair, choices, host_cost, blocks_of_one_matrix
+    report.main("lists", __doc__, workloads, *others)

@@ -4,22 +4,19 @@ With sizes on the host, "auto" should be within a tenth of the best backend. And
 or the groups, should cost at most eleven times the time.
 """
 
-import argparse
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import product
-from pathlib import Path
-from typing import Any
+from itertools import pairwise, product
 
 import numpy as np
 import torch
 
 import cublas_grouped as cg
 
-from . import timing
+from . import report, timing
 from .case import Case
+from .report import Job, Row
 from .workloads import Workload
 
 _ROUND_SECONDS = 0.01
@@ -43,23 +40,23 @@ def _workload(dtype: str, form: str, *shape: int, sizes: str = "routed") -> Work
     return Workload(dtype, "x".join(map(str, shape)), form, dtype, *shape, sizes)
 
 
-def choices() -> Iterator[dict[str, Any]]:
+def _choice(workload: Workload) -> Row:
+    case, (sizes,) = Case(workload), workload.draws()
+    arguments = case.a, case.b, sizes.tolist()
+    precision = "tf32" if case.tf32 else "highest"
+    chosen = cg.explain(cg.ragged_matmul, *arguments, precision=precision)
+    call = partial(cg.ragged_matmul, *arguments, precision=precision)
+    case.check("auto", call(), sizes)
+    names = [name for name in cg.capabilities().backends if name not in chosen.refused]
+    times = timing.measure({n: [partial(call, backend=n)] for n in names}, _ROUND_SECONDS)
+    over_best = round(times[chosen.backend] / min(times.values()), 2)
+    return {"chosen": chosen.backend, "over_best": over_best, "microseconds": report.rounded(times)}
+
+
+def choices() -> Iterator[Job]:
     for dtype, form, shape in product(["bf16", "tf32", "f32", "f64"], ["nn", "wgrad"], _SHAPES):
         workload = _workload(dtype, form, *shape)
-        case, (sizes,) = Case(workload), workload.draws()
-        arguments = case.a, case.b, sizes.tolist()
-        precision = "tf32" if case.tf32 else "highest"
-        chosen = cg.explain(cg.ragged_matmul, *arguments, precision=precision)
-        call = partial(cg.ragged_matmul, *arguments, precision=precision)
-        case.check("auto", call(), sizes)
-        names = [name for name in cg.capabilities().backends if name not in chosen.refused]
-        times = timing.measure({n: [partial(call, backend=n)] for n in names}, _ROUND_SECONDS)
-        yield {
-            "workload": workload.label,
-            "chosen": chosen.backend,
-            "over_best": round(times[chosen.backend] / min(times.values()), 2),
-            "microseconds": {name: round(time, 1) for name, time in times.items()},
-        }
+        yield workload.label, partial(_choice, workload)
 
 
 def _time(workload: Workload, on_host: bool = False) -> float:
@@ -69,39 +66,28 @@ def _time(workload: Workload, on_host: bool = False) -> float:
     return round(timing.measure({"ours": [call]}, _ROUND_SECONDS)["ours"], 1)
 
 
-def growth() -> Iterator[dict[str, Any]]:
+def _growth(base: Workload, axis: str, values: tuple[int, ...]) -> Row:
+    times = [_time(replace(base, **{axis: value})) for value in values]
+    step = round(max(later / earlier for earlier, later in pairwise(times)), 1)
+    return {axis: values, "microseconds": times, "largest_step": step}
+
+
+def growth() -> Iterator[Job]:
     for (dtype, k, n), form in product(_GROWING, ["nn", "wgrad"]):
         base = _workload(dtype, form, 100, 1_000_000, k, n, sizes="zipf")
         for axis, values in ("groups", (100, 1000, 10**4, 10**5)), ("rows", (10**5, 10**6, 10**7)):
-            times = [_time(replace(base, **{axis: value})) for value in values]
-            yield {
-                "workload": base.label,
-                axis: values,
-                "microseconds": times,
-                "largest_step": round(max(np.divide(times[1:], times[:-1])), 1),
-            }
+            yield f"{dtype}, {k} × {n}, {form}/{axis}", partial(_growth, base, axis, values)
 
 
-def offsets_on_the_host() -> Iterator[dict[str, Any]]:
+def _both_places(workload: Workload) -> Row:
+    return {"microseconds": {"host": _time(workload, on_host=True), "gpu": _time(workload)}}
+
+
+def offsets_on_the_host() -> Iterator[Job]:
     for form in "nn", "wgrad":
         workload = _workload("f32", form, 20, 10_000, 64, 64, sizes="cuts")
-        times = {"host": _time(workload, on_host=True), "gpu": _time(workload)}
-        yield {"workload": workload.label, "microseconds": times}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.rules", description=__doc__)
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
-    path = parser.parse_args().json
-    report: dict[str, Any] = {"gpu": torch.cuda.get_device_name()}
-    for check in offsets_on_the_host, growth, choices:
-        report[check.__name__] = rows = []
-        for row in check():
-            print(*row.values(), flush=True)
-            rows.append(row)
-    if path:
-        path.write_text(json.dumps(report, indent=1) + "\n")
+        yield workload.label, partial(_both_places, workload)
 
 
 if __name__ == "__main__":
-    main()
+    report.main("rules", __doc__, offsets_on_the_host, growth, choices)

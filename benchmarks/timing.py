@@ -4,6 +4,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import cycle, islice
 
 import torch
@@ -53,6 +54,7 @@ def host_time(contenders: dict[str, Calls]) -> dict[str, float]:
     return {name: 1e6 * statistics.median(seconds) for name, seconds in rounds.items()}
 
 
+@cache
 def read_bandwidth() -> float:
     """Bytes a second, summing an array far larger than L2."""
     data = torch.rand(1 << 30, device="cuda")

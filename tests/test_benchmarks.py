@@ -1,11 +1,12 @@
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
-from benchmarks import workloads
+from benchmarks import gate, workloads
 
 
 @pytest.mark.parametrize("workload", workloads.load(), ids=lambda workload: workload.label)
@@ -19,20 +20,49 @@ def test_filter():
     assert labels == ["decode/qwen3-30b-batch64/nt", "decode/qwen3-30b-batch64/nn"]
 
 
-@pytest.mark.gpu
-def test_one_list_end_to_end(tmp_path):
-    pytest.importorskip("torch")
-    command = [sys.executable, "-m", "benchmarks.lists", "eight", "--json", tmp_path / "lists.json"]
-    subprocess.run(command, cwd=Path(__file__).parent.parent, check=True)
-    (result,) = json.loads((tmp_path / "lists.json").read_text())["workloads"]
-    assert {"plan", "grouped_gemm", "CuPy loop", "cuBLAS grouped"} <= set(result["microseconds"])
+def test_the_gate_compares_ratios():
+    earlier = [{"workload": "other", "ratio": 9}, {"workload": "x", "ratio": 2, "plan_ratio": 1}]
+    row = {"workload": "x", "ratio": 1.81, "plan_ratio": 0.89, "microseconds": 1e9}
+    assert gate.losses(row, earlier) == {"plan_ratio": "x: plan_ratio is 0.89, down from 1"}
+    assert not gate.losses(row | {"workload": "new"}, earlier)
 
 
-@pytest.mark.gpu
-def test_one_row_end_to_end(tmp_path):
+@pytest.mark.parametrize(("ratios", "fails"), [([2], False), ([1, 1, 2], False), ([1] * 3, True)])
+def test_a_suite_fails_on_a_loss_that_repeats(ratios, fails, monkeypatch, tmp_path):
+    torch = pytest.importorskip("torch")
+    from benchmarks import report
+
+    def rows():
+        yield "x", lambda: {"ratio": next(left)}
+
+    left, path = iter(ratios), tmp_path / "suite.json"
+    path.write_text(json.dumps({"gpu": "H100", "rows": [{"workload": "x", "ratio": 2}]}))
+    monkeypatch.setattr(gate, "RESULTS", tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(report, "_machine", dict)
+    monkeypatch.setattr(sys, "argv", ["suite", "--json", str(path)])
+    with pytest.raises(SystemExit, match="ratio is 1, down from 2") if fails else nullcontext():
+        report.main("suite", "", rows)
+    assert json.loads(path.read_text())["rows"] == [{"workload": "x", "ratio": ratios[0]}]
+
+
+def test_every_workload_has_a_committed_result():
+    labels = [row["workload"] for row in gate.committed("peers")["results"]]
+    assert labels == [workload.label for workload in workloads.load()]
+
+
+@pytest.mark.gpu("portable")
+@pytest.mark.parametrize(
+    ("module", "pattern", "section", "names"),
+    [
+        ("benchmarks", "pyg.*nn", "results", {"ours", "cuBLAS grouped", "loop", "dense", "memory"}),
+        ("benchmarks.lists", "eight", "workloads", {"plan", "CuPy loop", "cuBLAS grouped"}),
+    ],
+)
+def test_one_row_end_to_end(tmp_path, module, pattern, section, names):
+    """Other tests may share the GPU, so the gate's verdict means nothing here."""
     pytest.importorskip("torch")
-    command = [sys.executable, "-m", "benchmarks", "pyg", "--json", tmp_path / "results.json"]
-    subprocess.run(command, cwd=Path(__file__).parent.parent, check=True)
-    forward, gradient = json.loads((tmp_path / "results.json").read_text())["results"]
-    for result in forward, gradient:
-        assert {"ours", "cuBLAS grouped", "loop", "dense", "memory"} <= set(result["microseconds"])
+    command = [sys.executable, "-m", module, pattern, "--json", tmp_path / "results.json"]
+    subprocess.run(command, cwd=Path(__file__).parent.parent)
+    (result,) = json.loads((tmp_path / "results.json").read_text())[section]
+    assert names <= set(result["microseconds"])
