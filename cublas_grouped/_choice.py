@@ -16,6 +16,7 @@ GPU_BACKENDS: dict[str, GpuBackend] = {"hopper": hopper, "portable": portable, "
 
 _NARROW = 64  # a layer no wider than this on either side leaves most of a hopper tile idle
 _FEW_ROWS = 16  # in each group
+_LONG_K = 2048  # for each group and multiprocessor, from where hopper streams a narrow k faster
 
 
 class Choice(NamedTuple):
@@ -73,6 +74,8 @@ def choose(product: Product, device: Device | None, backend: object) -> Choice:
     conjugates = product.a.conjugated or product.b.conjugated  # cuBLAS might need a copy
     if "hopper" in usable and max(_widths(product)) > _NARROW:
         choice = Choice("hopper", refused, _too_short_for_hopper(product, device))
+    elif "hopper" in usable and product.form is Form.K and min(_widths(product)) > _NARROW // 2:
+        choice = Choice("hopper", refused, _LONG_K * max(product.groups, device.multiprocessors))
     elif "cublas" in usable and not (product.has_sizes_on_gpu or conjugates):
         choice = Choice("cublas", refused, _too_short_for_cublas(product, device))
     else:

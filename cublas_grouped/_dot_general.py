@@ -13,7 +13,7 @@ import numpy as np
 from . import _calls
 from ._arguments import operands, options
 from ._arrays import dlpack, library_of
-from ._dtypes import COMPLEX, FLOAT32, TYPES, DType, promote
+from ._dtypes import BY_NAME, COMPLEX, FLOAT32, DType, promote
 from ._problem import HOST
 from ._spec import TRANSPOSE, Spec
 
@@ -225,9 +225,8 @@ def _with_methods(array: Any, name: str) -> Any:
 
 def _type(array: Any, name: str) -> DType:
     text = str(array.dtype).removeprefix("torch.")
-    for dtype in TYPES:
-        if dtype.name == text:
-            return dtype
+    if text in BY_NAME:
+        return BY_NAME[text]
     raise TypeError(
         f"{name} has type {text}, but must be a float or complex type. Cast it to float32."
     )

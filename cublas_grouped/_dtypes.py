@@ -44,6 +44,7 @@ COMPLEX64 = named("complex64", 8)
 COMPLEX128 = named("complex128", 16)
 COMPLEX = (COMPLEX64, COMPLEX128)
 TYPES = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64, *COMPLEX)  # all that can be multiplied
+BY_NAME = {dtype.name: dtype for dtype in TYPES}
 TYPE_NAMES = "float16, bfloat16, float32, float64, complex64 or complex128"
 DOUBLES = (FLOAT64, COMPLEX128)
 

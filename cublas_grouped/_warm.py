@@ -18,7 +18,7 @@ from ._backends.own_launch import OwnLaunch
 from ._backends.sizes import MOST_LISTED
 from ._choice import Choice
 from ._cuda import driver
-from ._cuda.stream import identity, shared_counters
+from ._cuda.stream import shared_counters
 from ._dispatch import Route
 from ._dtypes import FLOAT32
 from ._problem import Cuts, Form, Product
@@ -73,13 +73,13 @@ def _can_repeat(call: Call, product: Product) -> bool:
         and sizes.is_aligned(sizes.dtype.size)
         and (product.has_sizes_on_gpu or product.groups < MOST_LISTED)
         and call.library.has_stream
-        and not _is_capturing(call)  # a layer that is known already declines then
+        and _has_counters(call)  # or else a layer that is known already may have declined
     )
 
 
-def _is_capturing(call: Call) -> bool:
+def _has_counters(call: Call) -> bool:
     with driver.context(call.device):
-        return identity(call.library.current_stream(call.device)) is None
+        return bool(shared_counters(call.device, call.library.current_stream(call.device)))
 
 
 def _layer(

@@ -32,6 +32,12 @@ def choose(device=H100, backend="auto", precision=None, **layouts):
     return name, refused, [copy.role for copy in _choice.GPU_BACKENDS[name].copies(product)]
 
 
+def test_an_nvrtc_that_would_hang_on_hopper():
+    name, refused, _ = choose(replace(H100, nvrtc=Component((12, 5))))
+    assert name == "portable" and "12.6 or later" in refused["hopper"]
+    assert not choose(replace(H100, nvrtc=Component((12, 6))))[1].get("hopper")
+
+
 def choose_for_large(rows, groups, dtype, device=H100, sizes_on_gpu=False, width=2048):
     """The arrays are never touched, so they take no memory."""
     a, b = np.empty((rows, width), dtype), np.empty((groups, width, width), dtype)
@@ -82,6 +88,21 @@ def test_portable_takes_the_rest_in_place(problem, reason):
 def test_narrow_layers_go_to_portable():
     name, refused, _ = choose(n=16, k=32)
     assert name == "portable" and "hopper" not in refused
+
+
+@pytest.mark.parametrize(
+    ("rows", "groups", "width", "expected"),
+    [
+        (400_000, 9, 48, "hopper"),
+        (200_000, 9, 48, "portable"),
+        (400_000, 500, 48, "portable"),
+        (400_000, 9, 32, "portable"),
+    ],
+)
+def test_a_narrow_gradient_goes_to_hopper_if_it_is_long(rows, groups, width, expected):
+    x, dy = np.empty((rows, width), BF16), np.empty((rows, 64), BF16)
+    _, product = ragged.parse(x.T, dy, None, [rows // groups] * groups, None, SPEC)
+    assert _choice.choose(product, H100, "auto").at(rows) == expected
 
 
 def test_old_gpus_get_cublas():

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .._dtypes import COMPLEX, DOUBLES, FLOAT32, TYPE_NAMES, TYPES, DType
+from .._dtypes import BY_NAME, COMPLEX, DOUBLES, FLOAT32, TYPE_NAMES, DType
 from .._spec import CONJUGATE, TRANSPOSE
 
-_BY_NAME = {dtype.name: dtype for dtype in TYPES}
 _FLIPS = {False: 0, True: TRANSPOSE, "H": TRANSPOSE | CONJUGATE}
 BACKENDS = ("hopper", "portable", "cublas", "cpu")  # as "auto" prefers them
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -85,11 +84,11 @@ def result_type(value: Any, argument: str = "out_dtype") -> DType | None:
     if value is None:
         return None
     name = value if isinstance(value, str) else str(value).removeprefix("torch.")
-    if name not in _BY_NAME:
+    if name not in BY_NAME:
         with suppress(TypeError, ValueError):
             name = np.dtype(value).name
-    if name in _BY_NAME:
-        return _BY_NAME[name]
+    if name in BY_NAME:
+        return BY_NAME[name]
     raise TypeError(f"{argument} is {value!r}, but must be {TYPE_NAMES}.")
 
 

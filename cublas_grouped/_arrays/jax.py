@@ -17,6 +17,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from .._cuda import driver
 from .._cuda.stream import LEGACY_STREAM, Stream
 from .._dtypes import DType, from_numpy
+from .._errors import BackendError
 from .._problem import HOST, View, contiguous_strides
 from . import borrowed, numpy
 from .library import Call, Library, Results, UnusableArray, Work
@@ -77,7 +78,13 @@ class Jax(Library):
         return numpy.LIBRARY.empty(shape, dtype, device)
 
     def scratch(self, nbytes: int, stream: Stream) -> tuple[object, int]:
-        return borrowed.LIBRARY.scratch(nbytes, stream)
+        try:
+            return borrowed.LIBRARY.scratch(nbytes, stream)
+        except BackendError as error:
+            if "OUT_OF_MEMORY" not in str(error):
+                raise
+            message = f"RESOURCE_EXHAUSTED: Out of memory for {nbytes} bytes of scratch."
+            raise jax.errors.JaxRuntimeError(message) from error
 
     def is_tracing(self, matrices: Sequence[Any], integers: Sequence[Any]) -> bool:
         return any(

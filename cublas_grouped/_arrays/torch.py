@@ -27,6 +27,7 @@ _KINDS = {_TORCH_DTYPES[t]: (kind, t.size, t in COMPLEX) for t, kind in KINDS.it
 _guards = torch._C._dynamo.guards
 _pointer = torch.Tensor.data_ptr
 _COUNTS_IN_BULK = torch.__version__ >= "2.5"
+_HAS_PRECISIONS = hasattr(torch.backends.cuda.matmul, "fp32_precision")  # allow_tf32 may then raise
 
 
 @lru_cache(maxsize=1024)
@@ -155,10 +156,10 @@ class PyTorch(Library):
         return torch._C._cuda_getCurrentRawStream(device) or LEGACY_STREAM
 
     def allows_tf32(self) -> bool:
-        matmul = torch.backends.cuda.matmul
-        if hasattr(matmul, "fp32_precision"):  # since 2.9, whose allow_tf32 may raise
-            return bool(matmul.fp32_precision == "tf32")
-        return bool(matmul.allow_tf32)
+        # The public torch.backends.cuda.matmul takes 1.5 µs to ask these.
+        if _HAS_PRECISIONS:
+            return bool(torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
+        return bool(torch._C._get_cublas_allow_tf32())
 
     def is_tracing(self, matrices: Sequence[Any], integers: Sequence[Any]) -> bool:
         if torch.is_grad_enabled() and any(map(_needs_gradient, matrices)):

@@ -17,7 +17,7 @@ from .._problem import HOST
 from .._spec import TRANSPOSE, ListSpec, Spec
 from . import jax_vmap, list_matrices, ragged_matrices, require_own, rule, xla
 from .jax_vmap import Batched, ragged_axes
-from .rule import BIAS, LEFT, RIGHT, Operand
+from .rule import ADDEND, LEFT, RIGHT, Operand
 
 require_version("JAX", jax.__version__, (0, 10), "under jit, grad or vmap ")
 
@@ -161,7 +161,9 @@ def _ragged_transpose(dys: Sequence[Any], arrays: Any, spec: Spec) -> list[Any]:
             )
     if _is_live(dy) and ad.is_undefined_primal(bias):
         ranks = len(operands[LEFT].shape), len(operands[RIGHT].shape)
-        gradients[BIAS] = rule.bias_gradient(_FRAMEWORK, multiply, dy, ranks, _operand(bias), spec)
+        gradients[ADDEND] = rule.bias_gradient(
+            _FRAMEWORK, multiply, dy, ranks, _operand(bias), spec
+        )
     return gradients
 
 
@@ -191,7 +193,7 @@ def _list_transpose(dys: Sequence[Any], arrays: Any, spec: ListSpec) -> list[lis
     live = [i for i, dy in enumerate(dys) if _is_live(dy)]
     wanted = [(i, side) for i in live for side in (LEFT, RIGHT) if pairs[i][side].value is None]
     summed = {
-        i: arrays[BIAS][i].aval.dtype for i in live if ad.is_undefined_primal(arrays[BIAS][i])
+        i: arrays[ADDEND][i].aval.dtype for i in live if ad.is_undefined_primal(arrays[ADDEND][i])
     }
 
     def multiply(lefts: list[Any], rights: list[Any], spec: ListSpec) -> Any:

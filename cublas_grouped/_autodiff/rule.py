@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from .._spec import CONJUGATE, TRANSPOSE, ListSpec, Spec
 
-LEFT, RIGHT, BIAS = range(3)
+LEFT, RIGHT, ADDEND = range(3)
 
 
 class Framework(Protocol):
@@ -168,5 +168,5 @@ def list_gradients(
         [_Product(ones[dy.dtype][:, : dy.shape[0]], dy, 0, 0, 1.0) for dy in summed], "highest"
     )
     for (i, dtype), result in zip(bias_types.items(), sums, strict=True):
-        gradients[BIAS][i] = framework.cast(result[0], dtype)
+        gradients[ADDEND][i] = framework.cast(result[0], dtype)
     return gradients

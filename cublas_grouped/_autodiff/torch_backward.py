@@ -7,7 +7,7 @@ import torch
 
 from .._spec import TRANSPOSE, ListSpec, Spec
 from . import rule
-from .rule import BIAS, LEFT, RIGHT, Operand
+from .rule import ADDEND, LEFT, RIGHT, Operand
 
 
 class _PyTorch:
@@ -78,8 +78,8 @@ def ragged_backward(ctx: Any, dy: Any, product: Callable[..., Any]) -> tuple[Any
 
     dy, gradients = _readable(dy), [None] * 3
     ranks = len(operands[LEFT].shape), len(operands[RIGHT].shape)
-    if ctx.bias is not None and ctx.needs_input_grad[BIAS]:
-        gradients[BIAS] = rule.bias_gradient(_FRAMEWORK, multiply, dy, ranks, ctx.bias, ctx.spec)
+    if ctx.bias is not None and ctx.needs_input_grad[ADDEND]:
+        gradients[ADDEND] = rule.bias_gradient(_FRAMEWORK, multiply, dy, ranks, ctx.bias, ctx.spec)
     dy = rule.narrowed(_FRAMEWORK, dy, operands)
     # The weights' comes first, so that its scratch memory is free again for the rows'.
     for side in (RIGHT, LEFT) if ranks[RIGHT] == 3 else (LEFT, RIGHT):
@@ -144,7 +144,7 @@ def list_backward(ctx: Any, dys: Sequence[Any], products: Callable[..., Any]) ->
         return products(lefts, rights, [None] * len(lefts), spec)
 
     summed = {
-        i: ctx.bias_types[i] for i in range(count) if ctx.needs[i][BIAS] and dys[i] is not None
+        i: ctx.bias_types[i] for i in range(count) if ctx.needs[i][ADDEND] and dys[i] is not None
     }
     gradients = rule.list_gradients(_FRAMEWORK, multiply, wanted, summed, dys, pairs, ctx.spec)
     for i, side in wanted:

@@ -13,7 +13,7 @@ from .._cuda.tensor_maps import TensorMap
 from .._dtypes import DType
 from .._problem import Form, Product, View, ceil_div
 from . import own_launch, staging
-from .own_launch import OwnLaunch, Tiling, strides_with_groups
+from .own_launch import OwnLaunch, Tiling, strides_with_groups, takes_vectors
 from .staging import Copy
 from .structs import layout_number
 
@@ -21,6 +21,7 @@ READS_SIZES_BACK = False
 
 TILE_COLUMNS, SLICE_COLUMNS, LINE_BYTES = 256, 64, 128
 THREADS, CLUSTER_BLOCKS = 384, 2
+OLDEST_NVRTC = 12, 6
 _LEAST_PIECE = 1024
 
 
@@ -80,6 +81,11 @@ def variant(
 def fault(device: Device) -> str | None:
     if device.compute_capability != (9, 0):
         return f"it needs compute capability 9.0, not {dotted(device.compute_capability)}"
+    if (version := device.nvrtc.version) and version < OLDEST_NVRTC:
+        return (
+            f"NVRTC {dotted(version)} does not finish building it. Install "
+            f"nvidia-cuda-nvrtc-cu12 {dotted(OLDEST_NVRTC)} or later"
+        )
     return device.nvrtc.fault
 
 
@@ -133,13 +139,7 @@ def prepare(product: Product, device: Device) -> Callable[[Product, Stream], Non
 
 def overlaps_stores(product: Product) -> bool:
     """Whether `out` suits the OverlappedEpilogue."""
-    out = product.out
-    *outer_strides, column_stride = strides_with_groups(out)
-    return (
-        out.dtype.size == column_stride == 2
-        and not any(value % 16 for value in (out.pointer, *outer_strides, 2 * out.shape[-1]))
-        and not product.beta
-    )
+    return product.out.dtype.size == 2 and takes_vectors(product.out, 8) and not product.beta
 
 
 class Rows(TensorMap):

@@ -15,7 +15,7 @@ from .._problem import HOST, Product, View, ceil_div
 from . import staging
 from .sizes import MOST_LISTED, GroupSizes, macros
 from .staging import Copy
-from .structs import Output
+from .structs import Output, has_vectors
 
 NEVER = 1 << 31  # longer than any axis
 _PIECE_STEP = 128  # `Pieces::kStep` in tiles.cuh
@@ -56,6 +56,12 @@ def strides_with_groups(view: View) -> tuple[int, ...]:
     return (0, *view.strides)[-3:]
 
 
+def takes_vectors(out: View, count: int) -> bool:
+    group_stride, row_stride, column_stride = strides_with_groups(out)
+    row_starts = out.pointer | group_stride | row_stride
+    return bool(has_vectors(row_starts, out.shape[-1], column_stride, out.dtype.size, count))
+
+
 def sum_variant(operand: DType, result: DType, **macros: object) -> Variant:
     return Variant.of("sum_pieces", OPERAND=operand, RESULT=result, **macros)
 
@@ -91,12 +97,7 @@ class OwnLaunch(ABC):
         tiling = self._tiling
         tiling.rows, tiling.columns, tiling.k = rows, columns, k
         tiling.piece_length = tiling.heavy_length = NEVER
-        self._out.strides = strides = strides_with_groups(out)
-        vector = min(4 * out.dtype.size, 16)
-        self._out.has_vectors = (
-            strides[2] == out.dtype.size
-            and columns % 4 == (out.pointer | strides[0] | strides[1]) % vector == 0
-        )
+        self._out.strides, self._out.has_vectors = strides_with_groups(out), takes_vectors(out, 4)
         views = product.a, product.b, out, bias
         self._out.conjugated = tuple(bool(view and view.conjugated) for view in views)
         if bias:

@@ -36,7 +36,7 @@ from .._pairs import (
 from .._problem import HOST, Product, ceil_div
 from . import own_launch, staging
 from .staging import Copy
-from .structs import Matrices, Output
+from .structs import Matrices, Output, has_vectors
 
 Launch = Callable[[Values, Stream], None]
 
@@ -163,8 +163,8 @@ def _table(pairs: Pairs, vector: int) -> np.ndarray[tuple[int], np.dtype[np.void
     output["bias_has_result_type"] = bias[KIND] % CONJUGATED == KINDS[pairs.result]
     output["conjugated"] = pairs.entries[:, KIND].T >= CONJUGATED
     table["extents"].T[:] = _, n, _ = pairs.extents
-    misfits = (out[POINTER] | out[ROW_STRIDE]) % min(vector * size, 16) | n % vector
-    output["has_vectors"] = (misfits == 0) & (out[COLUMN_STRIDE] == size)
+    row_starts = out[POINTER] | out[ROW_STRIDE]
+    output["has_vectors"] = has_vectors(row_starts, n, out[COLUMN_STRIDE], size, vector)
     return table
 
 

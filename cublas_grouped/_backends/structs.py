@@ -9,6 +9,14 @@ def layout_number(a_is_k_major: Any, b_is_k_major: Any) -> Any:
     return a_is_k_major + 2 * b_is_k_major
 
 
+def has_vectors(row_starts: Any, columns: Any, column_stride: Any, size: int, count: int) -> Any:
+    """Whether an `out`, or each of an array of them, can be stored `count` elements at a time.
+
+    `row_starts` is the bitwise or of its pointer and its outer strides.
+    """
+    return (row_starts % min(count * size, 16) | columns % count == 0) & (column_stride == size)
+
+
 class Matrices(Structure):
     """`Matrices` in product.cuh"""
 

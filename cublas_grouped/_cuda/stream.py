@@ -12,6 +12,7 @@ from .device import Device
 LEGACY_STREAM = 1  # the default stream, under the handle that no compiler setting redefines
 
 _TABLE_ALIGNMENT = 128  # tensor maps need 64
+_MOST_SHARED = 4096  # nothing tells when a stream is gone, so its counters stay for good
 
 Bytes = bytes | memoryview
 
@@ -34,11 +35,13 @@ def identity(stream: int) -> int | None:
 
 
 def shared_counters(device: int, stream: int) -> int | None:
-    """See `Stream.counters`. None while the stream is capturing."""
+    """See `Stream.counters`. None while the stream is capturing, or if it is one too many."""
     if (number := identity(stream)) is None:
         return None
-    key = device, number
-    return (_counters.get(key) or _counters.setdefault(key, pools.zeros(device).take(64))).pointer
+    block = _counters.get(key := (device, number))
+    if block is None and len(_counters) < _MOST_SHARED:
+        block = _counters.setdefault(key, pools.zeros(device).take(64))
+    return block.pointer if block else None
 
 
 class Owner(Protocol):
@@ -103,7 +106,8 @@ class Stream:
     def counters(self) -> int:
         """64 bytes of zeros that no concurrent launch uses, and that a kernel leaves as zeros.
 
-        Launches on one stream share them. A graph may run on any stream, so it gets its own.
+        Launches on one stream share them. A graph may run on any stream, so it gets its own,
+        as does a launch on a stream that came too late for shared ones.
         """
         if pointer := shared_counters(self.device.index, self.handle):
             return pointer

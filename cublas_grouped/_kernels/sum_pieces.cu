@@ -32,6 +32,17 @@ struct SplitGroups {
   }
 };
 
+// Past a row's last column lies padding that nothing has written.
+__device__ inline Sums load_sums(const char* from, u32 columns) {
+  if (columns >= 4) return *reinterpret_cast<const Sums*>(from);
+  Sums sums = {};
+#pragma unroll
+  for (u32 i = 0; i < 3; ++i) {
+    if (i < columns) sums[i] = reinterpret_cast<const Sum*>(from)[i];
+  }
+  return sums;
+}
+
 __device__ inline void sum_tile(const Problem& problem, const Tile& tile) {
   __shared__ Sums shares[kThreads];
   const Pieces pieces(problem.tiling, {tile.group, tile.k_start, tile.k_length});
@@ -47,7 +58,7 @@ __device__ inline void sum_tile(const Problem& problem, const Tile& tile) {
 #pragma unroll
     for (u32 i = 0, piece = first; i < kBatch; ++i, piece += ways) {
       const char* from = problem.partials.at(pieces.first_slot + piece, row, column);
-      if (piece < pieces.count) batch[i] = *reinterpret_cast<const Sums*>(from);
+      if (piece < pieces.count) batch[i] = load_sums(from, problem.tiling.columns - column);
     }
 #pragma unroll
     for (const Sums& piece : batch) sums += piece;

@@ -104,9 +104,8 @@ class OverlappedEpilogue {
   __device__ void write_chunk() {
     const u32 thread = thread_in_warpgroup(), lane = lane_id();
     const u32 in = staged(lane % 8 + lane / 16 * 8, thread / kWarp * 2 + lane / 8 % 2);
-#pragma unroll
-    for (u32 chunk = 0; chunk < kTileRows / kChunkRows;
-         ++chunk) {  // registers need constant indices
+#pragma unroll  // registers need constant indices
+    for (u32 chunk = 0; chunk < kTileRows / kChunkRows; ++chunk) {
       store_transposed_if(chunk == chunk_, in, &pairs_[8 * chunk]);
       store_transposed_if(chunk == chunk_, in + 16 * 128, &pairs_[8 * chunk + 4]);
     }

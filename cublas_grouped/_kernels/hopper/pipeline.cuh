@@ -12,6 +12,8 @@ constexpr u16 kAllBlocks = (1 << kClusterBlocks) - 1;
 constexpr u32 kConsumers = 2;  // warpgroups in a block
 constexpr u32 kConsumerWarps = 4 * kConsumers;
 
+__device__ inline u32 block_rank() { return blockIdx.x % kClusterBlocks; }
+
 // Carries tiles from the scheduler, in block 0, to all blocks.
 template <class Tile>
 struct TileQueue {
@@ -42,6 +44,11 @@ struct TileQueue {
                        reinterpret_cast<const uint4*>(&tile)[i], full[slot]);
       }
     }
+  }
+
+  // By one thread of the producer, once a tile.
+  __device__ void want_next() {
+    if (block_rank() == 0) wanted.arrive();
   }
 
   // By the scheduler, after its last push. Waits until every tile has been popped by all.
@@ -77,10 +84,11 @@ struct StageRing {
   Barrier full[kSlots], empty[kSlots];
   u32 positions[kSlots];  // where each stage starts, counted without wrapping; the producer's own
 
-  __device__ void init() {
+  // A warp releases a stage once in each block, or else `by_all_lanes` in its own.
+  __device__ void init(bool by_all_lanes) {
     for (u32 slot = 0; slot < kSlots; ++slot) {
       full[slot].init(1);
-      empty[slot].init(kClusterBlocks * kConsumerWarps);
+      empty[slot].init((kClusterBlocks + (by_all_lanes ? kWarp - 1 : 0)) * kConsumerWarps);
     }
   }
 };
@@ -152,9 +160,16 @@ class StageReader : StageCursor {
   }
 
   // Releases the stage acquired `age` stages before the latest. By each warp as a whole.
-  __device__ void release(u32 age) {
-    if (const u32 rank = lane_id(); rank < kClusterBlocks) {
-      ring_.empty[(placed_ - 1 - age) % StageRing::kSlots].arrive_in_block(rank);
+  __device__ void release(u32 age, bool by_all_lanes) {
+    if (by_all_lanes) empty(age).arrive();
+    const u32 rank = lane_id();
+    if (rank < kClusterBlocks && !(by_all_lanes && rank == block_rank())) {
+      empty(age).arrive_in_block(rank);
     }
+  }
+
+ private:
+  __device__ Barrier& empty(u32 age) {
+    return ring_.empty[(placed_ - 1 - age) % StageRing::kSlots];
   }
 };

@@ -15,6 +15,8 @@ struct QuantizedStage {
   static constexpr u32 kSliceBytes = kUnits * Format::kUnitBytes;
   static constexpr u32 kSlicesBytes = round_up(kConsumers * kSliceBytes, 1024);
   static constexpr bool kFromRegisters = true;
+  // racecheck follows a bulk copy, and accepts no other lane's release of what a lane has read.
+  static constexpr bool kAllLanesRelease = true;
 
   __device__ static u32 rows_bytes(const Tile& tile, u32 row_step) {
     return (tile.rows + row_step - 1 & -row_step) * kLineBytes;

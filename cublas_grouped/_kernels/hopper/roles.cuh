@@ -24,6 +24,10 @@ using TileAffine = Affine<Operand, Epilogue::Result>;
 // trip to the counter, and late enough that the cluster which will be free first gets it.
 constexpr u32 kClaimLead = 8;
 
+// For what does not depend on the layout.
+template <class Work>
+using AnyStage = typename Work::template StageOf<Layout<0>>;
+
 template <class Work>
 struct Shared {
   alignas(1024) char ring[StageRing::kBytes];
@@ -64,11 +68,11 @@ __device__ void produce(Shared<Work>& shared, const Work& work) {
     with_layout<LAYOUTS>(tile.layout, [&](auto layout) {
       using Block = typename Work::template StageOf<decltype(layout)>;
       const u32 blocks = ceil_div(tile.k_length, Block::kBlockK);
-      if (blocks <= kClaimLead) shared.tiles.wanted.arrive();
+      if (blocks <= kClaimLead) shared.tiles.want_next();
       for (u32 block = 0; block < blocks; ++block) {
         const auto [address, full] = stages.acquire(Block::bytes(tile, work.row_step()));
         Block::load(address, full, sources, tile, work.row_step(), block * Block::kBlockK);
-        if (blocks - 1 - block == kClaimLead) shared.tiles.wanted.arrive();
+        if (blocks - 1 - block == kClaimLead) shared.tiles.want_next();
       }
     });
   }
@@ -89,19 +93,20 @@ __device__ void consume(Shared<Work>& shared, const Work& work, u32 consumer) {
 
     bool holds_stage = false;  // whose product may still be running
 #pragma unroll 1
-    for (u32 k = 0; k < tile.k_length; k += Work::template StageOf<Layout<0>>::kBlockK) {
+    for (u32 k = 0; k < tile.k_length; k += AnyStage<Work>::kBlockK) {
       with_layout<LAYOUTS>(tile.layout, [&](auto layout) {
         using Block = typename Work::template StageOf<decltype(layout)>;
         const u32 stage = stages.acquire(Block::bytes(tile, work.row_step()));
         Block::multiply(sum, stage, consumer, tile, slice.rows, work.row_step(), k);
         holds_stage = !Block::kFromRegisters;
+        if (Block::kFromRegisters) __syncwarp();  // one lane releases what all have read
       });
-      if (!holds_stage || k > 0) stages.release(holds_stage);
+      if (!holds_stage || k > 0) stages.release(holds_stage, AnyStage<Work>::kAllLanesRelease);
       epilogue.step();
     }
     epilogue.flush();
     wgmma_finish(sum);
-    if (holds_stage) stages.release(0);
+    if (holds_stage) stages.release(0, AnyStage<Work>::kAllLanesRelease);
     work.finish(tile, slice, sum, affine, epilogue);
   }
   epilogue.flush();
@@ -115,7 +120,7 @@ __device__ __forceinline__ void run(const Work work) {
   const u32 warp = uniform(threadIdx.x / kWarp);
 
   if (threadIdx.x == 0) {
-    shared.stages.init();
+    shared.stages.init(AnyStage<Work>::kAllLanesRelease);
     shared.tiles.init();
     publish_barrier_inits();
   }

@@ -12,8 +12,6 @@ constexpr u32 kSliceBytes = kSliceColumns * kLineBytes;
 constexpr u32 kSlicesBytes = kConsumers * kSliceBytes;
 static_assert(kSlicesBytes >= StageRing::kMinStageBytes);
 
-__device__ inline u32 block_rank() { return blockIdx.x % kClusterBlocks; }
-
 // Slices alternate between the blocks, so that a half-wide tile takes both half the time.
 __device__ inline Slice slice_of(const Tile& tile, u32 consumer) {
   const u32 column = tile.column + (consumer * kClusterBlocks + block_rank()) * kSliceColumns;
@@ -90,6 +88,7 @@ struct Stage {
   // TF32 has no transposing wgmma, so a slice that is not k-major goes through registers. The next
   // block's cannot be loaded while a product runs: ptxas gives them the same registers, unwarned.
   static constexpr bool kFromRegisters = sizeof(T) == 4 && !kBKMajor;
+  static constexpr bool kAllLanesRelease = false;
 
   // By a consumer. Starts the product, and returns when all earlier ones are complete.
   __device__ static void multiply(Accumulator& sum, u32 stage, u32 consumer, const Tile& tile,
