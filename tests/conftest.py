@@ -1,5 +1,6 @@
 import os
 
+import formats
 import pytest
 from harness import Runner
 
@@ -13,6 +14,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail GPU tests that would otherwise be skipped"
     )
+    parser.addoption("--cases", type=int, default=600, help="random calls on the CPU, and the GPU")
+    parser.addoption("--seed", type=int, default=0, help="for those calls")
 
 
 def pytest_runtest_setup(item):
@@ -52,6 +55,16 @@ def general_runner(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu("portable"))])
 def device(request):
     """As PyTorch and JAX name it."""
+    return request.param
+
+
+@pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.gpu)])
+def on_gpu(request):
+    return request.param
+
+
+@pytest.fixture(params=formats.ELEMENTS)
+def format(request):
     return request.param
 
 

@@ -4,6 +4,8 @@ import ml_dtypes
 import numpy as np
 from checker import F32
 
+import cublas_grouped as cg
+
 ELEMENTS = {
     "fp8_e4m3": ml_dtypes.float8_e4m3fn,
     "fp6_e3m2": ml_dtypes.float6_e3m2fn,
@@ -26,11 +28,12 @@ def pack(codes, format):
     """From (G, K, N) codes."""
     groups, k, n = codes.shape
     if format == "fp6_e3m2":
-        data = np.zeros((groups, k, -(-6 * n // 8)), np.uint8)
+        data = np.zeros((-(-6 * n // 8), groups, k), np.uint8)
+        columns = np.moveaxis(codes, 2, 0).copy()
         for column, bit in np.ndindex(n, 6):
             byte, place = divmod(6 * column + bit, 8)
-            data[..., byte] |= (codes[..., column] >> bit & 1) << place
-        return data
+            data[byte] |= (columns[column] >> bit & 1) << place
+        return np.moveaxis(data, 0, 2).copy()
     lines = np.ascontiguousarray(codes.swapaxes(1, 2))
     if format == "fp8_e4m3" or k % 32:
         return lines
@@ -64,3 +67,7 @@ def draw(rng, format, groups, k, n, exact=False):
         return codes, rng.integers(125, 129, shape).astype(np.uint8)
     scales = 2.0 ** rng.integers(-2, 2, shape) if exact else rng.uniform(0.002, 0.02, shape)
     return codes, scales.astype(F32)
+
+
+def weights_of(put, codes, scales, format):
+    return cg.QuantizedWeights.from_packed(put(pack(codes, format)), put(scales), format)

@@ -1,6 +1,7 @@
 """Runs calls on one backend, with each operand in a chosen layout between guard bytes."""
 
 import checker
+import formats
 import numpy as np
 import pytest
 
@@ -24,7 +25,7 @@ def _arrange(shape, size, layout):
         strides.insert(0, pitch)
         pitch *= extent
     offset = {"offset": size, "byte offset": 1}.get(layout, 0)
-    if layout == "reversed":
+    if layout == "reversed" and 0 not in shape:
         offset = sum(max(n - 1, 0) * stride for n, stride in zip(shape, strides, strict=True))
         return offset, tuple(-stride for stride in strides), pitch
     return offset, tuple(strides), pitch + offset
@@ -72,6 +73,12 @@ def nans(shape, dtype):
     return np.full(shape, np.nan).astype(dtype)
 
 
+def integers(shapes, dtype=checker.F32):
+    """Small enough for exact sums."""
+    rng = np.random.default_rng(0)
+    return [sample(rng, shape, dtype, exact=True) for shape in shapes]
+
+
 def sample(rng, shape, dtype, exact=False):
     if dtype in (checker.C64, checker.C128):
         real, imaginary = (sample(rng, shape, np.finfo(dtype).dtype, exact) for _ in range(2))
@@ -84,7 +91,10 @@ class Runner:
     def __init__(self, backend):
         self.backend = backend
         self.on_gpu = backend != "cpu"
-        self.rng = np.random.default_rng(0)
+        self.reseed(0)
+
+    def reseed(self, seed):
+        self.rng = np.random.default_rng(seed)
 
     def place(self, values, layout="plain"):
         return Placed(np.asarray(values), layout, self.on_gpu)
@@ -225,3 +235,34 @@ class Runner:
                 lefts[i], rights[i], alphas[i], betas[i], olds[i], shifts[i]
             )
             self._judge(got, expected, exact, options)
+
+    def check_quantized(self, format, sizes, k, n, dtype, **options):
+        """As `check_ragged`, for its first form."""
+        for exact in True, False:
+            self._check_quantized(format, sizes, k, n, dtype, exact, **options)
+
+    def _check_quantized(
+        self, format, sizes, k, n, dtype, exact, *, a="plain", out=None, bias=False, first=0,
+        after=0, result=None, host_sizes=False, **options,
+    ):  # fmt: skip
+        offsets, rng = np.cumsum([first, *sizes]), self.rng
+        codes, scales = formats.draw(rng, format, len(sizes), k, n, exact)
+        x = sample(rng, (offsets[-1] + after, k), dtype, exact)
+        x[:first] = x[offsets[-1] :] = np.nan
+        shape, result = (len(x), n), result or dtype
+        old = sample(rng, shape, result, exact) if options.get("beta") else nans(shape, result)
+        shift = sample(rng, (len(sizes), n), dtype, exact) if bias else None
+        values = formats.values(codes, scales, format)
+        if not (self.backend == "hopper" and format == "fp6_e3m2"):  # which scales the sums
+            values = values.astype(dtype)
+        expected = checker.ragged_reference(x, values, offsets, old=old, bias=shift, **options)
+
+        target = out and self.place(old, out)
+        operands = self.put(x, a), formats.weights_of(self.put, codes, scales, format)
+        options["offsets"] = offsets.tolist() if host_sizes else self.put(offsets)
+        options |= {"bias": self.put(shift) if bias else None, "out_dtype": result}
+        self.poison_pool(old.nbytes)
+        got = self.ragged(*operands, out=out and target.array, **options)
+        got = target.result() if out else fetch(got)
+        assert got.dtype == result
+        self._judge(got, expected, exact, options)

@@ -9,18 +9,13 @@ import numpy as np
 import pytest
 from arrays import convert, to_numpy
 from checker import BF16, F16, F32
-from harness import FORMS, sample
+from harness import FORMS, integers
 from loops import SIZES, ragged_loop, shapes
 
 from cublas_grouped import compat
 
 LIBRARIES = ["numpy or cupy", "torch", "jax", "foreign"]
 every_library = pytest.mark.parametrize("library", LIBRARIES)
-
-
-def integers(shapes, dtype=F32):
-    rng = np.random.default_rng(0)
-    return [sample(rng, shape, dtype, exact=True) for shape in shapes]
 
 
 def test_signatures():

@@ -4,7 +4,6 @@ import copy
 import pickle
 import re
 import tracemalloc
-from pathlib import Path
 
 import formats
 import ml_dtypes
@@ -13,18 +12,13 @@ import pytest
 from arrays import convert, to_numpy
 from checker import BF16, F16, F32, F64
 from harness import LAYOUTS, Runner, fetch
+from processes import ROOT
 
 import cublas_grouped as cg
 
-ROOT = Path(__file__).parent.parent
 from_packed = cg.QuantizedWeights.from_packed
 SHAPES = [(2, 256, 384), (3, 2880, 72), (2, 100, 131), (1, 1, 1), (2, 33, 7), (1, 160, 4)]
 SHAPES += [(0, 64, 64), (2, 0, 5), (2, 32, 0)]
-
-
-@pytest.fixture(params=formats.ELEMENTS)
-def format(request):
-    return request.param
 
 
 @pytest.fixture
@@ -182,7 +176,7 @@ def test_pickling(place, format, duplicate):
 
 def test_pickles_of_version_1_still_open():
     """The file was written once, and must never be written again."""
-    stored = pickle.loads(Path(__file__).with_name("weights_v1.pickle").read_bytes())
+    stored = pickle.loads((ROOT / "tests/weights_v1.pickle").read_bytes())
     assert {weights.format for weights, _ in stored} == set(formats.ELEMENTS)
     for weights, values in stored:
         assert_same_bits(weights.dequantize(), values)

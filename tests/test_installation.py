@@ -1,41 +1,15 @@
 """The package as a fresh process meets it, whole or with parts missing."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from processes import python
 
-import cublas_grouped as cg
 from cublas_grouped._cuda import install
 
-ROOT = Path(__file__).parent.parent
 DOCTOR = (
     "import runpy; sys.argv[1:] = ['doctor']; runpy.run_module('cublas_grouped', None, '__main__')"
 )
-
-
-def python(script, without=(), **environment):
-    """Runs `script` where the modules `without` cannot be imported, and returns its output."""
-    prelude = f"import sys; sys.modules.update(dict.fromkeys({list(without)}))\n"
-    command = [sys.executable, "-c", prelude + script]
-    done = subprocess.run(
-        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def test_public_names():
-    names = {"BackendError", "Plan", "capabilities", "explain"}
-    names |= {"grouped_gemm", "plan", "ragged_matmul", "quantize", "QuantizedWeights"}
-    assert (
-        {name for name in dir(cg) if name[0] != "_"} - {"compat", "integrations"}
-        == set(cg.__all__)
-        == names
-    )
 
 
 def test_import_loads_no_framework_and_no_cuda():
@@ -80,24 +54,8 @@ def test_quick_start_on_a_gpu_without_torch():
     assert "on the CPU" not in output and output.count("matches") == 2
 
 
-def test_the_training_guide_runs():
-    pytest.importorskip("torch"), pytest.importorskip("jax")
-    snippets = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL
-    )
-    assert python("\n".join([*snippets, "print(len(dw))"])) == "3\n"
-
-
 def test_the_block_sparse_example():
     assert python("import runpy; runpy.run_path('examples/block_sparse.py')").count("match") == 2
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_the_manual_runs(page):
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    script = "\n".join(snippets)
-    assert "cg.ragged_matmul" in script
-    python(script if "cublas" in cg.capabilities().backends else script.replace("cupy", "numpy"))
 
 
 @pytest.mark.gpu

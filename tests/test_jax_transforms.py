@@ -3,10 +3,11 @@
 from functools import partial
 from itertools import product
 
+import harness
 import numpy as np
 import pytest
 from checker import BF16, C64, F32
-from harness import FORMS, sample
+from harness import FORMS
 from loops import SIZES, flipped, ragged_loop, shapes
 
 import cublas_grouped as cg
@@ -24,8 +25,7 @@ def default_device(device):
 
 
 def integers(shapes, dtype=F32):
-    rng = np.random.default_rng(0)
-    return [jnp.asarray(sample(rng, shape, dtype, exact=True)) for shape in shapes]
+    return list(map(jnp.asarray, harness.integers(shapes, dtype)))
 
 
 def assert_same(got, expected):

@@ -2,13 +2,12 @@
 
 import os
 import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import permutations, product
 
 import pytest
 from devices import H20, H100, OTHERS
+from processes import ROOT, output_of, start
 
 from cublas_grouped._backends import (
     blend,
@@ -157,6 +156,34 @@ def test_helpers_build(architecture):
     assert_clean_builds([group_pointers.VARIANT, *blends], architecture)
 
 
+def test_one_of_each_family():
+    """CI runs this with CUDA 12 too, whose spills are no fault of the source."""
+    half = BFLOAT16, BFLOAT16
+    variants = [
+        *(hopper.variant(*half, form, False, True) for form in (Form.ROWS, Form.K)),
+        hopper.variant(FLOAT32, FLOAT32, Form.BATCH, False, False),
+        *(
+            hopper.variant(*half, Form.ROWS, True, True, shape, FORMAT=format)
+            for format, shape in product(FORMATS, [hopper.SHORT, hopper.TALL])
+        ),
+        hopper_list.variant(FLOAT16, FLOAT16, {1, 3}),
+        *(v for kind in ARITHMETIC for v in portable_variants(*kind, FEW_LAYERS[::3], H100)),
+        *list_variants(H100, slice(-1, None)),
+        own_launch.sum_variant(*half, NESTED=1),
+        *portable_variants(FLOAT16, False, FEW_LAYERS[1:2], H100, IN_TURNS=1),
+        convert_gpu.variant(FORMATS["fp8_e4m3"], "Plain<bfloat16>", "Units"),
+        convert_gpu.variant(FORMATS["mxfp4"], "Units", "Checkpoint<PowerOfTwo>"),
+        blend.variant(*half),
+        group_pointers.VARIANT,
+    ]
+    families = {path.stem for path in (ROOT / "cublas_grouped/_kernels").glob("*.cu")}
+    assert {variant.name for variant in variants} == families
+    if install.nvrtc().version < hopper.OLDEST_NVRTC:
+        variants = [variant for variant in variants if "hopper" not in variant.name]
+    assert_clean_builds(variants, "sm_90a", spill_bytes=256)
+    assert_clean_builds(portable_variants(FLOAT16, False, FEW_LAYERS[:1], OTHERS[0]), "sm_80", 256)
+
+
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("CUBLAS_GROUPED_CACHE_DIR", str(tmp_path / "cache"))
@@ -198,8 +225,6 @@ def test_processes_share_an_empty_cache(cache):
         "from cublas_grouped._cuda.compiler import *;"
         "print(hashlib.sha256(cubin(Variant('group_pointers'), 'sm_90a')).hexdigest())"
     )
-    command = [sys.executable, "-c", script]
-    processes = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(4)]
-    assert len({process.communicate()[0] for process in processes}) == 1
-    assert [process.returncode for process in processes] == [0] * 4
+    processes = [start("-c", script) for _ in range(8)]
+    assert len(set(map(output_of, processes))) == 1
     assert len(list(cache.iterdir())) == 1

@@ -14,7 +14,6 @@ from harness import sample
 import cublas_grouped as cg
 
 ON_GPU = pytest.param(True, marks=pytest.mark.gpu)
-anywhere = pytest.mark.parametrize("on_gpu", [False, ON_GPU])
 
 
 def problem(dtype):
@@ -27,7 +26,6 @@ def problem(dtype):
 LIBRARIES = ["numpy or cupy", "torch", "jax", "foreign"]
 
 
-@anywhere
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
 @pytest.mark.parametrize(
     ("first", "other"), [*zip(LIBRARIES, LIBRARIES, strict=True), *permutations(LIBRARIES, 2)]
@@ -46,7 +44,6 @@ def test_results_are_of_the_first_library(first, other, dtype, on_gpu):
     checker.assert_exact(np.stack(list(map(to_numpy, results))), a.astype(F32) @ b.astype(F32))
 
 
-@anywhere
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_the_other_forms(library, on_gpu):
     a, b, sizes, expected = problem(F32)
@@ -58,7 +55,6 @@ def test_the_other_forms(library, on_gpu):
     checker.assert_exact(to_numpy(cg.ragged_matmul(w, w, trans_b=True)), b @ b.swapaxes(1, 2))
 
 
-@anywhere
 @pytest.mark.parametrize("first", LIBRARIES)
 def test_out_of_another_library(first, on_gpu):
     a, b, sizes, expected = problem(BF16)
@@ -69,7 +65,6 @@ def test_out_of_another_library(first, on_gpu):
     checker.assert_exact(to_numpy(out), 2 * expected + 1)
 
 
-@anywhere
 @pytest.mark.parametrize("library", ["numpy or cupy", "torch", "jax"])
 def test_empty_results(library, on_gpu):
     x, w = (convert(np.ones(shape, BF16), library, on_gpu) for shape in [(0, 16), (2, 16, 8)])
@@ -104,7 +99,6 @@ def test_out_dtype_in_any_spelling():
             assert cg.ragged_matmul(*problem(BF16)[:3], out_dtype=spelling).dtype == dtype
 
 
-@anywhere
 def test_torch_gradients_are_never_dropped(on_gpu):
     torch = pytest.importorskip("torch")
     a, b, sizes, expected = problem(F32)
@@ -130,7 +124,6 @@ def test_torch_gradients_are_never_dropped(on_gpu):
         loss.backward()
 
 
-@anywhere
 def test_torch_results_of_a_list_are_independent(on_gpu):
     torch = pytest.importorskip("torch")
     lefts = [

@@ -13,8 +13,6 @@ from harness import fetch, sample
 import cublas_grouped as cg
 from cublas_grouped._cuda.stream import Stream
 
-anywhere = pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
-
 
 @pytest.mark.parametrize("count", [3, 50])
 @pytest.mark.parametrize("layout", ["padded", "byte offset"])
@@ -51,7 +49,6 @@ def test_an_empty_plan():
     assert cg.plan([], []).run() == []
 
 
-@anywhere
 @pytest.mark.parametrize("library", ["numpy or cupy", "torch", "foreign"])
 def test_operands_live_as_long_as_the_plan(library, on_gpu):
     x = convert(np.ones((4, 4), F32), library, on_gpu)
@@ -65,7 +62,6 @@ def test_operands_live_as_long_as_the_plan(library, on_gpu):
     assert alive() is None or (on_gpu and library == "foreign")  # held until the GPU is done
 
 
-@anywhere
 def test_jax_arrays_are_refused(on_gpu):
     x, theirs = (convert(np.ones((4, 4), F32), name, on_gpu) for name in ("numpy or cupy", "jax"))
     with pytest.raises(TypeError, match=r"B_list\[1\] is a JAX array"):
@@ -74,7 +70,6 @@ def test_jax_arrays_are_refused(on_gpu):
         cg.plan(theirs[None], [Foreign(x)])
 
 
-@anywhere
 def test_gradients_are_never_dropped(on_gpu):
     torch = pytest.importorskip("torch")
     x = convert(np.ones((4, 4), F32), "torch", on_gpu)

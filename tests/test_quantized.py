@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from arrays import convert, to_numpy
 from checker import BF16, F16, F32
-from harness import LAYOUTS, fetch, nans, sample
+from formats import weights_of
+from harness import LAYOUTS, Runner, fetch, sample
 
 import cublas_grouped as cg
 from cublas_grouped import _dispatch
@@ -15,52 +16,11 @@ from cublas_grouped._backends import dequantizing
 HALVES = pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 
 
-@pytest.fixture(params=formats.ELEMENTS)
-def format(request):
-    return request.param
-
-
 @pytest.fixture
 def short_turns(monkeypatch):
     """Scratch for two matrices of 128 × 72."""
     monkeypatch.setattr(dequantizing, "_SCRATCH_BYTES", 40_000)
     monkeypatch.setattr(_dispatch, "_routes", {})
-
-
-def weights_of(put, codes, scales, format):
-    return cg.QuantizedWeights.from_packed(put(formats.pack(codes, format)), put(scales), format)
-
-
-def check(runner, format, sizes, k, n, dtype, **options):
-    for exact in True, False:
-        _check(runner, format, sizes, k, n, dtype, exact, **options)
-
-
-def _check(
-    runner, format, sizes, k, n, dtype, exact, *, a="plain", out=None, bias=False, first=0, after=0,
-    result=None, host_sizes=False, **options,
-):  # fmt: skip
-    offsets, rng = np.cumsum([first, *sizes]), runner.rng
-    codes, scales = formats.draw(rng, format, len(sizes), k, n, exact)
-    x = sample(rng, (offsets[-1] + after, k), dtype, exact)
-    x[:first] = x[offsets[-1] :] = np.nan
-    shape, result = (len(x), n), result or dtype
-    old = sample(rng, shape, result, exact) if options.get("beta") else nans(shape, result)
-    shift = sample(rng, (len(sizes), n), dtype, exact) if bias else None
-    values = formats.values(codes, scales, format)
-    if not (runner.backend == "hopper" and format == "fp6_e3m2"):  # which scales the sums
-        values = values.astype(dtype)
-    expected = checker.ragged_reference(x, values, offsets, old=old, bias=shift, **options)
-
-    target = out and runner.place(old, out)
-    operands = runner.put(x, a), weights_of(runner.put, codes, scales, format)
-    options["offsets"] = offsets.tolist() if host_sizes else runner.put(offsets)
-    options |= {"bias": runner.put(shift) if bias else None, "out_dtype": result}
-    runner.poison_pool(old.nbytes)
-    got = runner.ragged(*operands, out=out and target.array, **options)
-    got = target.result() if out else fetch(got)
-    assert got.dtype == result
-    checker.assert_exact(got, expected[0]) if exact else checker.assert_close(got, *expected)
 
 
 @HALVES
@@ -109,36 +69,34 @@ def test_every_scale_of_mxfp4(runner, dtype):
     ids=str,
 )
 def test_sizes(runner, format, dtype, sizes, k, n):
-    check(runner, format, sizes, k, n, dtype)
-    check(runner, format, sizes, k, n, dtype, bias=True, first=3, after=40, host_sizes=True)
+    runner.check_quantized(format, sizes, k, n, dtype)
+    runner.check_quantized(
+        format, sizes, k, n, dtype, bias=True, first=3, after=40, host_sizes=True
+    )
 
 
 @pytest.mark.gpu("hopper")
 @pytest.mark.parametrize("most", [12, 300])
 def test_many_waves(own_runner, format, most):
-    check(
-        own_runner,
-        format,
-        own_runner.rng.integers(0, most, 1200 // (most // 12 + 3)),
-        576,
-        520,
-        BF16,
-    )
+    sizes = own_runner.rng.integers(0, most, 1200 // (most // 12 + 3))
+    own_runner.check_quantized(format, sizes, 576, 520, BF16)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts_and_options(runner, format, layout):
     options = {"a": layout, "out": layout, "bias": True, "alpha": 0.5, "first": 2, "after": 3}
-    check(runner, format, [20, 0, 5], 128, 72, BF16, beta=2, **options)
-    check(runner, format, [20, 0, 90], 128, 72, BF16, result=F32, **options)
+    runner.check_quantized(format, [20, 0, 5], 128, 72, BF16, beta=2, **options)
+    runner.check_quantized(format, [20, 0, 90], 128, 72, BF16, result=F32, **options)
 
 
 @pytest.mark.parametrize("host_sizes", [False, True])
 def test_in_turns(general_runner, format, short_turns, host_sizes):
     sizes, options = [20, 0, 5, 70, 0, 0, 1], {"first": 2, "after": 3, "host_sizes": host_sizes}
-    check(general_runner, format, sizes, 128, 72, BF16, **options)
-    check(general_runner, format, sizes, 128, 72, F16, out="strided", bias=True, beta=2, **options)
-    check(general_runner, format, sizes, 128, 72, F32, bias=True, **options)
+    general_runner.check_quantized(format, sizes, 128, 72, BF16, **options)
+    general_runner.check_quantized(
+        format, sizes, 128, 72, F16, out="strided", bias=True, beta=2, **options
+    )
+    general_runner.check_quantized(format, sizes, 128, 72, F32, bias=True, **options)
 
 
 @pytest.mark.parametrize("rows", [3, 70])
@@ -149,6 +107,14 @@ def test_a_plain_batch(runner, format, short_turns, rows):
     got = runner.ragged(runner.put(x), weights, bias=runner.put(bias))
     expected = checker.wide(x) @ formats.values(codes, scales, format) + checker.wide(bias)[:, None]
     checker.assert_exact(fetch(got), expected)
+
+
+@pytest.mark.gpu("hopper")
+def test_a_row_has_the_same_bits_in_both_tiles(format):
+    runner = Runner("hopper")
+    x, w = (runner.put(sample(runner.rng, shape, BF16)) for shape in [(300, 704), (1, 704, 72)])
+    few, many = (fetch(runner.ragged(x[:m], cg.quantize(w, format), [m])) for m in (3, 300))
+    assert few.tobytes() == many[:3].tobytes()
 
 
 def test_explain(runner, format):

@@ -1,0 +1,104 @@
+"""Runs every kernel under each tool of compute-sanitizer, and fails on a finding.
+
+    python tests/sanitize.py
+
+Each array has an allocation of its own, with no pool to hide a stray access in.
+"""
+
+import sys
+from pathlib import Path
+from subprocess import PIPE, STDOUT, Popen
+
+ROOT = Path(__file__).parent.parent
+TOOLS = "memcheck", "racecheck", "synccheck", "initcheck"
+SIZES = [3, 0, 270, 9]
+
+
+def workload():
+    import cupy
+    import numpy as np
+    from checker import BF16, C128, F16, F32, F64
+
+    import cublas_grouped as cg
+    from cublas_grouped import compat
+    from cublas_grouped._backends import dequantizing
+    from cublas_grouped._cuda import launch
+
+    cupy.cuda.set_allocator(None)
+    dequantizing._SCRATCH_BYTES = 1
+    loaded, build = set(), launch.cubin
+    launch.cubin = lambda variant, *rest: loaded.add(variant.name) or build(variant, *rest)
+    has_hopper = "hopper" in cg.capabilities().backends
+
+    def ones(dtype, *shape):
+        return cupy.asarray(np.ones(shape, dtype))
+
+    def expect(y, value):
+        assert np.allclose(y.get().astype(C128), value, rtol=0.01), (y, value)
+
+    def layer(backend, dtype, k, n, has_gradient=True, **options):
+        options["backend"], rows, sizes = backend, sum(SIZES), cupy.asarray(SIZES)
+        x, bias = ones(dtype, rows, k), ones(dtype, 4, n)
+        for w in ones(dtype, 4, k, n), ones(dtype, 4, n, k).swapaxes(1, 2):
+            expect(cg.ragged_matmul(x, w, sizes, bias=bias, **options), k + 1)
+        expect(cg.ragged_matmul(x, w, SIZES, out=ones(dtype, rows, n), beta=1, **options), k + 1)
+        expect(cg.ragged_matmul(ones(dtype, 4, 5, k), w, **options), k)
+        for lengths in [SIZES, [2500, 1]] * has_gradient:  # the second is split along k
+            x, dy = (ones(dtype, sum(lengths), width) for width in (k, n))
+            dw = cg.ragged_matmul(x.T, dy, cupy.asarray(lengths), **options)
+            expect(dw, np.reshape(lengths, (-1, 1, 1)))
+
+    def pairs(backend, dtype, step):
+        shapes = (np.random.default_rng(0).integers(0, 12, (26, 3)) * step).tolist()
+        lefts, rights = ([ones(dtype, s[i], s[j]) for s in shapes] for i, j in ((0, 2), (2, 1)))
+        for count in 3, 26:  # a table that travels as a parameter, and one that is uploaded
+            results = cg.grouped_gemm(lefts[:count], rights[:count], backend=backend)
+            for y, shape in zip(results, shapes, strict=False):
+                expect(y, shape[2])
+        x, out = ones(dtype, 16, 16), ones(dtype, 16, 16)
+        expect(cg.grouped_gemm([x, x], [x, x], out=[out, out], beta=1, backend=backend)[0], 33)
+
+    for dtype, k, n in (F16, 72, 136), (BF16, 33, 7), (F32, 16, 11), (F64, 40, 72), (C128, 9, 17):
+        layer("portable", dtype, k, n)
+    layer("portable", F32, 40, 72, precision="tf32")
+    pairs("portable", F16, 7), pairs("portable", C128, 7)
+    if has_hopper:
+        layer("hopper", BF16, 584, 136)  # enough stages to go round the ring
+        layer("hopper", F32, 292, 72, has_gradient=False, precision="tf32")
+        pairs("hopper", BF16, 8)
+
+    for format in "fp8_e4m3", "fp6_e3m2", "mxfp4":
+        packed = cg.quantize(ones(BF16, 4, 900, 70), format).to_packed()
+        weights = cg.QuantizedWeights.from_packed(*packed, format)
+        expect(weights.dequantize(), 1)
+        for backend, sizes in ("auto", [1, 0, 40, 2]), ("auto", SIZES), ("portable", SIZES):
+            x = ones(BF16, sum(sizes), 900)
+            expect(cg.ragged_matmul(x, weights, cupy.asarray(sizes), backend=backend), 900)
+
+    x, w, wild = ones(F32, 12, 6), ones(F32, 2, 6, 4), cupy.asarray([-5, 2**40])
+    expect(compat.ragged_dot(x, w, cupy.asarray([0, 0, 12]), group_offset=cupy.asarray([1])), 6)
+    for backend in "portable", "cublas":  # CuPy builds the second one's kernel for the pointers
+        expect(cg.ragged_matmul(x, w, wild, backend=backend), 6)
+
+    families = {path.stem for path in (ROOT / "cublas_grouped/_kernels").glob("*.cu")}
+    missed = {name for name in families - loaded if has_hopper or "hopper" not in name}
+    assert missed == {"group_pointers"}, missed
+
+
+def main():
+    # cuda.bindings probes for functions that a driver may lack, which counts as an API error.
+    options = "--error-exitcode", "1", "--report-api-errors", "no", "--show-backtrace", "no"
+    program = sys.executable, __file__, "workload"
+    commands = {tool: ["compute-sanitizer", "--tool", tool, *options, *program] for tool in TOOLS}
+    running = {
+        tool: Popen(c, stdout=PIPE, stderr=STDOUT, text=True) for tool, c in commands.items()
+    }
+    for tool, process in running.items():
+        print(f"{tool}:\n{process.communicate()[0]}", flush=True)
+    failed = [tool for tool, process in running.items() if process.returncode]
+    sys.exit(f"Findings from {', '.join(failed)}." if failed else 0)
+
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(ROOT))
+    workload() if sys.argv[1:] == ["workload"] else main()
