@@ -11,9 +11,8 @@ import cublas_grouped as cg
 from . import contenders, report, timing, workloads
 from .case import Case
 from .report import Job, Row
+from .tables import FORMATS
 from .workloads import Workload
-
-FORMATS = "fp8_e4m3", "fp6_e3m2", "mxfp4"
 
 
 def _calls(case: Case, format: str) -> timing.Calls:

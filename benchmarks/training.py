@@ -38,9 +38,7 @@ def _compare(ours: Callable[[], Any], theirs: Callable[[], Any], leaves: list[An
     steps = {"ours": partial(step, ours), "theirs": partial(step, theirs)}
     for got, expected in zip(steps["ours"](), steps["theirs"](), strict=True):
         tolerance = 2**-6 if got.dtype.itemsize == 2 else 2**-14
-        assert (got - expected).abs().max() <= tolerance * expected.abs().max(), (
-            "they differ"
-        )
+        assert (got - expected).abs().max() <= tolerance * expected.abs().max(), "they differ"
     times = timing.measure({who: [step] for who, step in steps.items()})
     peaks = {who: _peak_bytes(step) for who, step in steps.items()}
     return _row(times) | {"peak_bytes": peaks}

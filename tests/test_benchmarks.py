@@ -1,10 +1,9 @@
 import json
-import subprocess
 import sys
 from contextlib import nullcontext
-from pathlib import Path
 
 import pytest
+from processes import start
 
 from benchmarks import gate, workloads
 
@@ -62,7 +61,6 @@ def test_every_workload_has_a_committed_result():
 def test_one_row_end_to_end(tmp_path, module, pattern, section, names):
     """Other tests may share the GPU, so the gate's verdict means nothing here."""
     pytest.importorskip("torch")
-    command = [sys.executable, "-m", module, pattern, "--json", tmp_path / "results.json"]
-    subprocess.run(command, cwd=Path(__file__).parent.parent)
+    start("-m", module, pattern, "--json", tmp_path / "results.json").communicate()
     (result,) = json.loads((tmp_path / "results.json").read_text())[section]
     assert names <= set(result["microseconds"])

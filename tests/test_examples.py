@@ -1,29 +1,11 @@
-"""The training examples. Each takes the GPU if there is one."""
+"""The training examples and the notebook. Each takes the GPU if there is one."""
 
-import os
+import json
 import re
 import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).parent.parent
-
-
-def run(*arguments, **environment):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | environment
-    done = subprocess.run(
-        [sys.executable, *arguments],
-        cwd=ROOT,
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+from processes import ROOT, python, run
 
 
 def only(device):
@@ -56,3 +38,20 @@ def test_experts_sharded_over_ranks(device):
     )  # fmt: skip
     assert output.count("matches one process") == 2 * ranks
     assert ranks == 1 or "rank 1 receives 0 tokens" in output
+
+
+NOTEBOOK = json.loads((ROOT / "examples/microbenchmarks.ipynb").read_text())["cells"]
+
+
+def test_the_notebook_runs_on_the_cpu():
+    pytest.importorskip("matplotlib")
+    cells = ["".join(cell["source"]) for cell in NOTEBOOK if cell["cell_type"] == "code"]
+    count = "print([len(plt.figure(n).axes[0].get_lines()) for n in plt.get_fignums()])"
+    output = python("\n".join([*cells, count]), MPLBACKEND="agg", **only("cpu"))
+    assert output.startswith("CPU") and output.endswith("[2, 2, 2, 2]\n")
+
+
+def test_the_notebook_has_plots_from_a_gpu():
+    outputs = [output for cell in NOTEBOOK for output in cell.get("outputs", ())]
+    assert "NVIDIA" in "".join(outputs[0]["text"])
+    assert sum("image/png" in output.get("data", ()) for output in outputs) == len(outputs) - 1 == 4

@@ -1,0 +1,79 @@
+"""Rewrites the manual's tables and its chart from the committed results. Needs no GPU.
+
+A table stands below a comment such as `<!-- table: ragged train -->`, which names a function of
+`tables` and its arguments.
+"""
+
+import re
+from pathlib import Path
+
+from . import tables
+from .gate import committed
+
+ROOT = Path(__file__).parent.parent
+PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
+
+_PANELS = {
+    "Mixture of experts": "(train|decode)/.*/nt",
+    "Graphs, wide layers": "(graph|wide)/.*/nn",
+}
+_PEERS = {  # a marker, and what the best is taken of
+    "cuBLAS grouped": ("s", "cuBLAS"),
+    "best loop": ("o", "loop"),
+    "torch._grouped_mm": ("^", "PyTorch"),
+    "DeepGEMM": ("D", "DeepGEMM"),
+}
+
+
+def _table(match: re.Match[str]) -> str:
+    name, *arguments = match[2].split()
+    header, *rows = (
+        [f"{cell:.2f}" if isinstance(cell, float) else cell for cell in row]
+        for row in getattr(tables, name)(*arguments)
+    )
+    first = rows[0] if rows else header
+    rule = "|".join("--:" if re.fullmatch(r"[\d,.]+", cell) else "---" for cell in first)
+    header, *rows = (f"| {' | '.join(row)} |\n" for row in (header, *rows))
+    return f"{match[1]}{header}|{rule}|\n{''.join(rows)}"
+
+
+def with_tables(text: str) -> str:
+    return re.sub(r"(<!-- table: (.*) -->\n)(?:\|.*\n)*", _table, text)
+
+
+def draw(path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    report, figure = committed("peers"), Figure((10, 3.7), layout="constrained")
+    for axes, (title, pattern) in zip(figure.subplots(1, 2), _PANELS.items(), strict=True):
+        rows = [row for row in report["results"] if re.fullmatch(pattern, row["workload"])]
+        axes.axvline(1, color="black", label="cublas_grouped")
+        for peer, (marker, word) in _PEERS.items():
+            ratios = [
+                min((t for name, t in times.items() if word in name), default=float("nan"))
+                / times["ours"]
+                for times in (row["microseconds"] for row in rows)
+            ]
+            axes.scatter(ratios, range(len(rows)), 28, marker=marker, label=peer, alpha=0.85)
+        axes.set(title=title, xscale="log", ylim=(len(rows) - 0.4, -0.6))
+        axes.set_yticks(range(len(rows)), [row["workload"].split("/")[1] for row in rows])
+        low, high = 0.8, axes.get_xlim()[1]
+        steps = (1, 1.5, 2, 3, 4, 5) if high < 10 else (1, 3, 10, 30, 100, 300)
+        axes.set_xticks(steps, [f"{step}×" for step in steps])
+        axes.set_xticks([], minor=True)
+        axes.set_xlim(low, high)
+        axes.grid(alpha=0.3)
+    card = report["gpu"].removeprefix("NVIDIA ")
+    figure.supxlabel(
+        f"Each peer's time over ours, forward pass, {card}. Right of 1×, we are faster.", size=10
+    )
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False
+    )
+    figure.savefig(path, dpi=130)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(with_tables(page.read_text()))
+    draw(ROOT / "docs/peers.png")

@@ -1,0 +1,132 @@
+"""The manual's tables, from the committed results. Each function gives a header and then rows."""
+
+import re
+import statistics
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from .gate import Row, committed
+
+Table = Iterator[Iterable[Any]]
+
+FORMATS = "fp8_e4m3", "fp6_e3m2", "mxfp4"
+_FAMILIES = {
+    "train bf16": "Mixture-of-experts training in bfloat16",
+    "train f16": "The same in float16",
+    "train wgrad": "Their weight gradients",
+    "decode": "Decoding",
+    "graph": "Graph networks",
+    "wide": "Wide layers in TF32, float32 and float64",
+}
+
+
+def _time(microseconds: float) -> str:
+    return f"{microseconds:,.0f}" if microseconds >= 100 else f"{microseconds:.1f}"
+
+
+def _times(row: Row, *names: str) -> list[str]:
+    return [_time(row["microseconds"][name]) for name in names]
+
+
+def _name(row: Row) -> str:
+    return re.sub("^[a-z]+/", "", row["workload"]).replace("/", ", ")
+
+
+def _summary(title: str, rows: list[Row], key: str = "ratio") -> tuple[str, float, float]:
+    ratios = [row[key] for row in rows]
+    return title, statistics.geometric_mean(ratios), min(ratios)
+
+
+def summary() -> Table:
+    peers, lists, training = (
+        committed("peers")["results"],
+        committed("lists"),
+        committed("training"),
+    )
+    yield "Workloads", "Geometric mean", "Least"
+    for family, title in _FAMILIES.items():
+        yield _summary(title, [row for row in peers if row["family"] == family])
+    for format in FORMATS:
+        title = f"Decoding from `{format}`, against the peers in 16 bits"
+        yield _summary(title, committed("quantized")["decode"], f"{format}_ratio")
+    yield _summary("Lists, from a plan", lists["workloads"], "plan_ratio")
+    yield _summary("Lists, a call against a CuPy loop", lists["workloads"], "call_ratio")
+    yield _summary("Forward and backward, against `torch._grouped_mm`", training["pytorch"])
+    yield _summary("Under `jit`, against `jax.lax.ragged_dot`", training["jax"])
+
+
+def machine() -> Table:
+    report = committed("peers")
+    yield "GPU", "Reads, TB/s", "cuBLAS", "CuPy", "PyTorch", "JAX", "DeepGEMM"
+    versions = (report[key] for key in ("cublas", "cupy-cuda13x", "torch", "jax", "sgl-deep-gemm"))
+    yield report["gpu"], report["machine"][1]["terabytes_a_second"], *versions
+
+
+def lost() -> Table:
+    yield "Workload", "To", "Ratio"
+    lists, training = committed("lists"), committed("training")
+    for row in committed("peers")["results"]:
+        if row["ratio"] < 1:
+            yield _name(row), row["best_peer"], row["ratio"]
+    for row in lists["workloads"]:
+        if row["plan_ratio"] < 1:
+            yield _name(row), row["best_peer"], row["plan_ratio"]
+    for peer, rows in ("loop", lists["large_products"]), ("PyTorch", training["pytorch"]):
+        yield from ((_name(row), peer, row["ratio"]) for row in rows if row["ratio"] < 1)
+
+
+def ragged(suite: str) -> Table:
+    yield "Workload", "Type", "Ours", "Best peer", "Which", "Ratio", "Dense", "Memory"
+    for row in committed("peers")["results"]:
+        if row["workload"].startswith(f"{suite}/"):
+            ours, best, *references = _times(row, "ours", row["best_peer"], "dense", "memory")
+            yield _name(row), row["dtype"], ours, best, row["best_peer"], row["ratio"], *references
+
+
+def quantized(section: str) -> Table:
+    yield "Workload", "16 bits", "Which", *(text for f in FORMATS for text in (f"`{f}`", "Ratio"))
+    for row in committed("quantized")[section]:
+        cells = (cell for f in FORMATS for cell in (*_times(row, f), row[f"{f}_ratio"]))
+        yield _name(row), *_times(row, row["best_peer"]), row["best_peer"], *cells
+
+
+def lists() -> Table:
+    yield "List", "Plan", "Best peer", "Which", "Ratio", "Call", "CuPy loop", "Ratio"
+    for row in committed("lists")["workloads"]:
+        plan, best, *call = _times(row, "plan", row["best_peer"], "grouped_gemm", "CuPy loop")
+        yield _name(row), plan, best, row["best_peer"], row["plan_ratio"], *call, row["call_ratio"]
+
+
+def frameworks(*sections: str) -> Table:
+    yield "Workload", "Ours", "Theirs", "Ratio"
+    for section in sections:
+        for row in committed("training")[section]:
+            yield _name(row), *_times(row, "ours", "theirs"), row["ratio"]
+
+
+def times(suite: str, section: str) -> Table:
+    """For a section whose rows have the same few times."""
+    rows = [row for row in committed(suite)[section] if "microseconds" in row]
+    yield "Workload", *rows[0]["microseconds"]
+    yield from ((_name(row), *_times(row, *row["microseconds"])) for row in rows)
+
+
+def list_host(section: str) -> Table:
+    rows = committed("lists")[section]
+    yield "List", *list(rows[0])[1:]
+    yield from ((row["workload"], *map(_time, list(row.values())[1:])) for row in rows)
+
+
+def growth(axis: str) -> Table:
+    rows = [row for row in committed("rules")["growth"] if axis in row]
+    yield "Layer", *(f"{value:,} {axis}" for value in rows[0][axis])
+    for row in rows:
+        yield row["workload"].partition("/")[0], *map(_time, row["microseconds"])
+
+
+def choices() -> Table:
+    yield "Problem", '`"auto"`', "Best", "Times as long"
+    for row in committed("rules")["choices"] + committed("lists")["choices"]:
+        if row["over_best"] > 1.1:
+            best = min(row["microseconds"], key=row["microseconds"].get)
+            yield row["workload"].replace("/", ", "), row["chosen"], best, row["over_best"]

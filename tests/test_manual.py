@@ -1,0 +1,64 @@
+"""The manual's snippets run, its links lead somewhere, and its figures are the committed ones."""
+
+import re
+import shlex
+
+import pytest
+from processes import ROOT, python, run
+
+import cublas_grouped as cg
+from benchmarks import publish
+from benchmarks.gate import committed
+
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def snippets(page, language):
+    return re.findall(f"```{language}\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page, "python")])
+def test_snippets_run(page, on_gpu):
+    script = "\n".join(snippets(page, "python"))
+    for module in {"torch", "jax", "transformers"} & set(re.findall(r"\w+", script)):
+        pytest.importorskip(module)
+    if "patch_pyg" in script:
+        pytest.importorskip("torch_geometric")
+    script = script if on_gpu else script.replace("cupy", "numpy")
+    assert python(f"{script}\nprint(cg.__version__)").endswith(f"{cg.__version__}\n")
+
+
+@pytest.mark.parametrize("command", "".join(snippets("api.md", "sh")).splitlines())
+def test_commands_run(command):
+    assert "µs a call" in run(*shlex.split(command)[1:])
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        target = PAGES[page].parent / (file or page)
+        assert target.is_file()
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+@pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
+def test_tables_are_those_of_the_results(page):
+    text = page.read_text()
+    assert "<!-- table: summary -->\n| " in text
+    assert text == publish.with_tables(text), "run python -m benchmarks.publish"
+
+
+def test_peak_memory_is_as_stated():
+    report = committed("training")
+    peaks = [
+        row["peak_bytes"] for name in ("pytorch", "pyg", "transformers") for row in report[name]
+    ]
+    assert peaks and all(peak["ours"] <= peak["theirs"] for peak in peaks)
+
+
+def test_the_chart_is_drawn(tmp_path):
+    pytest.importorskip("matplotlib")
+    publish.draw(tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes()[:24] == (ROOT / "docs/peers.png").read_bytes()[:24]
