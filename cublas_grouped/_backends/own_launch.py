@@ -1,6 +1,7 @@
 """What the ragged launches of our own kernels have in common: all but operands and tiles."""
 
 import ctypes
+import struct
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from .._cuda.compiler import Variant
 from .._cuda.device import Device
 from .._cuda.launch import Launcher
 from .._cuda.stream import Stream
-from .._dtypes import COMPLEX, DType, accumulator
+from .._dtypes import DType, accumulator
 from .._problem import HOST, Product, View, ceil_div
 from . import staging
 from .sizes import MOST_LISTED, GroupSizes, macros
@@ -50,6 +51,9 @@ class Problem(ctypes.Structure):
         ("tiling", Tiling),
         ("sizes", GroupSizes),
     )
+
+
+_pack_head = struct.Struct("3Q4d").pack_into  # its first seven values, quicker than one by one
 
 
 def strides_with_groups(view: View) -> tuple[int, ...]:
@@ -92,7 +96,7 @@ class OwnLaunch(ABC):
         self._entries, self._macros = self._sizes.entries, macros(product)
         self._listed = memoryview(self._sizes.listed).cast("B")
         self._lock = threading.Lock()
-        self._pieces, self._is_complex = 0, product.operand in COMPLEX
+        self._pieces = 0
 
         tiling = self._tiling
         tiling.rows, tiling.columns, tiling.k = rows, columns, k
@@ -171,12 +175,10 @@ class OwnLaunch(ABC):
             if piece_length < length:
                 _memory, partials = scratch((2 * length // piece_length + 1) * self._slot_bytes)
         with self._lock:
-            output = self._out
-            if self._is_complex:
-                output.alpha_imaginary, output.beta_imaginary = alpha.imag, beta.imag
-                alpha, beta = alpha.real, beta.real
-            output.data, output.bias, output.alpha, output.beta = out, bias, alpha, beta
-            self._problem.counters, self._sizes.length = counters, length
+            _pack_head(
+                self._problem, 0, counters, out, bias, alpha.real, alpha.imag, beta.real, beta.imag
+            )
+            self._sizes.length = length
             if isinstance(sizes, int):
                 self._entries.data = sizes
             else:

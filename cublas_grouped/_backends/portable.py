@@ -95,6 +95,7 @@ class _Launch(OwnLaunch):
         self._b = Matrices(0, strides_with_groups(product.b.transposed()))
         tiling, groups = self._tiling, product.groups
         self._short_length, self._tiles = -1, 0
+        self._aimed_at: int | None = None
         choose = partial(portable_tiles.choose, product.operand, product.tf32, device=device)
         kernel = partial(self._kernel, product, readings(product), device)
 
@@ -137,9 +138,12 @@ class _Launch(OwnLaunch):
         return _Kernel(launcher, workers, (tile.columns, column_tiles, tile.rows))
 
     def _aim(self, length: int, a: int, b: int) -> Launcher:
-        self._a.data, self._b.data, tiling = a, b, self._tiling
-        kernel = self._main if length > self._short_length else self._short
-        tiling.tile_columns, tiling.column_tiles, tiling.row_step = kernel.tiling
-        if self._tiles:  # a ragged k: tiles that take over an eighth of a worker's share go first
-            tiling.heavy_length = min(length * self._tiles // (8 * kernel.workers), length)
-        return kernel.launcher
+        self._a.data, self._b.data = a, b
+        if length != self._aimed_at:
+            self._aimed_at, tiling = None, self._tiling
+            kernel = self._main if length > self._short_length else self._short
+            tiling.tile_columns, tiling.column_tiles, tiling.row_step = kernel.tiling
+            if self._tiles:  # a ragged k: tiles over an eighth of a worker's share go first
+                tiling.heavy_length = min(length * self._tiles // (8 * kernel.workers), length)
+            self._launcher, self._aimed_at = kernel.launcher, length
+        return self._launcher
