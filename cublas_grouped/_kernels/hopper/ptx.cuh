@@ -123,6 +123,12 @@ __device__ inline u64 evict_normally() {
   return policy;
 }
 
+__device__ inline u64 evict_last() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 __device__ inline void load_box(u32 to, const TensorMap& map, u32 x, u32 y, u32 z, Barrier& full,
                                 u64 cache_policy) {
   asm volatile(

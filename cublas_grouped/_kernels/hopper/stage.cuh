@@ -46,12 +46,18 @@ struct Stage {
     return kSlicesBytes + (tile.rows + box_rows(row_step) - 1 & -box_rows(row_step)) * kLineBytes;
   }
 
+  // With a ragged k, the results streaming through L2 would push out a b that other tiles need.
+  __device__ static u64 policy_for_b(const Tile& tile) {
+    if constexpr (kRaggedK) return tile.owns_weights ? evict_normally() : evict_last();
+    return tile.owns_weights ? evict_first() : evict_normally();
+  }
+
   // By one thread. `k` counts from the tile's start.
   __device__ static void load(u32 stage, Barrier& full, const Sources<TensorMap>& sources,
                               const Tile& tile, u32 row_step, u32 k) {
     const auto& [a, b, a_group, b_group] = sources;
     const int place = min(int(tile.k_length - k - kBlockK), 0);
-    const u64 policy = !kRaggedK && tile.owns_weights ? evict_first() : evict_normally();
+    const u64 policy = policy_for_b(tile);
     u32 expected = bytes(tile, row_step) - kSlicesBytes;
 #pragma unroll
     for (u32 consumer = 0; consumer < kConsumers; ++consumer) {
