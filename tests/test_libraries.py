@@ -13,8 +13,6 @@ from harness import sample
 
 import cublas_grouped as cg
 
-ON_GPU = pytest.param(True, marks=pytest.mark.gpu)
-
 
 def problem(dtype):
     rng = np.random.default_rng(0)
