@@ -6,6 +6,7 @@ A table stands below a comment such as `<!-- table: ragged train -->`, which nam
 
 import re
 from pathlib import Path
+from typing import Any
 
 from . import tables
 from .gate import committed
@@ -41,7 +42,7 @@ def with_tables(text: str) -> str:
     return re.sub(r"(<!-- table: (.*) -->\n)(?:\|.*\n)*", _table, text)
 
 
-def draw(path: Path) -> None:
+def chart() -> Any:
     from matplotlib.figure import Figure
 
     report, figure = committed("peers"), Figure((10, 3.7), layout="constrained")
@@ -70,10 +71,10 @@ def draw(path: Path) -> None:
     figure.legend(
         *axes.get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False
     )
-    figure.savefig(path, dpi=130)
+    return figure
 
 
 if __name__ == "__main__":
     for page in PAGES:
         page.write_text(with_tables(page.read_text()))
-    draw(ROOT / "docs/peers.png")
+    chart().savefig(ROOT / "docs/peers.png", dpi=130)

@@ -41,6 +41,7 @@ def _compare(ours: Callable[[], Any], theirs: Callable[[], Any], leaves: list[An
         assert (got - expected).abs().max() <= tolerance * expected.abs().max(), "they differ"
     times = timing.measure({who: [step] for who, step in steps.items()})
     peaks = {who: _peak_bytes(step) for who, step in steps.items()}
+    assert peaks["ours"] <= peaks["theirs"], f"our peak memory is higher: {peaks}"
     return _row(times) | {"peak_bytes": peaks}
 
 

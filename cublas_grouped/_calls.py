@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
+from itertools import islice
 from typing import Any, TypeVar, cast
 
 from . import _autodiff, _eager, _list_dispatch, _warm_list
@@ -39,31 +40,41 @@ def ragged_product(
     out: Any = None,
     beta: Any = 0.0,
     key: object = None,
+    kept: tuple[str, ...] = (),
 ) -> Any:
+    """Autocast leaves operands alone that all have one of the `kept` types."""
     if is_compiling():
         from ._autodiff import torch
 
-        return torch.compiled_ragged(a, b, bias, sizes, first, spec, out, beta)
+        return torch.compiled_ragged(a, b, bias, sizes, first, spec, out, beta, kept)
     if out is None and not options.number(beta, "beta"):
         matrices = (a, b) if bias is None else (a, b, bias)
         if binding := _autodiff.binding_for(matrices, sizes, first):
-            return binding.ragged_product(a, b, bias, sizes, first, spec)
+            return binding.ragged_product(a, b, bias, sizes, first, spec, kept)
     return _eager.ragged_product(a, b, bias, sizes, first, spec, out, beta, key)
 
 
 def list_products(
-    A_list: Any, B_list: Any, out: Any, bias: Any, alpha: Any, settings: tuple[Any, ...]
+    A_list: Any,
+    B_list: Any,
+    out: Any,
+    bias: Any,
+    alpha: Any,
+    settings: tuple[Any, ...],
+    kept: tuple[str, ...] = (),
 ) -> list[Any]:
     """`settings` are the rest of the arguments of `grouped_gemm`."""
     if is_compiling():
         from ._autodiff import torch
 
-        return torch.compiled_list(_run_list, A_list, B_list, out, bias, alpha, settings)
+        return torch.compiled_list(_run_list, A_list, B_list, out, bias, alpha, settings, kept)
     results, key = _warm_list.repeat(A_list, B_list, out, bias, alpha, settings)
     if results is not None:
         return results if out is None else list(out)
     if out is None and (binding := _autodiff.binding_for(arrays_in(A_list, B_list, bias))):
-        return binding.list_products(*list_spec.specify(A_list, B_list, bias, alpha, settings))  # type: ignore[no-any-return]
+        return binding.list_products(  # type: ignore[no-any-return]
+            *list_spec.specify(A_list, B_list, bias, alpha, settings), kept
+        )
     return _run_list(A_list, B_list, out, bias, alpha, settings, key)
 
 
@@ -84,6 +95,11 @@ def _run_list(
 def arrays_in(A_list: Any, B_list: Any, bias: Any) -> list[Any]:
     arrays: list[Any] = []
     for given in A_list, B_list:
-        arrays += given if isinstance(given, Sequence) else [given]
-    biases = bias if isinstance(bias, Sequence) else [bias]
+        arrays += given if isinstance(given, (list, tuple)) else _first_entries(given)
+    biases = bias if isinstance(bias, (list, tuple)) else _first_entries(bias)
     return arrays + [each for each in biases if each is not None]
+
+
+def _first_entries(given: Any) -> list[Any]:
+    """As many as a call may have."""
+    return list(islice(given, options.MAX_GROUPS)) if isinstance(given, Sequence) else [given]

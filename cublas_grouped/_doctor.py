@@ -3,12 +3,20 @@
 import platform
 from collections.abc import Iterator
 from importlib import metadata
+from typing import Any
+
+import numpy as np
 
 from . import __version__
+from ._api import ragged_matmul
+from ._arrays import borrowed, numpy
+from ._arrays.library import Call, Results
 from ._choice import GPU_BACKENDS
 from ._cuda import compiler, install
 from ._cuda.device import device_count, probe
+from ._cuda.stream import LEGACY_STREAM, Stream
 from ._errors import BackendError
+from ._problem import HOST
 
 _PACKAGES = ("numpy", "ml_dtypes", "cuda-bindings", "cuda-pathfinder", "cupy", "torch", "jax")
 
@@ -33,7 +41,7 @@ def report() -> Iterator[str]:
         if component.fault:
             yield _line("", component.fault)
 
-    yield _line("backend cpu", "ready")
+    yield _line("backend cpu", _state("cpu", HOST))
     try:
         yield from _gpus()
     except BackendError as error:
@@ -59,4 +67,35 @@ def _gpus() -> Iterator[str]:
         yield _line(f"GPU {index}", f"{device.name}, compute capability {capability}")
         for backend_name, backend in GPU_BACKENDS.items():
             fault = backend.fault(device)
-            yield _line(f"backend {backend_name}", f"unavailable: {fault}" if fault else "ready")
+            yield _line(
+                f"backend {backend_name}",
+                f"unavailable: {fault}" if fault else _state(backend_name, index),
+            )
+
+
+def _state(backend: Any, device: int) -> str:
+    """Only a backend that has just multiplied is ready."""
+    x, w = (np.resize(np.arange(3, dtype=np.float16), shape) for shape in [(8, 64), (2, 64, 64)])
+    y, sizes = np.zeros_like(x), np.array([3, 5])
+    try:
+        if device == HOST:
+            ragged_matmul(x, w, sizes, out=y, backend=backend)
+        else:
+            _multiply_on_gpu([x, w, sizes, y], backend, device)
+    except BackendError as error:
+        return f"unavailable: {error}"
+    is_right = np.array_equal(y, np.concatenate([x[:3] @ w[0], x[3:] @ w[1]]))
+    return "ready" if is_right else "unavailable: it gave a wrong product. Please report this."
+
+
+def _multiply_on_gpu(arrays: list[Any], backend: Any, device: int) -> None:
+    """Through the driver alone, since no array library need be installed."""
+
+    def work(pointers: object, stream: Stream) -> None:
+        views = (numpy.LIBRARY.view(x).at(stream.upload(x.tobytes()), device) for x in arrays)
+        x, w, sizes, y = views
+        ragged_matmul(x, w, sizes, out=y, backend=backend)
+        stream.download(y.pointer, arrays[-1])
+
+    borrowed.LIBRARY.lent.stream = LEGACY_STREAM
+    Call(borrowed.LIBRARY, device).run(Results(), work)

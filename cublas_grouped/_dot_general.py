@@ -4,6 +4,8 @@ Axes are moved and merged by the arrays' own methods. Those give views for the u
 carry the gradients.
 """
 
+import re
+import sys
 from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
@@ -13,13 +15,14 @@ import numpy as np
 from . import _calls
 from ._arguments import operands, options
 from ._arrays import dlpack, library_of
-from ._dtypes import BY_NAME, COMPLEX, FLOAT32, DType, promote
+from ._dtypes import BY_NAME, CASTABLE, COMPLEX, FLOAT32, FLOAT64, DType, promote
 from ._problem import HOST
 from ._spec import TRANSPOSE, Spec
 
 _NAMES = "lhs rhs out bias group_sizes"
 _NUMBERS = "ragged_dot_dimension_numbers"
 _TF32 = {"default", "fastest", "high", "bfloat16", "bfloat16_3x", "tensorfloat32", "tf32_tf32_f32"}
+_PRESET = re.compile(r"(any_f8|b?f16|t?f32|f64)_\1_")  # the names of DotAlgorithmPreset
 
 
 class Axes(NamedTuple):
@@ -45,6 +48,10 @@ class Axes(NamedTuple):
 BASIC = Axes(((1,), (1,)), ((), ()), (0,), (0,))
 
 
+def _ragged(a: Any, b: Any, sizes: Any, spec: Spec, first: Any = None) -> Any:
+    return _calls.ragged_product(a, b, sizes, spec, first=first, kept=CASTABLE)
+
+
 def check_rank(array: Any, name: str, rank: int) -> None:
     if len(shape := _shape(array, name)) != rank:
         raise ValueError(f"{name} has shape {shape}, but must have {rank} axes.")
@@ -66,17 +73,21 @@ def product(
     out_sharding: Any,
 ) -> Any:
     lhs, rhs = _with_methods(lhs, "lhs"), _with_methods(rhs, "rhs")
-    sizes = (
-        np.array(sizes, None if len(sizes) else int) if isinstance(sizes, (list, tuple)) else sizes
-    )
+    if isinstance(sizes, (list, tuple)):
+        sizes = np.array(sizes, None if len(sizes) else int)
+    if _is_for_jax(lhs, rhs, sizes, first):
+        convert = sys.modules["jax"].numpy.asarray
+        lhs, rhs = (convert(x) if isinstance(x, np.ndarray) else x for x in (lhs, rhs))
     operand = promote(_type(lhs, "lhs"), _type(rhs, "rhs"))
     wanted = (
         operand if preferred_element_type is None else _preferred(preferred_element_type, operand)
     )
-    result = promote(operand, wanted)
+    result, (precision, needs_float64) = promote(operand, wanted), _precision(precision)
+    if needs_float64 and (not _is_jax(lhs) or sys.modules["jax"].config.jax_enable_x64):
+        result = promote(result, FLOAT64)
     if result is not operand and not (result is FLOAT32 and operand.size == 2):
         lhs = _cast(lhs, result)
-    spec = Spec(_NAMES, out_dtype=result.name, precision=_precision(precision), clamps=True)
+    spec = Spec(_NAMES, out_dtype=result.name, precision=precision, clamps=True)
 
     y = _cast(_multiply(lhs, rhs, sizes, first, axes, spec), wanted)
     if out_sharding is None:
@@ -86,6 +97,21 @@ def product(
     import jax
 
     return jax.sharding.reshard(y, out_sharding)
+
+
+def _is_jax(x: Any) -> bool:
+    return "jax" in sys.modules and isinstance(x, sys.modules["jax"].Array)
+
+
+def _is_for_jax(lhs: Any, *others: Any) -> bool:
+    """Whether NumPy operands become JAX's, as in the original. If they can lead a call, they do."""
+    if not isinstance(lhs, np.ndarray):
+        return _is_jax(lhs)
+    return any(
+        isinstance(x, sys.modules["jax"].core.Tracer)
+        or [device.platform for device in x.devices()] != ["cpu"]
+        for x in filter(_is_jax, others)
+    )
 
 
 class _Roles(NamedTuple):
@@ -105,7 +131,7 @@ class _Roles(NamedTuple):
 
 def _multiply(lhs: Any, rhs: Any, sizes: Any, first: Any, axes: Axes, spec: Spec) -> Any:
     if axes is BASIC:
-        return _calls.ragged_product(lhs, rhs, sizes, spec, first=first)
+        return _ragged(lhs, rhs, sizes, spec, first=first)
     _check(lhs.shape, rhs.shape, axes)
     left, right, (ragged,) = _Roles.of(lhs.ndim, axes, 0), _Roles.of(rhs.ndim, axes, 1), axes.ragged
     shape = _extents(lhs, left.batch + left.free) + _extents(rhs, right.free)
@@ -115,7 +141,7 @@ def _multiply(lhs: Any, rhs: Any, sizes: Any, first: Any, axes: Axes, spec: Spec
         a, flip_a = _merged(lhs, [left.batch], left.free, left.k)
         b, flip_b = _merged(rhs, [right.batch], right.k, right.free)
         spec = spec._replace(flip_a=flip_a, flip_b=flip_b)
-        return _calls.ragged_product(a, b, None, spec).reshape(shape)
+        return _ragged(a, b, None, spec).reshape(shape)
 
     # The ragged axis goes last among those of its role. The others become further batches.
     role = left.k if ragged in left.k else left.free
@@ -135,7 +161,7 @@ def _multiply(lhs: Any, rhs: Any, sizes: Any, first: Any, axes: Axes, spec: Spec
         a, flip_a = _merged(lhs, [], left.free, left.batch + last(left.k))
         b, flip_b = _merged(rhs, [], right.batch + last(right.k), right.free)
         spec = spec._replace(flip_a=flip_a, flip_b=flip_b, is_group_major=True)
-        y = _calls.ragged_product(a, b, sizes, spec, first=first)
+        y = _ragged(a, b, sizes, spec, first=first)
         y = y if share == 1 else y.reshape(groups * owners, share, *y.shape[1:]).sum(1)
         return y.reshape([groups, *shape])
 
@@ -147,7 +173,7 @@ def _multiply(lhs: Any, rhs: Any, sizes: Any, first: Any, axes: Axes, spec: Spec
     order = list(range(len(shape)))
     free = slice(len(left.batch), len(left.batch + left.free))
     order[free] = last(order[free])
-    y = _reshaped(_calls.ragged_product(a, b, sizes, spec, first=first), [shape[i] for i in order])
+    y = _reshaped(_ragged(a, b, sizes, spec, first=first), [shape[i] for i in order])
     return _permuted(y, [order.index(axis) for axis in range(len(order))])
 
 
@@ -249,16 +275,17 @@ def _cast(x: Any, dtype: DType) -> Any:
     return x.to(getattr(torch, dtype.name))
 
 
-def _precision(value: Any) -> str | None:
-    """Of JAX's many, the cheapest of our two that is no worse."""
+def _precision(value: Any) -> tuple[str | None, bool]:
+    """Of JAX's many, the cheapest of our two that is no worse, and whether it asks for float64."""
     if value is None:
-        return None
-    names = [
-        str(getattr(x, "name", x)).lower()
-        for x in (value if isinstance(value, tuple) else (value,))
-    ]
-    if not all(
-        name in (*_TF32, "highest", "float32") or "_f32" in name or "_f64" in name for name in names
-    ):
+        return None, False
+    if hasattr(value, "lhs_component_count"):  # a DotAlgorithm
+        types = value.lhs_precision_type, value.rhs_precision_type, value.accumulation_type
+        sizes = [np.dtype(dtype).itemsize for dtype in types]
+        is_coarse = max(sizes[:2]) <= 2 and value.num_primitive_operations == 1
+        return "tf32" if is_coarse else "highest", 8 in sizes
+    parts = value if isinstance(value, (tuple, list)) and len(value) == 2 else [value]
+    names = [str(getattr(x, "name", x)).lower() for x in parts]
+    if not all(name in (*_TF32, "highest", "float32") or _PRESET.match(name) for name in names):
         raise ValueError(f"precision is {value!r}, but must be one that jax.lax.dot takes.")
-    return "tf32" if all(name in _TF32 for name in names) else "highest"
+    return "tf32" if all(name in _TF32 for name in names) else "highest", "f64_f64_f64" in names

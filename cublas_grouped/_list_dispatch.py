@@ -1,6 +1,5 @@
 """Prepares the launches of a list, keeps them for the next list like it, and runs them."""
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -14,6 +13,7 @@ from ._cuda.stream import Recording, Stream
 from ._dispatch import device_of
 from ._dtypes import FLOAT32
 from ._list_choice import LIST_BACKENDS, choose
+from ._locks import new_lock
 from ._pairs import COLUMNS, KIND, OUT, ROWS, Values
 
 # A cache is bounded in pairs, which take up to two kilobytes each.
@@ -55,7 +55,7 @@ class Cache(Generic[_Entry]):
 
     def __init__(self) -> None:
         self.entries: dict[object, _Entry] = {}
-        self._charge, self._lock = 0, threading.Lock()
+        self._charge, self._lock = 0, new_lock()
 
     def add(self, key: object, entry: _Entry, pairs: int) -> None:
         with self._lock:

@@ -1,14 +1,15 @@
 """A list of products that is checked, allocated and uploaded once, to be run many times."""
 
-import threading
+from collections import defaultdict
 from typing import Any
 
 from . import _list_dispatch
 from ._arguments.lists import Listing
-from ._arrays.library import Results
+from ._arrays.library import Library, Results, UnusableArray
 from ._cuda import lifetime
 from ._cuda.stream import Stream, identity
 from ._errors import BackendError
+from ._locks import new_lock
 
 _NO_RESULTS = Results()
 
@@ -22,7 +23,7 @@ class Plan:
         prepared = _list_dispatch.prepare(listing, backend, is_plan=True)
         self._call = call = listing.call
         self._memory: list[object] = []
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
         def record(pointers: Any, stream: Stream | None) -> None:
             if stream is not None and stream.is_capturing():
@@ -38,17 +39,31 @@ class Plan:
         if results:
             call.outputs.append((call.library, results))
         self._results = results if out is None else out
-        kept = (library.retain(arrays) for library, arrays in call.inputs + call.outputs)
-        self._checks = list(filter(None, kept))
+        by_library: defaultdict[Library, list[Any]] = defaultdict(list)
+        for library, arrays in call.inputs + call.outputs:
+            by_library[library] += arrays
+        watchers = (library.watcher(arrays) for library, arrays in by_library.items())
+        self._watchers = list(filter(None, watchers))
 
     def run(self) -> list[Any]:
         """Multiplies what the operands hold now, on the stream that is current now.
 
         Returns:
             The same output arrays each time.
+
+        Raises:
+            TypeError: If an array has come to need a gradient, or has lost its memory.
+            ValueError: If one has been given other memory, or another shape or type.
         """
-        for check in self._checks:
-            check()
+        try:
+            for is_in_place in self._watchers:
+                if not is_in_place():
+                    raise ValueError(
+                        "An array of this plan has moved in memory, or changed its shape or type. "
+                        "Plan again."
+                    )
+        except UnusableArray as reason:
+            raise TypeError(f"An array of this plan {reason} Then plan again.") from None
         self._call.run(_NO_RESULTS, self._work)
         return self._results.copy()
 

@@ -93,13 +93,18 @@ class QuantizedWeights:
         return dict(version=1, format=self.format, data=data, scales=scales, dtype=self._dtype)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] != 1:
+        stored = state if isinstance(state, dict) else {}
+        if stored.get("version", 1) != 1:
             raise ValueError(
                 f"These weights were stored in version {state['version']} of their format, but "
                 "this release reads version 1. Upgrade cublas_grouped."
             )
+        for field in "version", "format", "data", "scales", "dtype":
+            if field not in stored:
+                raise ValueError(f"These stored weights are damaged: they have no {field!r}.")
         weights = self.from_packed(state["data"], state["scales"], state["format"])
-        self._memory, self._layout, self._dtype = weights._memory, weights._layout, state["dtype"]
+        self._memory, self._layout = weights._memory, weights._layout
+        self._dtype = quantized.value_type(state["dtype"]).name
 
 
 @never_compiled

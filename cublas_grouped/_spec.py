@@ -48,5 +48,10 @@ class ListSpec(NamedTuple):
     precision: str | None = None
     backend: str = "auto"
 
+    def of(self, pair: int) -> Spec:
+        """For one pair as a plain batch."""
+        own = self.flips_a[pair], self.flips_b[pair], self.alphas[pair]
+        return Spec(NAMES[0], 0, *own, self.out_dtype, self.precision, self.backend)
+
 
 NAMES = {Cuts.SIZES: "a b out bias group_sizes", Cuts.OFFSETS: "a b out bias offsets"}

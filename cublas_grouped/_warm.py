@@ -15,9 +15,9 @@ import numpy as np
 from ._arguments.operands import MAX_EXTENT
 from ._arrays.library import Call
 from ._backends.own_launch import OwnLaunch
-from ._backends.sizes import MOST_LISTED
+from ._backends.structs import MOST_LISTED
 from ._choice import Choice
-from ._cuda import driver
+from ._cuda import driver, lifetime
 from ._cuda.stream import shared_counters
 from ._dispatch import Route
 from ._dtypes import FLOAT32
@@ -105,7 +105,7 @@ def _layer(
     read_offsets = _offsets_reader(first_sizes, product.groups, spec.cuts)
     sizes_mask = product.sizes.dtype.size - 1
     bias_mask = product.bias.dtype.size - 1 if product.bias else 0
-    follows_setting = product.operand is FLOAT32 and spec.precision is None
+    is_float32, precision = product.operand is FLOAT32, spec.precision
     tf32, alpha, dtype, shape = product.tf32, product.alpha, product.out.dtype, product.out.shape
     shortest, longest = max(choice.short_length + 1, _SHORTEST), float(MAX_EXTENT)
     if product.length <= choice.short_length:
@@ -126,8 +126,10 @@ def _layer(
             return None
         if (a_at | b_at) & 15 or bias_at & bias_mask or (on_gpu and entries & sizes_mask):  # type: ignore[operator]
             return None
-        if (follows_setting and library.allows_tf32() != tf32) or not is_current():
+        if (is_float32 and library.uses_tf32(precision) != tf32) or not is_current():
             return None
+        if lifetime.graphs:
+            lifetime.release_graphs()
         stream = library.current_stream(device)
         counters = shared_counters(device, stream)
         if counters is None:
@@ -149,6 +151,8 @@ def _offsets_reader(first: Any, groups: int, cuts: int) -> Callable[[Any, int], 
 
     def read(sizes: Any, length: int) -> bytes | None:
         try:
+            if len(sizes) > groups + 1:
+                return None
             if is_sequence:
                 offsets = list(sizes)
             elif sizes.dtype == dtype and (isinstance(sizes, np.ndarray) or sizes.is_cpu):

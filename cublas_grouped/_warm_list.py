@@ -88,11 +88,11 @@ def _repeat(listing: Listing, prepared: Prepared, arrays: list[Any]) -> _Repeat 
     call, first_pointers, first_values = Call(library, device), match(arrays), listing.values.copy()
     has_out, first_alpha = OUT in listing.roles, listing.factors[0]
     places = (np.array(listing.roles)[:, None] + np.arange(count) * first_values.shape[1]).ravel()
-    follows_setting, tf32 = prepared.has_float32 and not listing.precision, library.allows_tf32()
+    precision, tf32 = listing.precision, library.uses_tf32(listing.precision)
 
     def each(arrays: list[Any], alpha: float) -> list[Any] | None:
         pointers = match(arrays)
-        if pointers is None or (follows_setting and library.allows_tf32() != tf32):
+        if pointers is None or (prepared.has_float32 and library.uses_tf32(precision) != tf32):
             return None
         values = first_values.copy()
         if pointers != first_pointers:

@@ -1,13 +1,15 @@
 """Drop-ins for other libraries' grouped products.
 
-Each has its original's signature and meaning, and takes arrays of every supported library.
+Each has its original's signature and meaning, and takes arrays of every supported library. None of
+the originals follows autocast, so it casts only operands that the original would refuse.
 """
 
 from collections.abc import Sequence as _Sequence
 from typing import Any as _Any
 
-from . import _api, _calls, _dot_general
+from . import _calls, _dot_general
 from ._arguments import options as _options
+from ._dtypes import CASTABLE as _ALL
 from ._problem import Cuts as _Cuts
 from ._spec import Spec as _Spec
 
@@ -46,7 +48,7 @@ def gmm(
     _dot_general.check_rank(a, "a", 2)
     _dot_general.check_rank(b, "b", 2 if flip_a else 3)
     spec = _Spec("a b c bias batch_sizes", _Cuts.SIZES, flip_a, flip_b)
-    return _calls.ragged_product(a, b, batch_sizes, spec, out=c)
+    return _calls.ragged_product(a, b, batch_sizes, spec, out=c, kept=("bfloat16",))
 
 
 def segment_matmul(inputs: _Any, ptr: _Any, other: _Any, bias: _Any = None) -> _Any:
@@ -54,7 +56,7 @@ def segment_matmul(inputs: _Any, ptr: _Any, other: _Any, bias: _Any = None) -> _
     _dot_general.check_rank(inputs, "inputs", 2)
     _dot_general.check_rank(other, "other", 3)
     spec = _Spec("inputs other out bias ptr", _Cuts.OFFSETS)
-    return _calls.ragged_product(inputs, other, ptr, spec, bias)
+    return _calls.ragged_product(inputs, other, ptr, spec, bias, kept=_ALL)
 
 
 def grouped_matmul(
@@ -62,7 +64,8 @@ def grouped_matmul(
 ) -> list[_Any]:
     """`pyg_lib.ops.grouped_matmul`: `inputs[i] @ others[i] + biases[i]` for each i."""
     try:
-        return _api.grouped_gemm(inputs, others, bias=biases)
+        settings = 0.0, False, False, None, None, "auto"
+        return _calls.list_products(inputs, others, None, biases, 1.0, settings, _ALL)
     except (TypeError, ValueError) as error:
         message = str(error).partition(" If B_list")[0]  # that remedy is an argument we lack
         for ours, theirs in ("A_list", "inputs"), ("B_list", "others"), ("bias", "biases"):
@@ -84,7 +87,7 @@ def grouped_mm(
     """
     result = _options.result_type(out_dtype)
     spec = _Spec("mat_a mat_b out bias offs", _Cuts.ENDS, out_dtype=result.name if result else None)
-    return _calls.ragged_product(mat_a, mat_b, offs, spec, bias)
+    return _calls.ragged_product(mat_a, mat_b, offs, spec, bias, kept=_ALL)
 
 
 def ragged_dot(

@@ -1,34 +1,77 @@
 import os
+from importlib.util import find_spec
 
+import fake_gpu
 import formats
 import pytest
 from harness import Runner
 
 import cublas_grouped as cg
+from cublas_grouped import _eager
+from cublas_grouped._cuda import install
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # for shard_map
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU here
 
 
+for _variable in "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS":  # the tests fill the cores already
+    os.environ.setdefault(_variable, "1")
+
+HAS_GPU = not install.driver().fault
+
+
 def pytest_addoption(parser):
-    parser.addoption(
-        "--require-gpu", action="store_true", help="fail GPU tests that would otherwise be skipped"
-    )
-    parser.addoption("--cases", type=int, default=600, help="random calls on the CPU, and the GPU")
-    parser.addoption("--seed", type=int, default=0, help="for those calls")
+    add = parser.addoption
+    add("--require-gpu", action="store_true", help="fail GPU tests that would be left out")
+    add("--exhaustive", action="store_true", help="add the compile matrix and the long runs")
+    add("--cases", type=int, default=600, help="random calls on the CPU, and on the GPU")
+    add("--seed", type=int, default=0, help="for those calls")
+
+
+def is_faked(item):
+    """A `fakeable` test runs on the stand-in where there is no GPU, if its arrays are CuPy's."""
+    if item.get_closest_marker("fake_gpu"):
+        return True
+    marker, option = item.get_closest_marker("fakeable"), item.config.getoption
+    if HAS_GPU or option("--require-gpu") or not (marker and item.get_closest_marker("gpu")):
+        return False
+    if marker.args == (False,) or (marker.kwargs.get("exhaustive") and not option("--exhaustive")):
+        return False
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return not any(x in ("torch", "jax", "foreign", "cuda") for x in values if type(x) is str)
+
+
+def can_run(item):
+    option = item.config.getoption
+    if item.get_closest_marker("exhaustive") and not option("--exhaustive"):
+        return False
+    if is_faked(item):
+        return not HAS_GPU and find_spec("cupy") is not None
+    return HAS_GPU or option("--require-gpu") or not item.get_closest_marker("gpu")
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
+    items[:] = filter(can_run, items)
+
+
+@pytest.fixture(autouse=True)
+def fake(request):
+    """The stand-in's driver, in a test that runs on it. Queued work is checked at the end."""
+    if not is_faked(request.node):
+        yield None
+        return
+    yield (gpu := fake_gpu.install())
+    gpu.synchronize()
 
 
 def pytest_runtest_setup(item):
-    for marker in item.iter_markers("gpu"):
-        backend = marker.args[0] if marker.args else "cublas"
-        usable = cg.capabilities().backends
-        if backend in usable:
+    for marker in () if is_faked(item) else item.iter_markers("gpu"):
+        backend, found = marker.args[0] if marker.args else "cublas", cg.capabilities()
+        if backend in found.backends:
             continue
         reason = f"no GPU for the {backend} backend; see python -m cublas_grouped doctor"
-        other_gpu = backend == "hopper" and cg.capabilities().compute_capability not in (
-            None,
-            (9, 0),
-        )
+        other_gpu = backend == "hopper" and found.compute_capability not in (None, (9, 0))
         if item.config.getoption("--require-gpu") and not other_gpu:
             pytest.fail(reason, pytrace=False)
         pytest.skip(reason)
@@ -77,3 +120,16 @@ def gpu_runner(request):
 def own_runner(request):
     """Each backend that leaves sizes on the GPU."""
     return Runner(request.param)
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The names of our functions that have run."""
+    pytest.importorskip("torch").manual_seed(0)
+    calls = []
+    for name in "ragged_product", "list_products":
+        original = getattr(_eager, name)
+        monkeypatch.setattr(
+            _eager, name, lambda *args, f=original: calls.append(f.__name__) or f(*args)
+        )
+    return calls

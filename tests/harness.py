@@ -53,6 +53,10 @@ class Placed:
     def _within(self, memory):
         return np.ndarray(self.shape, self.dtype, memory, self.offset, self.strides)
 
+    def set(self, values):
+        self._within(self.before)[...] = values
+        self.memory.set(self.before) if self.on_gpu else np.copyto(self.memory, self.before)
+
     def assert_unchanged(self):
         assert np.array_equal(fetch(self.memory), self.before)
 

@@ -16,6 +16,8 @@ from cublas_grouped._cuda.install import Component
 from cublas_grouped._dtypes import FLOAT32
 from cublas_grouped._spec import NAMES, Spec
 
+pytestmark = pytest.mark.fakeable(exhaustive=True)
+
 SPEC = Spec(NAMES[0])
 DEFAULTS = {"out": None, "bias": None, "alpha": 1.0, "beta": 0.0, "trans_a": False}
 DEFAULTS |= {"trans_b": False, "out_dtype": None, "precision": None}
@@ -216,6 +218,7 @@ def test_capabilities():
 
 
 @pytest.mark.gpu
+@pytest.mark.fakeable(False)
 def test_capabilities_of_a_gpu():
     import cupy
 

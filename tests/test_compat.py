@@ -79,6 +79,62 @@ def test_grouped_mm_against_pytorch(device, form):
     )
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_drop_ins_ignore_autocast_as_their_originals_do(device, dtype):
+    torch = pytest.importorskip("torch")
+    x, w = (convert(np.ones(s, dtype), "torch", device == "cuda") for s in [(8, 16), (2, 16, 8)])
+    ends = torch.tensor([3, 8], dtype=torch.int32, device=device)
+    for lower in torch.float16, torch.bfloat16:
+        with torch.autocast(device, lower):
+            results = [
+                torch.nn.functional.grouped_mm(x, w, offs=ends),
+                compat.grouped_mm(x, w, offs=ends),
+                compat.segment_matmul(x, [0, 3, 8], w),
+                compat.grouped_matmul([x], [w[0]])[0],
+            ]
+            assert {y.dtype for y in results} == {x.dtype}
+            assert compat.gmm(x, w, [3, 5]).dtype == (x.dtype if dtype == BF16 else lower)
+            assert compat.grouped_mm(x.half(), w, offs=ends).dtype == lower
+
+
+def test_jax_drop_ins_take_numpy_operands_and_replicated_arrays(device):
+    jax = pytest.importorskip("jax")
+    x, w, _ = integers(shapes("rows"))
+    devices, expected = jax.devices(device)[:2], ragged_loop(np, x, w, SIZES)
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(devices, "x"), jax.P())
+    with jax.default_device(devices[0]):
+        sizes, multiply = jax.numpy.array(SIZES), compat.ragged_dot
+        results = [
+            jax.jit(lambda x: multiply(x, w, sizes))(x),
+            jax.jit(lambda w: multiply(x, w, SIZES))(w),
+            jax.jit(lambda sizes: multiply(x, w.astype("float64"), sizes))(sizes),
+            jax.vmap(lambda w: multiply(x, w, sizes))(w[None])[0],
+            multiply(jax.numpy.array(x), w.astype("float64"), sizes),
+            multiply(*jax.device_put((x, w, sizes), everywhere)),
+            multiply(jax.device_put(x, everywhere), w, SIZES),
+        ]
+        checker.assert_exact(np.asarray(multiply(x, w, sizes)), expected)
+    for y in results:
+        assert isinstance(y, jax.Array) and y.dtype == F32
+        checker.assert_exact(np.asarray(y), expected)
+
+
+def test_every_precision_that_jax_spells(device):
+    lax = pytest.importorskip("jax.lax")
+    x, w = (convert(v, "torch", device == "cuda") for v in (X * (1 + 2.0**-12), W))
+
+    def first(precision):
+        return compat.ragged_dot(x, w, SIZES, precision)[0, 0].item()
+
+    for precision in ["highest", "high"], lax.DotAlgorithm(F32, F32, F32), "BF16_BF16_F32_X6":
+        assert first(precision) == 6 + 6 * 2.0**-12
+    for precision in *lax.DotAlgorithmPreset, *lax.Precision, lax.DotAlgorithm(BF16, BF16, F32):
+        assert first(precision) == pytest.approx(6, 1e-3)
+    x[0, :3] = x.new_tensor([2.0**40, 1, -(2.0**40)])
+    for precision in "F64_F64_F64", lax.DotAlgorithm(F32, F32, np.float64):
+        assert first(precision) == pytest.approx(4, 1e-3)
+
+
 def test_against_pyg_lib(device):
     ops = pytest.importorskip("pyg_lib").ops
     x, w, bias = (convert(x, "torch", device == "cuda") for x in integers(shapes("rows", 10)))

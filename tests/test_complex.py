@@ -11,6 +11,8 @@ from harness import FORMS, fetch, sample
 
 import cublas_grouped as cg
 
+pytestmark = pytest.mark.fakeable(exhaustive=True)
+
 SIZES = [70, 0, 1, 300, 17]
 both = pytest.mark.parametrize("dtype", [C64, C128], ids=str)
 
@@ -56,6 +58,7 @@ def test_ragged_adjoints(general_runner):
 
 
 @both
+@pytest.mark.fakeable(False)
 def test_lazily_conjugated_tensors(general_runner, dtype):
     shapes = [(6, 5), (5, 7), (6, 7), (7,)]
     host = [sample(general_runner.rng, shape, dtype, True) for shape in shapes]
@@ -74,6 +77,7 @@ def test_lazily_conjugated_tensors(general_runner, dtype):
 
 
 @pytest.mark.gpu("portable")
+@pytest.mark.fakeable(False)
 def test_conjugating_copies_nothing_and_is_noticed_by_warm_calls():
     x, w = (convert(np.full(shape, 1j, C64), "torch", True) for shape in [(8, 4), (1, 4, 4)])
     for weights, value in 2 * [(w, -4), (w.conj(), 4)]:

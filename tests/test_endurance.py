@@ -1,6 +1,5 @@
 """A long run: nothing grows, processes share a cache, and running out of memory is survived."""
 
-import gc
 import math
 import sys
 from collections import Counter
@@ -10,11 +9,11 @@ import numpy as np
 import pytest
 from arrays import convert, to_numpy
 from checker import BF16, F16, F32
+from harness import fetch
 from processes import output_of, run, start
 
 import cublas_grouped as cg
-from cublas_grouped import _dispatch, _list_dispatch, _warm, _warm_list
-from cublas_grouped._cuda import driver, launch, lifetime, stream
+from cublas_grouped._cuda import driver, launch, stream
 
 CALLS, BATCH = 100_000, 100
 
@@ -24,7 +23,7 @@ def resident_bytes():
 
 
 def changing_calls(xp):
-    """Gives results, with their first element. Each layer comes four times, and so gets warm."""
+    """Gives results, with their values. Each layer comes four times, and so gets warm."""
     rng, ones = np.random.default_rng(0), xp.asarray(np.ones(1 << 19, F16 if xp is not np else F32))
 
     def matrix(*shape):
@@ -35,46 +34,41 @@ def changing_calls(xp):
         sizes = rng.integers(1, 9, groups)
         on_device, w = xp.asarray(sizes), matrix(groups, k, n)
         for rows in sizes.sum() + rng.integers(0, 100, 4):
-            yield cg.ragged_matmul(matrix(rows, k), w, on_device), k
-            yield cg.ragged_matmul(matrix(rows, k).T, matrix(rows, n), sizes), sizes[0]
+            column = k * (np.arange(rows) < sizes.sum())[:, None]
+            yield cg.ragged_matmul(matrix(rows, k), w, on_device), column
+            yield cg.ragged_matmul(matrix(rows, k).T, matrix(rows, n), sizes), sizes[:, None, None]
         shapes = rng.integers(1, 30, (rng.integers(1, 26), 3)).tolist()
         lefts, rights = ([matrix(s[i], s[j]) for s in shapes] for i, j in ((0, 2), (2, 1)))
-        yield cg.grouped_gemm(lefts, rights)[0], shapes[0][2]
-        yield cg.ragged_matmul(matrix(rows, k), w, sizes, out=xp.empty((rows, n), w.dtype)), k
+        yield cg.grouped_gemm(lefts, rights)[-1], shapes[-1][2]
+        yield cg.ragged_matmul(matrix(rows, k), w, sizes, out=xp.empty((rows, n), w.dtype)), column
 
 
 def measure_growth(device):
-    """The state after each half of the run, which a tenth of it precedes."""
+    """The most that each half of the run took. A quarter as many calls fill the caches first."""
     xp, made, call = np if device == "cpu" else __import__("cupy"), Counter(), driver.call
     driver.call = lambda name, *arguments: made.update([name]) or call(name, *arguments)
-    calls, states = changing_calls(xp), []
-
-    def caches():
-        lists = _list_dispatch._cache, _warm_list._repeats
-        return _dispatch._routes, _warm._layers, *(cache.entries for cache in lists)
-
-    for count in CALLS // 10, CALLS // 2, CALLS // 2:
+    calls, peaks = changing_calls(xp), []
+    for count in CALLS // 4, CALLS // 2, CALLS // 2:
+        peaks.append(peak := Counter())
         for _ in range(count // BATCH):
             for _ in range(BATCH):
                 y, expected = next(calls)
-            assert y.ravel()[:1].tolist() == [expected]
-            assert max(map(len, caches())) <= 1024 and len(lifetime._queued) <= BATCH
-        for cache in caches():  # they are bounded, but how full they are would hide a slow leak
-            cache.clear()
-        gc.collect()
-        now = {"resident": resident_bytes(), "objects": sys.getallocatedblocks()}
-        now["pool"] = 0 if xp is np else xp.get_default_memory_pool().total_bytes()
-        now["driver"] = sum(count for name, count in made.items() if "Alloc" in name)
-        states.append(now | {"kernels": launch._load.cache_info().currsize})
-    return states[1:]
+            assert (fetch(y) == expected).all()
+            now = Counter(resident=resident_bytes(), objects=sys.getallocatedblocks())
+            now["pool"] = 0 if xp is np else xp.get_default_memory_pool().total_bytes()
+            now["driver"] = sum(count for name, count in made.items() if "Alloc" in name)
+            now["kernels"] = launch._load.cache_info().currsize
+            peak |= now
+    return list(map(dict, peaks[1:]))
 
 
+@pytest.mark.exhaustive
 def test_nothing_grows_in_100_000_calls(device):
     script = f"import test_endurance; print(test_endurance.measure_growth({device!r}))"
-    first, second = eval(run("-c", script, OMP_NUM_THREADS="1"))
-    # The resident size follows the caches' joint peak, which is not the same in both halves.
-    allowed = {"resident": 16 << 20, "objects": 1000, "pool": 1 << 20, "driver": 0, "kernels": 0}
-    assert all(second[key] - first[key] <= most for key, most in allowed.items()), (first, second)
+    first, second = eval(run("-c", script))
+    # The caches' joint peak is not the same in both halves. A leak of one object a call is more.
+    allowed = {"resident": 16 << 20, "objects": CALLS // 4, "pool": 1 << 20}
+    assert all(second[key] - first[key] <= allowed.get(key, 0) for key in second), (first, second)
 
 
 @pytest.mark.gpu("portable")

@@ -19,10 +19,10 @@ def test_a_layer_learns(framework, device):
     assert float(losses[-1]) < float(losses[0]) / 3
 
 
-def test_a_decode_step_in_a_graph(device):
+@pytest.mark.gpu("portable")
+def test_a_decode_step_in_a_graph():
     pytest.importorskip("torch")
-    output = run("examples/decode_graph.py", **only(device))
-    assert output.count("matches") == 5 if device == "cuda" else "needs a GPU" in output
+    assert run("examples/decode_graph.py").count("matches") == 5
 
 
 def test_experts_sharded_over_ranks(device):
@@ -40,18 +40,12 @@ def test_experts_sharded_over_ranks(device):
     assert ranks == 1 or "rank 1 receives 0 tokens" in output
 
 
-NOTEBOOK = json.loads((ROOT / "examples/microbenchmarks.ipynb").read_text())["cells"]
-
-
-def test_the_notebook_runs_on_the_cpu():
+def test_the_notebook_runs(device):
     pytest.importorskip("matplotlib")
-    cells = ["".join(cell["source"]) for cell in NOTEBOOK if cell["cell_type"] == "code"]
+    notebook = json.loads((ROOT / "examples/microbenchmarks.ipynb").read_text())["cells"]
+    cells = ["".join(cell["source"]) for cell in notebook if cell["cell_type"] == "code"]
     count = "print([len(plt.figure(n).axes[0].get_lines()) for n in plt.get_fignums()])"
-    output = python("\n".join([*cells, count]), MPLBACKEND="agg", **only("cpu"))
-    assert output.startswith("CPU") and output.endswith("[2, 2, 2, 2]\n")
-
-
-def test_the_notebook_has_plots_from_a_gpu():
-    outputs = [output for cell in NOTEBOOK for output in cell.get("outputs", ())]
-    assert "NVIDIA" in "".join(outputs[0]["text"])
-    assert sum("image/png" in output.get("data", ()) for output in outputs) == len(outputs) - 1 == 4
+    output = python("\n".join([*cells, count]), MPLBACKEND="agg", **only(device))
+    curves = json.loads(output.splitlines()[-1])
+    assert output.startswith("CPU" if device == "cpu" else "NVIDIA")
+    assert len(curves) == 4 and min(curves) >= (2 if device == "cpu" else 3)

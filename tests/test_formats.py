@@ -20,6 +20,8 @@ from_packed = cg.QuantizedWeights.from_packed
 SHAPES = [(2, 256, 384), (3, 2880, 72), (2, 100, 131), (1, 1, 1), (2, 33, 7), (1, 160, 4)]
 SHAPES += [(0, 64, 64), (2, 0, 5), (2, 32, 0)]
 
+pytestmark = pytest.mark.fakeable(exhaustive=True)
+
 
 @pytest.fixture
 def place(device):
@@ -126,15 +128,17 @@ def test_the_errors_in_the_manual(format):
         assert f"{100 * np.linalg.norm(y - exact) / np.linalg.norm(exact):.1f}" == stated
 
 
-def test_the_host_works_a_group_at_a_time(format):
-    source, x = np.ones((256, 128, 128), F32), np.ones((256, 128), F32)
-    cg.quantize(source[:1], format)
+def test_scratch_on_the_host_is_as_the_manual_says(format):
+    source, x = np.ones((2, 512, 1024), F16), np.ones((16, 512), F16)
+    cg.quantize(source[:1, :1], format)
     tracemalloc.start()
     weights = cg.quantize(source, format)
-    cg.ragged_matmul(x, weights, [1] * 256)
     _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.reset_peak()
+    cg.ragged_matmul(x, weights, [8, 8])
+    _, product_peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < weights.nbytes + source.nbytes / 8
+    assert peak < weights.nbytes + 4096 * 512 and product_peak < peak + 5 * source[0].nbytes
 
 
 @pytest.mark.parametrize("library", ["torch", "jax", "foreign"])
@@ -186,6 +190,21 @@ def test_the_stored_layout_of_fp6():
     data = np.array([[[0b01_001100, 0b1111_1011, 0b000001_01, 0b010000]]], np.uint8)
     weights = from_packed(data, np.array([[1, 1, 1, 1, 3]], F32), "fp6_e3m2")
     assert weights.dequantize().tolist() == [[[1, -1.25, 28, 0.0625, 6]]]
+
+
+@pytest.mark.parametrize("field", ["version", "format", "data", "scales", "dtype"])
+def test_a_pickle_that_lacks_a_field(field):
+    state = cg.quantize(np.ones((1, 2, 2)), "mxfp4").__getstate__()
+    del state[field]
+    with pytest.raises(ValueError, match=f"damaged: they have no '{field}'"):
+        object.__new__(cg.QuantizedWeights).__setstate__(state)
+
+
+def test_torch_load_with_the_manuals_line(device, tmp_path):
+    torch = pytest.importorskip("torch")
+    torch.save({"w": cg.quantize(torch.ones(1, 32, 8, device=device), "mxfp4")}, tmp_path / "w")
+    with torch.serialization.safe_globals([cg.QuantizedWeights]):
+        assert (torch.load(tmp_path / "w")["w"].dequantize() == 1).all()
 
 
 def test_a_later_version_is_refused():

@@ -1,127 +1,15 @@
-"""Real transformers and PyG modules, against their own eager code."""
+"""Real PyG modules against their own eager code, and the versions that the hooks need."""
 
 import subprocess
 import sys
 
 import pytest
+from layers import assert_close, step
 
 import cublas_grouped as cg
-from cublas_grouped import _eager, integrations
+from cublas_grouped import integrations
 
 torch = pytest.importorskip("torch")
-
-
-@pytest.fixture
-def products(monkeypatch):
-    """The names of our functions that have run."""
-    torch.manual_seed(0)
-    calls = []
-    for name in "ragged_product", "list_products":
-        original = getattr(_eager, name)
-        monkeypatch.setattr(
-            _eager, name, lambda *args, f=original: calls.append(f.__name__) or f(*args)
-        )
-    return calls
-
-
-def step(module, *inputs, **options):
-    """The outputs, and the gradients of the parameters and inputs."""
-    tree = torch.utils._pytree
-    output = module(*inputs, **options)
-    outputs = tree.tree_leaves(getattr(output, "logits", output))
-    leaves = [
-        *module.parameters(),
-        *(x for x in tree.tree_leaves(inputs) if x is not None and x.requires_grad),
-    ]
-    loss = sum(
-        (y * torch.arange(y.numel(), device=y.device).view(y.shape).cos()).sum() for y in outputs
-    )
-    gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
-    return getattr(output, "logits", output), gradients
-
-
-def assert_close(got, expected, tolerance=1e-9):
-    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
-
-
-SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-SMALL |= {"num_key_value_heads": 2, "intermediate_size": 24, "num_experts_per_tok": 2}
-MODELS = {
-    "Mixtral": {"num_local_experts": 6},
-    "Qwen3Moe": {"num_experts": 40, "moe_intermediate_size": 20},
-    "GptOss": {"num_local_experts": 6, "head_dim": 8},
-}
-
-
-def language_model(name, device):
-    transformers = pytest.importorskip("transformers")
-    integrations.register_transformers()
-    config = getattr(transformers, f"{name}Config")(**SMALL, **MODELS[name])
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, experts_implementation="cublas_grouped"
-    )
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.3)  # biases too
-    return model.to(device)
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_language_models(device, name, products):
-    model, tokens = language_model(name, device), torch.randint(50, (2, 9), device=device)
-    ours = step(model, tokens)
-    assert len(products) >= 2 * 2 * 3  # layers, projections and passes
-    products.clear()
-    model.set_experts_implementation("eager")
-    assert_close(ours, step(model, tokens), 2e-4)
-    assert not products
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_experts_of_another_rank(device, name, products):
-    model = language_model(name, device).double()
-    experts = model.model.layers[0].mlp.experts
-    x, weights = (torch.randn(30, n, device=device).double().requires_grad_() for n in (32, 2))
-    ids = torch.rand(30, experts.num_experts, device=device).topk(2).indices
-    is_away = torch.rand(30, 2, device=device) < 0.4
-    ours = step(experts, x, ids.masked_fill(is_away, experts.num_experts), weights)
-    assert products
-
-    def eager(x, weights):
-        return experts(x, ids, weights * ~is_away)
-
-    eager.parameters = experts.parameters
-    model.set_experts_implementation("eager")
-    assert_close(ours, step(eager, x, weights))
-
-
-def test_experts_without_a_gate_under_autocast_and_compile(device, products):
-    moe = pytest.importorskip("transformers.integrations.moe")
-    integrations.register_transformers()
-
-    @moe.use_experts_implementation(has_gate=False, has_bias=True)
-    class Experts(torch.nn.Module):
-        def __init__(self, config):
-            super().__init__()
-            self.num_experts, self.act_fn = 3, torch.nn.Sigmoid()
-            for name, shape in ("up_proj", (3, 16, 8)), ("down_proj", (3, 8, 16)):
-                setattr(self, name, torch.nn.Parameter(torch.randn(shape)))
-                setattr(self, f"{name}_bias", torch.nn.Parameter(torch.randn(shape[:2])))
-
-    class Config:
-        _experts_implementation = "batched_mm"
-
-    experts = Experts(Config).to(device)
-    inputs = [torch.randn(10, 8).requires_grad_(), torch.randint(3, (10, 2)), torch.rand(10, 2)]
-    inputs = [x.to(device) for x in inputs]
-    expected = step(experts, *inputs)
-    Config._experts_implementation = "cublas_grouped"
-    assert_close(step(experts, *inputs), expected, 1e-4)
-    assert products
-    assert_close(
-        step(torch.compile(experts, fullgraph=True, backend="aot_eager"), *inputs), expected, 1e-4
-    )
-    with torch.autocast(device, torch.bfloat16):
-        assert_close(experts(*inputs), expected[0], 0.2)
 
 
 @pytest.fixture
@@ -162,6 +50,29 @@ def test_hetero_linear(compare_pyg, is_sorted, sort, bias):
     types = torch.randint(4, (50,)) * 2
     layer = compare_pyg.nn.HeteroLinear(6, 5, 9, is_sorted, bias=bias)
     compare_pyg(layer, torch.randn(50, 6), types.sort()[0] if sort else types, ran=RAGGED)
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("types", [[0, 1, 3], [3, 0, 1], [-1, 0, 2]], ids=str)
+def test_hetero_linear_refuses_an_unknown_type(compare_pyg, is_sorted, types):
+    with pytest.raises(IndexError, match="outside the layer's 3 types"):
+        compare_pyg.nn.HeteroLinear(6, 5, 3, is_sorted)(torch.ones(3, 6), torch.tensor(types))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_result_types_under_autocast(compare_pyg, device, dtype, monkeypatch):
+    nn, types = compare_pyg.nn, torch.tensor([2, 0, 1], device=device)
+    x = torch.ones(3, 6, device=device, dtype=dtype)
+
+    def results():
+        with torch.autocast(device, torch.bfloat16):
+            yield nn.HeteroLinear(6, 5, 3).to(device)(x, types).dtype
+            yield nn.HeteroDictLinear(6, 5, ["a"]).to(device)({"a": x})["a"].dtype
+            yield nn.RGCNConv(6, 5, 3).to(device)(x, types.expand(2, 3), types).dtype
+
+    ours = list(results())
+    monkeypatch.setattr("torch_geometric.backend.use_segment_matmul", False)
+    assert ours == list(results())
 
 
 def test_hetero_dict_linear_with_keys_in_another_order(compare_pyg):

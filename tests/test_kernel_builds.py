@@ -1,5 +1,6 @@
 """Every kernel variant builds with NVRTC, and the cache survives abuse. Neither needs a GPU."""
 
+import ctypes
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import pytest
 from devices import H20, H100, OTHERS
 from processes import ROOT, output_of, start
 
+import cublas_grouped as cg
 from cublas_grouped._backends import (
     blend,
     convert_gpu,
@@ -18,6 +20,7 @@ from cublas_grouped._backends import (
     own_launch,
     portable,
     portable_list,
+    structs,
 )
 from cublas_grouped._backends.portable import Reading
 from cublas_grouped._backends.portable_tiles import choose
@@ -54,6 +57,7 @@ def assert_clean_builds(variants, architecture, spill_bytes=0):
 
 
 @pytest.mark.parametrize("form", Form, ids=lambda form: form.value)
+@pytest.mark.exhaustive
 def test_hopper_neither_spills_nor_serialises(form):
     types = [(half, half, overlapped) for half in (BFLOAT16, FLOAT16) for overlapped in (0, 1)]
     types += [(BFLOAT16, FLOAT32, 0), (FLOAT16, FLOAT32, 0)]
@@ -67,6 +71,7 @@ def test_hopper_neither_spills_nor_serialises(form):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.exhaustive
 def test_each_decoder_neither_spills_nor_serialises(format):
     kinds = [(BFLOAT16, BFLOAT16, Form.ROWS, True, 1), (FLOAT16, FLOAT16, Form.BATCH, True, 1)]
     kinds += [(BFLOAT16, FLOAT32, Form.ROWS, True, 0)]
@@ -76,6 +81,7 @@ def test_each_decoder_neither_spills_nor_serialises(format):
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90a"])
+@pytest.mark.exhaustive
 def test_conversions_build(architecture):
     variants = []
     for name, format in FORMATS.items():
@@ -103,10 +109,12 @@ PORTABLE_SPILL = 96
 
 
 @pytest.mark.parametrize(("operand", "tf32"), ARITHMETIC, ids=str)
+@pytest.mark.exhaustive
 def test_every_portable_tile_on_hopper(operand, tf32):
     assert_clean_builds(portable_variants(operand, tf32, LAYERS, H100), "sm_90a", PORTABLE_SPILL)
 
 
+@pytest.mark.exhaustive
 def test_nested_sizes():
     forms = Form.ROWS, Form.K
     variants = [hopper.variant(BFLOAT16, BFLOAT16, form, False, True, NESTED=1) for form in forms]
@@ -115,10 +123,12 @@ def test_nested_sizes():
     assert_clean_builds(variants, "sm_90a", PORTABLE_SPILL)
 
 
+@pytest.mark.exhaustive
 def test_every_list_tile_on_hopper():
     assert_clean_builds(list_variants(H100), "sm_90a", PORTABLE_SPILL)
 
 
+@pytest.mark.exhaustive
 def test_hopper_lists_neither_spill_nor_serialise():
     variants = [
         hopper_list.variant(BFLOAT16, BFLOAT16, {1}),
@@ -130,6 +140,7 @@ def test_hopper_lists_neither_spill_nor_serialise():
 
 
 @pytest.mark.parametrize("device", [H100, *OTHERS], ids=lambda device: device.name)
+@pytest.mark.exhaustive
 def test_portable_on_each_architecture(device):
     variants = [
         *portable_variants(FLOAT16, False, FEW_LAYERS[:1], device, load_bytes=2),
@@ -150,12 +161,14 @@ def test_every_portable_tile_fits_in_shared_memory(device):
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90a"])
+@pytest.mark.exhaustive
 def test_helpers_build(architecture):
     casts = {(promote(*types), types[0]) for types in product(TYPES, TYPES)}
     blends = (blend.variant(*types) for types in [*casts, (FLOAT16, FLOAT32), (BFLOAT16, FLOAT32)])
     assert_clean_builds([group_pointers.VARIANT, *blends], architecture)
 
 
+@pytest.mark.exhaustive
 def test_one_of_each_family():
     """CI runs this with CUDA 12 too, whose spills are no fault of the source."""
     half = BFLOAT16, BFLOAT16
@@ -182,6 +195,58 @@ def test_one_of_each_family():
         variants = [variant for variant in variants if "hopper" not in variant.name]
     assert_clean_builds(variants, "sm_90a", spill_bytes=256)
     assert_clean_builds(portable_variants(FLOAT16, False, FEW_LAYERS[:1], OTHERS[0]), "sm_80", 256)
+
+
+def assertions(name, struct, path="", start=0):
+    """That each field of a class, and of those within it, lies in the C struct as in Python."""
+    if not path:
+        yield f"sizeof({name}) == {ctypes.sizeof(struct)}"
+    for field, kind in (each for each in struct._fields_ if each[0] != "_padding"):
+        member, offset = f"{path}{field}", start + getattr(struct, field).offset
+        yield f"OFFSET({name}, {member}) == {offset}"
+        yield f"sizeof((({name}*)0)->{member}) == {ctypes.sizeof(kind)}"
+        yield f"kSame<decltype((({name}*)0)->{member}), double> == {int(kind is ctypes.c_double)}"
+        if issubclass(kind, ctypes.Array):
+            member, kind = f"{member}[0]", kind._type_
+        if issubclass(kind, ctypes.Structure):
+            yield from assertions(name, kind, f"{member}.", offset)
+
+
+PARAMETERS = [
+    (own_launch.sum_variant(FLOAT32, FLOAT32), ["Problem", "Matrices"]),
+    (hopper_list.variant(FLOAT16, FLOAT16, {1}), ["Pair", "List"]),
+    (blend.variant(FLOAT32, FLOAT32), ["BlendJob"]),
+    (group_pointers.VARIANT, ["PointerJob"]),
+    (
+        convert_gpu.variant(FORMATS["mxfp4"], "Plain<float32>", "Units"),
+        ["ConvertJob", "Plain<float>", "Checkpoint<float>", "QuantizedWeights<mxfp4>"],
+    ),
+]
+
+
+@pytest.mark.parametrize(("variant", "names"), PARAMETERS, ids=[x.name for x, _ in PARAMETERS])
+def test_each_class_has_the_layout_of_its_c_struct(variant, names, monkeypatch):
+    lines = [compiler.source(variant.name).partition('extern "C"')[0]]  # without the kernel
+    lines.append("#define OFFSET(T, member) u64(__INTADDR__(&((T*)0)->member))")
+    for name in names:
+        struct = getattr(structs, name.partition("<")[0])
+        lines += (f"static_assert({each});" for each in assertions(name, struct))
+    monkeypatch.setattr(compiler, "source", lambda name: "\n".join(lines))
+    assert compiler.build(variant, "sm_90a")[0]
+    lines.append(f"static_assert(OFFSET({name}, {struct._fields_[1][0]}) == 0);")
+    with pytest.raises(cg.BackendError, match="static assertion failed"):
+        compiler.build(variant, "sm_90a")
+
+
+def test_no_class_is_left_out_of_that():
+    def within(kind):
+        if issubclass(kind, ctypes.Array):
+            return within(kind._type_)
+        return {kind}.union(*(within(each) for _, each in getattr(kind, "_fields_", ())))
+
+    roots = (getattr(structs, x.partition("<")[0]) for _, names in PARAMETERS for x in names)
+    ours = {x for x in vars(structs).values() if getattr(x, "_fields_", None)}
+    assert ours <= set().union(*map(within, roots))
 
 
 @pytest.fixture

@@ -8,10 +8,11 @@ from itertools import product
 
 import numpy as np
 import pytest
+from arrays import convert
 from checker import BF16, F32, assert_exact
 from harness import FORMS, fetch, nans, sample
 
-import cublas_grouped as cg
+pytestmark = pytest.mark.fakeable(exhaustive=True)
 
 
 def operands(rows, groups, k=16, n=8, dtype=BF16):
@@ -136,11 +137,26 @@ def test_tile_remainder_in_float32(general_runner):
     assert_rows(general_runner, *operands(512, 2, 64, 160, F32), expected, [257, 255])
 
 
-def test_temporaries_outlive_their_use(general_runner):
-    lefts = [general_runner.put(np.ones((5, 16), BF16)) for _ in range(3)]
-    rights = [general_runner.put(np.full((16, 16), i).astype(BF16))[:, ::2] for i in (1, 2, 3)]
-    for i, result in enumerate(cg.grouped_gemm(lefts, rights), 1):
-        assert_exact(fetch(result), np.full((5, 8), 16 * i))
+@pytest.mark.parametrize("library", ["cupy", "jax", "foreign"])
+@pytest.mark.fakeable(False)
+def test_temporaries_outlive_their_use(gpu_runner, library):
+    """Each operand is dropped while its product waits, and its allocator is asked for more."""
+    import cupy
+    from test_streams import spin
+
+    def temporary(value):
+        return convert(np.full((16, 16), value, BF16), library, True)
+
+    x, results = gpu_runner.put(np.ones((5, 16), BF16)), []
+    gpu_runner.grouped([x], [temporary(0)])
+    with cupy.cuda.Stream(non_blocking=True):
+        rights = [temporary(i) for i in (1, 2, 3)]
+        cupy.cuda.Device().synchronize()
+        spin(200)
+        while rights:
+            results += gpu_runner.grouped([x], [rights.pop()])
+        _others = [temporary(9) for _ in range(8)]
+        assert [fetch(y).astype(F32).max() for y in results] == [48, 32, 16]
 
 
 def test_out_is_an_input(runner):
@@ -176,6 +192,7 @@ def test_bits_do_not_drift(runner, form):
 
 
 @pytest.mark.parametrize(("k", "n"), [(4096, 8), (8, 4096)])
+@pytest.mark.fakeable(False)
 def test_past_2_to_the_31_elements(gpu_runner, k, n):
     import cupy
 

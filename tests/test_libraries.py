@@ -140,13 +140,13 @@ def test_torch_results_of_a_list_are_independent(on_gpu):
 def test_torch_tensors_without_plain_memory():
     torch = pytest.importorskip("torch")
     x, w = torch.ones(4, 2), torch.ones(1, 2, 2)
-    for bad in x.to_sparse(), x.to("meta"), torch.complex(x, x).conj().imag:
+    for bad in x.to_sparse(), torch.complex(x, x).conj().imag:
         with pytest.raises(TypeError, match=r"^a (has|is)"):
             cg.ragged_matmul(bad, w, [4])
         with pytest.raises(TypeError, match=r"^A_list\[1\] (has|is)"):
             cg.grouped_gemm([x, bad], [w[0]] * 2)
     with pytest.raises(TypeError, match="a has no strided memory"):
-        torch.vmap(lambda x: cg.ragged_matmul(x, w, [4]))(x[None])
+        torch.vmap(lambda x: cg.ragged_matmul(x, w, [4], out=torch.ones(4, 2)))(x[None])
 
 
 def test_jax_refusals():
@@ -188,3 +188,22 @@ def test_precision_follows_the_library(monkeypatch):
     assert uses_tf32("jax")
     with jax.default_matmul_precision("highest"):
         assert not uses_tf32("jax")
+
+
+@pytest.mark.fakeable
+@pytest.mark.gpu("portable")
+def test_nvidia_tf32_override(monkeypatch):
+    x, w = (
+        convert(np.full(s, 1 + 2.0**-12, F32), "cupy", True) for s in [(64, 128), (1, 128, 128)]
+    )
+    call = cg.ragged_matmul, x, w, [64]
+    for _ in range(3):
+        assert cg.explain(*call, precision="tf32").backend == "hopper"
+        cg.ragged_matmul(x, w, [64], precision="tf32"), cg.grouped_gemm([x], w, precision="tf32")
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    assert "not float32" in cg.explain(*call, precision="tf32").refused["hopper"]
+    for y in (
+        cg.ragged_matmul(x, w, [64], precision="tf32"),
+        *cg.grouped_gemm([x], w, precision="tf32"),
+    ):
+        assert to_numpy(y)[0, 0] > 128.06

@@ -50,15 +50,15 @@ def test_tables_are_those_of_the_results(page):
     assert text == publish.with_tables(text), "run python -m benchmarks.publish"
 
 
-def test_peak_memory_is_as_stated():
-    report = committed("training")
-    peaks = [
-        row["peak_bytes"] for name in ("pytorch", "pyg", "transformers") for row in report[name]
-    ]
-    assert peaks and all(peak["ours"] <= peak["theirs"] for peak in peaks)
-
-
-def test_the_chart_is_drawn(tmp_path):
+def test_the_chart_shows_the_committed_results():
     pytest.importorskip("matplotlib")
-    publish.draw(tmp_path / "chart.png")
-    assert (tmp_path / "chart.png").read_bytes()[:24] == (ROOT / "docs/peers.png").read_bytes()[:24]
+    (times,) = (
+        row["microseconds"]
+        for row in committed("peers")["results"]
+        if row["workload"] == "train/qwen3-30b-up/nt"
+    )
+    axes = publish.chart().axes[0]
+    line = [label.get_text() for label in axes.get_yticklabels()].index("qwen3-30b-up")
+    points = {each.get_label(): each.get_offsets()[line, 0] for each in axes.collections}
+    assert points["DeepGEMM"] == times["DeepGEMM"] / times["ours"]
+    assert points["torch._grouped_mm"] == times["PyTorch"] / times["ours"]

@@ -13,6 +13,8 @@ from harness import fetch, sample
 import cublas_grouped as cg
 from cublas_grouped._cuda.stream import Stream
 
+pytestmark = pytest.mark.fakeable(exhaustive=True)
+
 
 @pytest.mark.parametrize("count", [3, 50])
 @pytest.mark.parametrize("layout", ["padded", "byte offset"])
@@ -31,7 +33,7 @@ def test_each_run_reads_the_present_contents(runner, layout, count, monkeypatch)
     for _ in range(2):
         values = [sample(rng, x.shape, BF16, True) for x in placed]
         for x, now in zip(placed, values, strict=True):
-            x.memory[:] = runner.place(now, layout).memory
+            x.set(now)
         for a, b, result, earlier in zip(values, rights, plan.run(), first, strict=True):
             assert result is earlier
             checker.assert_exact(fetch(result), checker.reference(a, b, 2)[0])
@@ -62,6 +64,7 @@ def test_operands_live_as_long_as_the_plan(library, on_gpu):
     assert alive() is None or (on_gpu and library == "foreign")  # held until the GPU is done
 
 
+@pytest.mark.fakeable(False)
 def test_jax_arrays_are_refused(on_gpu):
     x, theirs = (convert(np.ones((4, 4), F32), name, on_gpu) for name in ("numpy or cupy", "jax"))
     with pytest.raises(TypeError, match=r"B_list\[1\] is a JAX array"):
@@ -70,6 +73,7 @@ def test_jax_arrays_are_refused(on_gpu):
         cg.plan(theirs[None], [Foreign(x)])
 
 
+@pytest.mark.fakeable(False)
 def test_gradients_are_never_dropped(on_gpu):
     torch = pytest.importorskip("torch")
     x = convert(np.ones((4, 4), F32), "torch", on_gpu)

@@ -4,7 +4,7 @@ import formats
 import pytest
 from checker import BF16, C64, C128, F16, F32, F64
 from harness import FORMS, LAYOUTS
-from hypothesis import HealthCheck, Phase, given, note, seed, settings
+from hypothesis import HealthCheck, Phase, given, note, reject, seed, settings
 from hypothesis import strategies as st
 
 import cublas_grouped as cg
@@ -101,6 +101,7 @@ KINDS = {
 }
 
 
+@pytest.mark.fakeable
 @pytest.mark.parametrize("shard", range(SHARDS))
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_calls(runner, kind, shard, request):
@@ -131,6 +132,7 @@ def test_random_calls(runner, kind, shard, request):
             if not str(error).startswith("backend='hopper' cannot run"):
                 raise
             method(**case, refused=True)
+            reject()  # another backend ran it, so it does not count
         ran.append(case)
 
     check()

@@ -11,6 +11,8 @@ from harness import FORMS, LAYOUTS, Runner, fetch, nans, sample
 from cublas_grouped import _dispatch
 from cublas_grouped._cuda.device import probe
 
+pytestmark = pytest.mark.fakeable(exhaustive=True)
+
 SIZES = [70, 0, 1, 300, 17, 0, 256, 9]
 TYPES = [(BF16, None), (F16, None), (F32, "tf32"), (F32, "highest"), (F64, None)]
 halves = pytest.mark.parametrize("dtype", [BF16, F16], ids=str)

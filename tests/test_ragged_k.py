@@ -7,6 +7,8 @@ from harness import fetch, nans
 
 import cublas_grouped as cg
 
+pytestmark = pytest.mark.fakeable(exhaustive=True)
+
 
 def test_every_group_length(runner):
     runner.check_ragged(list(range(200)), 24, 72, BF16, form="k", out="plain")
@@ -59,6 +61,7 @@ def test_one_layer_at_changing_lengths(runner):
 
 
 @pytest.mark.gpu("portable")
+@pytest.mark.fakeable(False)
 def test_scratch_does_not_grow_with_the_rows():
     torch = pytest.importorskip("torch")
 

@@ -11,6 +11,8 @@ from harness import fetch, sample
 import cublas_grouped as cg
 from cublas_grouped._arguments import overlap
 
+pytestmark = pytest.mark.fakeable(exhaustive=True)
+
 
 @pytest.mark.parametrize("function", [cg.grouped_gemm, cg.plan])
 @pytest.mark.parametrize("layout", ["padded", "column", "byte offset"])
@@ -98,6 +100,18 @@ def test_blocks_are_not_compared_with_each_other(name, monkeypatch):
         multiply_into([*outs, outs[77][-1:, -1:]])
     monkeypatch.delattr(overlap, "_share_memory")
     assert multiply_into(outs).backend == "cpu"
+
+
+def test_nested_blocks_are_not_compared_with_each_other(monkeypatch):
+    """As in a blocked factorisation, where every operand's rows and columns meet many others'."""
+    c = np.empty((802, 802), F32)
+    spans = [slice(2 * i + 2, 2 * i + 4) for i in range(400)]
+    lefts, rights = [c[s, : s.start] for s in spans], [c[: s.start, s] for s in spans]
+    outs = [c[s, s] for s in spans]
+    with pytest.raises(ValueError, match=r"out\[399\] overlaps A_list\[399\]"):
+        cg.explain(cg.grouped_gemm, lefts, rights, out=[*outs[:-1], c[800:, 799:801]])
+    monkeypatch.delattr(overlap, "_share_memory")
+    assert cg.explain(cg.grouped_gemm, lefts, rights, out=outs).backend == "cpu"
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -310,7 +310,7 @@ def test_a_destroyed_graph_gives_its_memory_back(gpu_runner):
     x, _, w, _ = small(gpu_runner)
     for _ in range(40):
         capture("cupy", lambda: gpu_runner.ragged(x[:7], w, [3, 3]))
-    assert len(lifetime._captured) < 20
+    assert len(lifetime.graphs) < 20
 
 
 def test_what_cannot_be_captured_says_so():

@@ -68,6 +68,7 @@ def model(x, w, bias, sizes):
     return torch.cat([first.flatten(), second.flatten(), gram.flatten()])
 
 
+@pytest.mark.exhaustive
 def test_one_graph_for_every_length(device):
     compiled = torch.compile(model, fullgraph=True)
     for step, rows in enumerate([12, 20, 33, 100]):

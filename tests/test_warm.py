@@ -11,9 +11,10 @@ import cublas_grouped as cg
 from cublas_grouped import _dispatch
 from cublas_grouped._arguments import lists, ragged
 
-pytestmark = pytest.mark.gpu("portable")
+pytestmark = [pytest.mark.gpu("portable"), pytest.mark.fakeable]
 
 
+@pytest.mark.fakeable(False)
 def test_a_warm_call_allocates_only_its_output():
     torch = pytest.importorskip("torch")
     a, b, sizes = (
@@ -190,6 +191,7 @@ def test_warm_lists_notice_every_change(library, monkeypatch):
     checker.assert_exact(to_numpy(swapped[0]), 2 * to_numpy(expected[2]))
 
 
+@pytest.mark.fakeable(False)
 def test_warm_lists_follow_the_precision_setting_and_bump_versions():
     torch = pytest.importorskip("torch")
     x, w = torch.full((8, 64), 1 + 2.0**-12, device="cuda"), torch.ones(64, 8, device="cuda")

@@ -10,7 +10,7 @@ from .._arrays.library import Call
 from .._pairs import BIAS, ENTRY, OUT, POINTER, ROLE_NAMES, entry_of
 from .._problem import HOST, View
 from . import operands
-from .options import check_length
+from .options import check_length, length_of
 
 _NO_BIAS = bytes(ENTRY.size)
 
@@ -20,17 +20,17 @@ def begin(A_list: Any) -> tuple[Call, int]:
     if not is_sequence(A_list, "A_list"):
         library, view = operands.inspect(A_list, "A_list")
         return operands.begin(library, view.device), view.shape[0] if view.shape else 0
-    if not A_list:
+    if not length_of(A_list, "A_list"):
         return Call(numpy.LIBRARY, HOST), 0
     library, view = operands.inspect(A_list[0], "A_list[0]")
-    return operands.begin(library, view.device), len(A_list)
+    return operands.begin(library, view.device), length_of(A_list, "A_list")
 
 
 def read(call: Call, value: Any, role: int, count: int, is_plan: bool) -> bytes:
     name, rank = ROLE_NAMES[role], 1 if role == BIAS else 2
     if not is_sequence(value, name):
         return _read_stack(call, value, role, count, is_plan)
-    check_length(len(value), name, count)
+    check_length(length_of(value, name), name, count)
     arrays = tuple([x for x in value if x is not None] if role == BIAS else value)
     packed = _read_alike(call, arrays, role, rank)
     if packed is not None and len(arrays) == count:

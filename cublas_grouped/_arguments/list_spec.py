@@ -37,7 +37,8 @@ def entries_of(value: Any, role: int, count: int | None) -> list[Any]:
         list_arrays.check_stack(tuple(value.shape), role)
     elif not isinstance(value, (list, tuple)):
         list_arrays.is_sequence(value, name)
-    options.check_length(len(value), name, len(value) if count is None else count)
+    length = options.length_of(value, name)
+    options.check_length(length, name, length if count is None else count)
     return list(value)
 
 

@@ -56,7 +56,7 @@ class Listing(NamedTuple):
     def key(self) -> object:
         library, settings = self.call.library, (*map(options.traits, self.factors), *self.flips)
         arrays = map(_hashable, (self.layouts, self.heads, *settings))
-        precision = self.precision or library.allows_tf32()
+        precision = library.uses_tf32(self.precision)
         return library, self.call.device, self.roles, self.result, precision, *arrays
 
 

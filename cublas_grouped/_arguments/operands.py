@@ -53,8 +53,10 @@ def admit(call: Call, library: Library, view: View, name: str, is_output: bool =
             "Move them to one device."
         )
     if is_output and not library.is_writable(view):
+        copy = ", or its producer hands over a copy" if library is dlpack.LIBRARY else ""
         raise ValueError(
-            f"{name} is a read-only {library.name} array. Pass a writable one, or leave out unset."
+            f"{name} is a read-only {library.name} array{copy}. Pass a writable one, or leave out "
+            "unset."
         )
     if library is not call.library and view.device != HOST:
         call.guests.append((library, view))

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from contextlib import suppress
 from typing import Any
 
@@ -29,7 +29,10 @@ def number(value: Any, name: str) -> complex:
         raise TypeError(
             f"{name} is of type {type(value).__name__}, but must be a number on the host."
         )
-    return complex(value) if value.imag else float(value.real)
+    try:
+        return complex(value) if value.imag else float(value.real)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for float64.") from None
 
 
 def traits(value: Any) -> Any:
@@ -99,11 +102,19 @@ def per_pair(value: Any, name: str, count: int, read: Callable[[Any, str], Any])
     is_array = isinstance(value, np.ndarray) and value.ndim > 0
     if not is_array and (isinstance(value, str) or not isinstance(value, Sequence)):
         return read(value, name)
-    check_length(len(value), name, count)
+    check_length(length_of(value, name), name, count)
     entries = value.tolist() if is_array else value
     with suppress(TypeError, ValueError):
         return [read(entry, name) for entry in entries]
     return [read(entry, f"{name}[{i}]") for i, entry in enumerate(entries)]  # to name the fault
+
+
+def length_of(value: Sized, name: str, most: int = MAX_GROUPS) -> int:
+    """Before any entry is read: a range may have more of them than `len` can tell."""
+    with suppress(OverflowError):
+        if len(value) <= most:
+            return len(value)
+    raise ValueError(f"{name} has too many entries: the limit is 2^20 groups. Split the call.")
 
 
 def check_length(length: int, name: str, count: int) -> None:

@@ -1,6 +1,9 @@
 """Refuses outputs that share memory with anything else in the call, or with themselves."""
 
-from collections.abc import Iterable
+import math
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterable, Iterator
+from heapq import heappop, heappush
 
 import numpy as np
 
@@ -38,7 +41,10 @@ def check(
     inputs: Iterable[tuple[str, View | None]],
     remedy: str = "Give each output its own memory.",
 ) -> None:
-    """Sweeps the arrays in order of address, and looks closely only where their spans meet."""
+    """Sweeps the arrays in order of address, as if down the rows of one matrix.
+
+    It looks closely only at those whose rows meet, and whose columns do too.
+    """
     entries = []
     for name, out in outputs:
         if 0 not in out.shape:
@@ -54,12 +60,56 @@ def check(
             entries.append((*_span(view), False, name, view))
     entries.sort(key=lambda entry: entry[0])
 
-    passed: dict[bool, list[tuple[int, str, View]]] = {True: [], False: []}  # by whether written
-    for start, end, written, name, view in entries:
+    pitches = (max(map(abs, _steps(view)), default=0) for *_, view in entries)
+    pitch = math.gcd(*pitches) or 1
+    passed = {True: _Passed(), False: _Passed()}  # by whether they are written
+    for number, (start, end, written, name, view) in enumerate(entries):
+        columns = _columns(view, start, pitch)
         for other_written in (True, False) if written else (True,):
-            others = passed[other_written] = [o for o in passed[other_written] if o[0] > start]
-            for _, other_name, other in others:
-                if _share_memory(view, other):
+            for other in passed[other_written].meeting(start, columns):
+                *_, other_name, other_view = entries[other]
+                if _share_memory(view, other_view):
                     first, second = (name, other_name) if written else (other_name, name)
                     raise ValueError(f"{first} overlaps {second} in memory. {remedy}")
-        passed[written].append((end, name, view))
+        for interval in columns:
+            passed[written].add(end, *interval, number)
+
+
+def _steps(view: View) -> list[int]:
+    """The strides that lead from one run of elements to another."""
+    axes = zip(view.shape, view.strides, strict=True)
+    return [step for extent, step in axes if extent > 1 and abs(step) != view.dtype.size]
+
+
+def _columns(view: View, start: int, pitch: int) -> list[tuple[int, int]]:
+    """Intervals that hold all of its addresses modulo `pitch`."""
+    axes = zip(view.shape, view.strides, strict=True)
+    width = view.dtype.size + sum((extent - 1) * abs(step) for extent, step in axes if step % pitch)
+    low = start % pitch
+    if low + width <= pitch:
+        return [(low, low + width)]
+    return [(low, pitch), (0, min(low + width - pitch, low))]
+
+
+class _Passed:
+    """The columns of the arrays whose span a sweep is within."""
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[int, int, int, int]] = []
+        self._lows: list[int] = []
+        self._highs: list[int] = []
+
+    def add(self, end: int, low: int, high: int, number: int) -> None:
+        heappush(self._heap, (end, low, high, number))
+        insort(self._lows, low)
+        insort(self._highs, high)
+
+    def meeting(self, start: int, columns: list[tuple[int, int]]) -> Iterator[int]:
+        """The numbers of those that reach past `start`, and into one of the `columns`."""
+        while self._heap and self._heap[0][0] <= start:
+            _, low, high, _ = heappop(self._heap)
+            del self._lows[bisect_left(self._lows, low)]
+            del self._highs[bisect_left(self._highs, high)]
+        for low, high in columns:
+            if bisect_left(self._lows, high) > bisect_right(self._highs, low):
+                yield from (n for _, left, right, n in self._heap if left < high and low < right)

@@ -62,7 +62,7 @@ def build(
         types = {a.dtype, b.dtype, operand, out.dtype}
         _check_bias(bias, names.bias, bias_shape or (columns,), types)
 
-    tf32 = operand is FLOAT32 and (precision == "tf32" if precision else call.library.allows_tf32())
+    tf32 = operand is FLOAT32 and call.library.uses_tf32(precision)
     return Product(a, b, out, bias, alpha, beta, operand, tf32)
 
 

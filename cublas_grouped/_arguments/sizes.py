@@ -14,7 +14,7 @@ from .._arrays import library_of, numpy
 from .._arrays.library import Call
 from .._problem import HOST, Cuts, View, clamped_offsets
 from .._spec import Spec
-from . import operands
+from . import operands, options
 
 
 class Axis(NamedTuple):
@@ -35,7 +35,8 @@ def read(call: Call, value: Any, name: str, spec: Spec, axis: Axis) -> tuple[int
     if isinstance(integers, View):
         return groups, integers, spec.cuts
     if not spec.clamps:
-        _check(integers, name, spec.cuts, axis)
+        for row in integers if has_rows else [integers]:
+            _check(row, name, spec.cuts, axis)
     if integers.dtype == object:  # past 64 bits
         integers = integers.clip(0, axis.length)
     offsets = clamped_offsets(integers, spec.cuts, axis.length)
@@ -46,8 +47,11 @@ def read_first(call: Call, value: Any, groups: int, batches: int) -> View:
     """`group_offset`, as one column with a row for each batch or for all."""
     name = "group_offset"
     first = _read_integers(call, [value] if isinstance(value, Integral) else value, name)
-    if isinstance(first, View) and batches > 1 and first.shape == (batches, 1):  # from vmap
-        return first
+    if batches > 1 and first.shape == (batches, 1):  # from vmap
+        if isinstance(first, View):
+            return first
+        if call.device == HOST:
+            return numpy.LIBRARY.view(first)
     if first.shape not in ((), (1,)):
         raise ValueError(f"{name} has shape {first.shape}, but must have shape (1,).")
     if isinstance(first, View):
@@ -83,8 +87,9 @@ def _count_groups(shape: tuple[int, ...], name: str, are_offsets: bool, axis: Ax
 
 
 def _integers(values: Sequence[Any], name: str) -> NDArray[Any]:
+    count = options.length_of(values, name, options.MAX_GROUPS + 1)
     with suppress(TypeError, OverflowError):
-        return np.fromiter(map(operator.index, values), np.int64, len(values))
+        return np.fromiter(map(operator.index, values), np.int64, count)
     integers = []  # only to find what is wrong
     for index, value in enumerate(values):
         try:

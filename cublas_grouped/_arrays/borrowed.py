@@ -1,7 +1,6 @@
 """Buffers and a stream that XLA lends to a callback. The arrays of this library are views."""
 
 import threading
-from functools import partial
 from typing import Any
 
 from .._cuda import driver
@@ -16,11 +15,13 @@ class _Scratch:
 
     def __init__(self, nbytes: int, stream: Stream) -> None:
         self.pointer = int(driver.call("cuMemAllocAsync", nbytes, stream.handle))
-        self._free = partial(driver.call, "cuMemFreeAsync", self.pointer, stream.handle)
+        self._place = driver.context(stream.device.index), stream.handle
 
     def __del__(self) -> None:
-        if hasattr(self, "_free"):
-            self._free()
+        if hasattr(self, "_place"):
+            context, handle = self._place
+            with context:  # which gives the default stream its meaning
+                driver.call("cuMemFreeAsync", self.pointer, handle)
 
 
 class Borrowed(Library):

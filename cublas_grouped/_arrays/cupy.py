@@ -88,6 +88,9 @@ class CuPy(Library):
 
         return Results(shapes, dtypes, allocate)
 
+    def watcher(self, arrays: Sequence[Any]) -> None:
+        """An array keeps its memory for life."""
+
     def scratch(self, nbytes: int, stream: Stream) -> tuple[object, int]:
         memory = cupy.cuda.alloc(nbytes)
         return memory, memory.ptr

@@ -2,10 +2,12 @@
 
 import ctypes
 import sys
+from contextlib import nullcontext
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from .._cuda import driver
 from .._cuda.stream import LEGACY_STREAM, Stream
 from .._dtypes import DType, named
 from .._errors import BackendError
@@ -14,7 +16,7 @@ from .library import Library, UnusableArray
 
 _HOST_DEVICES, _CUDA_DEVICES = (1, 3), (2, 13)  # plain and pinned; plain and managed
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPIED = 1, 2
 
 
 class _Tensor(ctypes.Structure):
@@ -76,15 +78,16 @@ class DLPack(Library):
             raise UnusableArray(f"is on DLPack device type {kind}. Move it to CUDA or the CPU.")
         device = HOST if kind in _HOST_DEVICES else device
         options = {} if device == HOST else {"stream": self.current_stream(device)}
-        try:
-            capsule = array.__dlpack__(max_version=(1, 0), **options)
-        except TypeError:  # the protocol's way to say that a producer is older than 1.0
-            capsule = array.__dlpack__(**options)
+        with nullcontext() if device == HOST else driver.context(device):
+            try:
+                capsule = array.__dlpack__(max_version=(1, 0), **options)
+            except TypeError:  # the protocol's way to say that a producer is older than 1.0
+                capsule = array.__dlpack__(**options)
 
         name = _capsule_name(capsule)
         if name == b"dltensor_versioned":
             managed = _VersionedTensor.from_address(_capsule_pointer(capsule, name))
-            tensor, writable = managed.tensor, not managed.flags & _READ_ONLY
+            tensor, writable = managed.tensor, not managed.flags & (_READ_ONLY | _IS_COPIED)
         else:
             tensor, writable = _Tensor.from_address(_capsule_pointer(capsule, name)), True
 
@@ -109,7 +112,13 @@ class DLPack(Library):
         return LEGACY_STREAM
 
     def is_writable(self, view: View) -> bool:
-        return bool(view.array.writable)
+        """A producer need not say that it has made a copy, but then each export has its own."""
+        if not view.array.writable:
+            return False
+        return 0 in view.shape or self.view(view.array.producer).pointer == view.pointer
+
+    def original(self, array: Any) -> Any:
+        return array.producer
 
     def lend(self, view: View, stream: Stream) -> None:
         stream.hold(view.array)

@@ -4,7 +4,6 @@ On a GPU the work runs inside an XLA computation whose only operation calls back
 lends it XLA's stream and freshly allocated outputs, and orders it like any other JAX operation.
 """
 
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
@@ -18,6 +17,7 @@ from .._cuda import driver
 from .._cuda.stream import LEGACY_STREAM, Stream
 from .._dtypes import DType, from_numpy
 from .._errors import BackendError
+from .._locks import new_lock
 from .._problem import HOST, View, contiguous_strides
 from . import borrowed, numpy
 from .library import Call, Library, Results, UnusableArray, Work
@@ -28,7 +28,7 @@ _TF32_PRECISIONS = (
 
 # The callback is one fixed function, so that XLA compiles once for each set of shapes. It finds
 # its work here, and the lock admits one call at a time.
-_lock = threading.Lock()
+_lock = new_lock()
 _pending: list[tuple[Callable[[int, list[int]], None], Future[None]]] = []
 
 
@@ -87,8 +87,10 @@ class Jax(Library):
             raise jax.errors.JaxRuntimeError(message) from error
 
     def is_tracing(self, matrices: Sequence[Any], integers: Sequence[Any]) -> bool:
+        """An array on several devices has no one address either."""
         return any(
-            issubclass(kind, jax.core.Tracer) for kind in {*map(type, (*matrices, *integers))}
+            isinstance(x, jax.core.Tracer) or (isinstance(x, jax.Array) and len(x.devices()) > 1)
+            for x in (*matrices, *integers)
         )
 
     def allows_tf32(self) -> bool:

@@ -1,5 +1,6 @@
 """What the package needs of an array library, and how one call runs on its arrays."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -96,6 +97,11 @@ class Library(ABC):
         """Whether the library's own matmul would use it now."""
         return False
 
+    def uses_tf32(self, precision: str | None) -> bool:
+        """The variable overrides every setting of NVIDIA's libraries, and so ours too."""
+        is_allowed = precision == "tf32" if precision else self.allows_tf32()
+        return is_allowed and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+
     def is_tracing(self, matrices: Sequence[Any], integers: Sequence[Any]) -> bool:
         """Whether a call on these, of which some are its own, has to go through its `binding`."""
         return False
@@ -110,9 +116,23 @@ class Library(ABC):
     def mark_written(self, arrays: Sequence[Any]) -> None:  # noqa: B027 - most keep no record
         """Called for arrays that exist already, before they are written."""
 
-    def retain(self, arrays: Sequence[Any]) -> Callable[[], None] | None:
-        """For a plan: what keeps their memory alive, and raises if they cannot be used just now."""
-        return None
+    def original(self, array: Any) -> Any:
+        """The caller's own object, given a view's `array`."""
+        return array
+
+    def watcher(self, arrays: Sequence[Any]) -> Callable[[], bool] | None:
+        """For a plan: what tells whether they still lie where they do now, if that can change.
+
+        It raises `UnusableArray` for one that could not be given to a new plan.
+        """
+        views = [self.view(self.original(array)) for array in arrays]
+
+        def layout(view: View) -> object:
+            return view.pointer, view.shape, view.strides, view.dtype, view.conjugated
+
+        return lambda: all(
+            layout(self.view(self.original(view.array))) == layout(view) for view in views
+        )
 
     def lend(self, view: View, stream: Stream) -> None:  # noqa: B027
         """Prepares an array for work on `stream`, which may be another library's."""

@@ -1,21 +1,22 @@
 """PyTorch tensors."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from itertools import repeat
 from operator import is_
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
+from .._cuda import driver
 from .._cuda.stream import LEGACY_STREAM, Stream
 from .._dtypes import COMPLEX, TYPES, UINT8, DType, named
 from .._errors import require_version
 from .._pairs import CONJUGATED, ENTRY, KINDS
 from .._problem import HOST, View, contiguous_strides
-from .library import Library, Matcher, Packing, Results, UnusableArray
+from .library import Library, Matcher, UnusableArray
 
 require_version("PyTorch", torch.__version__, (2, 4))
 
@@ -29,6 +30,9 @@ _pointer = torch.Tensor.data_ptr
 _COUNTS_IN_BULK = torch.__version__ >= "2.5"
 _HAS_PRECISIONS = hasattr(torch.backends.cuda.matmul, "fp32_precision")  # allow_tf32 may then raise
 
+# The pointer of a tensor whose storage has no memory is only its offset, which is far below this.
+_SURELY_MEMORY = 1 << 40
+
 
 @lru_cache(maxsize=1024)
 def _layout(dtype: torch.dtype, steps: tuple[int, ...]) -> tuple[DType, tuple[int, ...]]:
@@ -38,6 +42,33 @@ def _layout(dtype: torch.dtype, steps: tuple[int, ...]) -> tuple[DType, tuple[in
 
 def _needs_gradient(array: Any) -> bool:
     return isinstance(array, torch.Tensor) and array.requires_grad
+
+
+def _has_memory(tensor: Any) -> bool:
+    return bool(tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize)
+
+
+def _fits_its_storage(tensor: Any) -> bool:
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((extent - 1) * step for extent, step in axes)
+    return bool(last * tensor.itemsize < tensor.untyped_storage().nbytes())
+
+
+def _is_collective(kind: type) -> bool:
+    """Whether it wraps a result that may still be on its way from other ranks."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    return module is not None and kind is module.AsyncCollectiveTensor
+
+
+def needs_operator(array: Any) -> bool:
+    """Whether it has no memory that we could read, but may know what to do with an operator."""
+    if not isinstance(array, torch.Tensor):
+        return False
+    kind = type(array)
+    has_own_rules = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if has_own_rules:
+        return not _is_collective(kind)
+    return bool(array.is_meta or torch._is_functional_tensor(array))
 
 
 def is_recording_operators() -> bool:
@@ -60,6 +91,8 @@ class PyTorch(Library):
             )
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
             raise UnusableArray("needs a gradient in forward mode, which is not supported.")
+        if _is_collective(type(array)):
+            array = array.trigger_wait()
         if array.is_neg():
             raise UnusableArray("is a lazily negated view. Pass its resolve_neg().")
         if not (array.is_cuda or array.is_cpu):
@@ -68,8 +101,11 @@ class PyTorch(Library):
             pointer, steps = array.data_ptr(), array.stride()
         except RuntimeError as error:
             raise UnusableArray(f"has no strided memory ({error}). Pass a dense tensor.") from None
-        if not pointer and array.numel():
-            raise UnusableArray(f"is a {type(array).__name__} with no memory. Pass a dense tensor.")
+        if array.numel() and not (_has_memory(array) and _fits_its_storage(array)):
+            raise UnusableArray(
+                f"is a {type(array).__name__} with no memory of its own, or whose storage has been "
+                "freed. Pass a dense tensor."
+            )
         dtype, strides = _layout(array.dtype, steps)
         shape, conjugated = tuple(array.shape), dtype in COMPLEX and array.is_conj()
         return View(array, pointer, shape, strides, dtype, array.get_device(), conjugated)
@@ -88,7 +124,7 @@ class PyTorch(Library):
                     return None
                 if x.is_neg() or (is_recording and x.requires_grad):
                     return None
-                if not pointer and rows and columns:
+                if pointer < _SURELY_MEMORY and rows and columns and not _has_memory(x):
                     return None
                 if is_complex and x.is_conj():
                     kind |= CONJUGATED
@@ -120,36 +156,30 @@ class PyTorch(Library):
                 if not all(map(is_, others, map(others.__getitem__, firsts))):
                     return None
                 distinct = map(others.__getitem__, places)
-            return list(map(_pointer, others)) if check(*distinct) else None
+            if not check(*distinct):
+                return None
+            pointers = list(map(_pointer, others))
+            if min(pointers) < _SURELY_MEMORY and not all(
+                _has_memory(x) or not x.numel() for x in others
+            ):
+                return None
+            return pointers
 
         return match
 
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> tuple[Any, int]:
-        allocate = _guards._empty_strided_cpu if device == HOST else _guards._empty_strided_cuda
         strides = (shape[1], 1) if len(shape) == 2 else contiguous_strides(shape, 1)
-        tensor = allocate(shape, strides, _TORCH_DTYPES[dtype])
+        if device == HOST:
+            tensor = _guards._empty_strided_cpu(shape, strides, _TORCH_DTYPES[dtype])
+        elif torch._C._cuda_getDevice() == device:
+            tensor = _guards._empty_strided_cuda(shape, strides, _TORCH_DTYPES[dtype])
+        else:  # rather than start a context on its current GPU, PyTorch leaves another one current
+            tensor = torch.empty(shape, dtype=_TORCH_DTYPES[dtype], device=f"cuda:{device}")
+            driver.context(device).restore()
         return tensor, tensor.data_ptr()
-
-    def packed_results(self, packing: Packing, device: int) -> Results:
-        shapes, dtypes, sizes, columns, starts, nbytes = packing
-        strides, firsts = list(zip(columns.tolist(), repeat(1))), (starts // sizes).tolist()
-        first_type, *other_types = set(dtypes)
-
-        def allocate() -> tuple[list[Any], Any]:
-            whole, pointer = self.empty((1, nbytes // first_type.size), first_type, device)
-            typed = {dtype: whole.view(_TORCH_DTYPES[dtype]) for dtype in other_types}
-            typed[first_type] = whole
-            # These share memory but are no views, so each has its own version and history.
-            parts = map(
-                _guards._reinterpret_tensor, map(typed.get, dtypes), shapes, strides, firsts
-            )
-            return list(parts), starts + pointer
-
-        return Results(shapes, dtypes, allocate)
 
     def scratch(self, nbytes: int, stream: Stream) -> tuple[object, int]:
-        tensor = _guards._empty_strided_cuda((nbytes,), (1,), torch.uint8)
-        return tensor, tensor.data_ptr()
+        return self.empty((1, nbytes), UINT8, stream.device.index)
 
     def current_stream(self, device: int) -> int:
         # The public torch.cuda.current_stream takes 5 µs, a third of a whole call.
@@ -164,7 +194,10 @@ class PyTorch(Library):
     def is_tracing(self, matrices: Sequence[Any], integers: Sequence[Any]) -> bool:
         if torch.is_grad_enabled() and any(map(_needs_gradient, matrices)):
             return True
+        if any(map(needs_operator, (*matrices, *integers))):
+            return True
         is_active = torch._C._is_any_autocast_enabled() or is_recording_operators()
+        is_active = is_active or torch._C._are_functorch_transforms_active()
         return is_active and all(isinstance(x, torch.Tensor) for x in matrices)
 
     def reserves_scratch(self) -> bool:
@@ -175,18 +208,12 @@ class PyTorch(Library):
         for some in [arrays] if _COUNTS_IN_BULK else arrays:
             torch.autograd.graph.increment_version(some)
 
-    def retain(self, arrays: Sequence[Any]) -> Callable[[], None]:
-        memory = [array.detach() for array in arrays]  # a tensor can be given other memory
-        has_leaves = any(array.requires_grad for array in arrays)
-
-        def check(keep: object = memory) -> None:
-            if has_leaves and torch.is_grad_enabled():
-                raise TypeError(
-                    "A tensor of this plan needs a gradient, which a plan cannot give. "
-                    "Run it under torch.no_grad(), or plan on detached tensors."
-                )
-
-        return check
+    def watcher(self, arrays: Sequence[Any]) -> Callable[[], bool]:
+        distinct = list({id(array): array for array in arrays}.values())
+        match, look_closely = self.matcher(distinct, ()), super().watcher(distinct)
+        assert match and look_closely
+        pointers = list(map(_pointer, distinct))
+        return lambda: match(distinct) == pointers or look_closely()
 
 
 LIBRARY = PyTorch()

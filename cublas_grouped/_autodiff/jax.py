@@ -15,9 +15,9 @@ from .._arrays import library_of
 from .._errors import require_version
 from .._problem import HOST
 from .._spec import TRANSPOSE, ListSpec, Spec
-from . import jax_vmap, list_matrices, ragged_matrices, require_own, rule, xla
-from .jax_vmap import Batched, ragged_axes
+from . import list_matrices, ragged_matrices, require_own, rule, vmap, xla
 from .rule import ADDEND, LEFT, RIGHT, Operand
+from .vmap import Batched, ragged_axes
 
 require_version("JAX", jax.__version__, (0, 10), "under jit, grad or vmap ")
 
@@ -46,7 +46,7 @@ def stand_in(x: Any, out_dtype: str | None) -> Any:
     return x
 
 
-def ragged_product(a: Any, b: Any, bias: Any, sizes: Any, first: Any, spec: Spec) -> Any:
+def ragged_product(a: Any, b: Any, bias: Any, sizes: Any, first: Any, spec: Spec, kept: Any) -> Any:
     require_own(jax.Array, _OWN, ragged_matrices(spec.names, a, b, bias))
     integers = [_device_array(x) for x in (sizes, first)]
     described = [
@@ -62,7 +62,7 @@ def ragged_product(a: Any, b: Any, bias: Any, sizes: Any, first: Any, spec: Spec
     return _ragged(a, b, bias, sizes, None if first is None else first.reshape(1), spec)
 
 
-def list_products(lefts: Any, rights: Any, biases: Any, spec: ListSpec) -> list[Any]:
+def list_products(lefts: Any, rights: Any, biases: Any, spec: ListSpec, kept: Any) -> list[Any]:
     require_own(jax.Array, _OWN, list_matrices(lefts, rights, biases))
     return _list(lefts, rights, biases, spec._replace(precision=_precision(spec.precision)))
 
@@ -208,7 +208,7 @@ def _define(
     run: Callable[..., Any],
     jvp: Any,
     transpose: Any,
-    vmap: Any,
+    batch: Any,
 ) -> Primitive:
     """Each rule takes the arrays in their tree."""
     primitive = Primitive(f"cublas_grouped_{name}")
@@ -230,8 +230,8 @@ def _define(
 
     def batched(leaves: Any, axes: Any, *, tree: Any, spec: Any) -> tuple[Any, Any]:
         size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
-        moved = [Batched.of(x, axis, size) for x, axis in zip(leaves, axes, strict=True)]
-        results = vmap(tree.unflatten(moved), spec)
+        moved = [Batched.of(x, axis, size, jnp) for x, axis in zip(leaves, axes, strict=True)]
+        results = batch(tree.unflatten(moved), spec)
         return results, [0] * len(results)
 
     jitted = jax.jit(primitive.bind, static_argnames=("tree", "spec"))
@@ -254,7 +254,7 @@ _RAGGED = _define(
     xla.ragged_product,
     _ragged_jvp,
     _ragged_transpose,
-    partial(jax_vmap.ragged, _ragged),
+    partial(vmap.ragged, _ragged),
 )
 _LIST = _define(
     "grouped_gemm",
@@ -262,5 +262,5 @@ _LIST = _define(
     xla.list_products,
     _list_jvp,
     _list_transpose,
-    partial(jax_vmap.pairs, _ragged),
+    partial(vmap.pairs, _ragged),
 )

@@ -7,10 +7,10 @@ import torch
 
 from .. import _eager
 from .._arguments import list_spec, options
-from .._arrays.torch import is_recording_operators
+from .._arrays.torch import is_recording_operators, needs_operator
 from .._pairs import OUT
 from .._spec import ListSpec, Spec
-from . import list_matrices, ragged_matrices, require_own, torch_backward, torch_operators
+from . import list_matrices, ragged_matrices, require_own, torch_backward, torch_operators, vmap
 
 _OWN = "a PyTorch tensor like the others"
 _CASTABLE = torch.float16, torch.bfloat16, torch.float32
@@ -26,8 +26,13 @@ def _autocast_type(x: Any, out_dtype: str | None) -> Any:
     return x.dtype
 
 
-def _autocast(arrays: Sequence[Any], out_dtype: str | None) -> Sequence[Any]:
+def _autocast(arrays: Sequence[Any], out_dtype: str | None, kept: Sequence[str]) -> Sequence[Any]:
+    """`arrays` are the two operands of one product, and its bias."""
     if not torch._C._is_any_autocast_enabled():
+        return arrays
+    a, b, bias = arrays
+    is_uniform = a.dtype == b.dtype and (bias is None or bias.dtype == a.dtype)
+    if is_uniform and str(a.dtype).removeprefix("torch.") in kept:
         return arrays
     return [None if x is None else x.to(_autocast_type(x, out_dtype)) for x in arrays]
 
@@ -41,22 +46,23 @@ def stand_in(x: Any, out_dtype: str | None) -> Any:
     return x.detach() if dtype == x.dtype else torch.empty_like(x, dtype=dtype)
 
 
-def ragged_product(a: Any, b: Any, bias: Any, sizes: Any, first: Any, spec: Spec) -> Any:
+def ragged_product(a: Any, b: Any, bias: Any, sizes: Any, first: Any, spec: Spec, kept: Any) -> Any:
     require_own(torch.Tensor, _OWN, ragged_matrices(spec.names, a, b, bias))
-    a, b, bias = _autocast((a, b, bias), spec.out_dtype)
+    a, b, bias = _autocast((a, b, bias), spec.out_dtype, kept)
     return _ragged(a, b, bias, sizes, first, spec)
 
 
-def list_products(lefts: Any, rights: Any, biases: Any, spec: ListSpec) -> list[Any]:
+def list_products(lefts: Any, rights: Any, biases: Any, spec: ListSpec, kept: Any) -> list[Any]:
     require_own(torch.Tensor, _OWN, list_matrices(lefts, rights, biases))
-    lefts, rights, biases = (
-        _autocast(arrays, spec.out_dtype) for arrays in (lefts, rights, biases)
-    )
+    cast = [_autocast(x, spec.out_dtype, kept) for x in zip(lefts, rights, biases, strict=True)]
+    lefts, rights, biases = ([pair[role] for pair in cast] for role in range(3))
     return _list(lefts, rights, biases, spec)
 
 
-def _is_traced() -> bool:
-    return bool(torch.compiler.is_dynamo_compiling()) or is_recording_operators()
+def _is_traced(*arrays: Any) -> bool:
+    if torch.compiler.is_dynamo_compiling() or is_recording_operators():
+        return True
+    return any(map(needs_operator, arrays))
 
 
 def _need_gradients(*arrays: Any) -> bool:
@@ -64,7 +70,7 @@ def _need_gradients(*arrays: Any) -> bool:
 
 
 def _ragged(a: Any, b: Any, bias: Any, sizes: Any, first: Any, spec: Spec) -> Any:
-    if _is_traced():
+    if _is_traced(a, b, bias, sizes, first):
         return torch_operators.ragged_product(a, b, bias, sizes, first, spec)
     if torch._C._are_functorch_transforms_active():
         return _FunctionalRagged.apply(a, b, bias, sizes, first, spec)
@@ -73,7 +79,7 @@ def _ragged(a: Any, b: Any, bias: Any, sizes: Any, first: Any, spec: Spec) -> An
 
 
 def _list(lefts: Any, rights: Any, biases: Any, spec: ListSpec) -> list[Any]:
-    if _is_traced():
+    if _is_traced(*lefts, *rights, *biases):
         return torch_operators.list_products(lefts, rights, biases, spec)
     return list(_List.apply(spec, *lefts, *rights, *biases))
 
@@ -101,6 +107,10 @@ class _FunctionalRagged(_Ragged):
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         torch_backward.save_ragged(ctx, *inputs)
 
+    @staticmethod
+    def vmap(info: Any, axes: Any, *inputs: Any) -> tuple[Any, int]:
+        return torch_operators.mapped_ragged(_ragged, info, axes, inputs[:5], inputs[5])
+
 
 class _List(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
@@ -116,6 +126,11 @@ class _List(torch.autograd.Function):  # type: ignore[misc]
         lefts, rights, biases = torch_backward.list_backward(ctx, dys, _list)
         return None, *lefts, *rights, *biases
 
+    @staticmethod
+    def vmap(info: Any, axes: Any, spec: ListSpec, *arrays: Any) -> tuple[Any, int]:
+        mapped = torch_operators.batched(info, axes[1:], arrays)
+        return tuple(vmap.pairs(_ragged, _thirds(mapped), spec)), 0
+
 
 def _thirds(arrays: Sequence[Any]) -> tuple[Any, Any, Any]:
     count = len(arrays) // 3
@@ -126,7 +141,7 @@ def _thirds(arrays: Sequence[Any]) -> tuple[Any, Any, Any]:
 
 
 def compiled_ragged(
-    a: Any, b: Any, bias: Any, sizes: Any, first: Any, spec: Spec, out: Any, beta: Any
+    a: Any, b: Any, bias: Any, sizes: Any, first: Any, spec: Spec, out: Any, beta: Any, kept: Any
 ) -> Any:
     beta = options.number(beta, "beta")
     are_tensors = _are_tensors([a, b]) and _are_tensors([x for x in (bias, out) if x is not None])
@@ -137,13 +152,20 @@ def compiled_ragged(
     ):
         return _outside_graph(_eager.ragged_product, a, b, bias, sizes, first, spec, out, beta)
     if out is None:
-        return ragged_product(a, b, bias, sizes, first, spec)
+        return ragged_product(a, b, bias, sizes, first, spec, kept)
     spec = spec._replace(out_dtype=_sum_type([out], spec.out_dtype))
     return _write(out, _ragged(a, b, bias, sizes, first, spec), beta)
 
 
 def compiled_list(
-    eager: Any, A_list: Any, B_list: Any, out: Any, bias: Any, alpha: Any, settings: tuple[Any, ...]
+    eager: Any,
+    A_list: Any,
+    B_list: Any,
+    out: Any,
+    bias: Any,
+    alpha: Any,
+    settings: tuple[Any, ...],
+    kept: Any,
 ) -> list[Any]:
     """`eager` takes the same arguments, for a call that cannot be part of a graph."""
     rest = settings if out is None else (0.0, *settings[1:])
@@ -153,7 +175,7 @@ def compiled_list(
     if not _are_tensors(arrays) or (outs and _need_gradients(*arrays)):
         return _outside_graph(eager, A_list, B_list, out, bias, alpha, settings)  # type: ignore[no-any-return]
     if out is None:
-        return list_products(lefts, rights, biases, spec)
+        return list_products(lefts, rights, biases, spec, kept)
     betas = list_spec.each_of(settings[0], "beta", len(outs), options.number)
     sums = _list(lefts, rights, biases, spec._replace(out_dtype=_sum_type(outs, spec.out_dtype)))
     return [_write(*each) for each in zip(outs, sums, betas, strict=True)]

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from .. import _eager
+from .._arguments import lists, ragged
 from .._arrays.torch import LIBRARY
-from .._problem import Cuts
+from .._dtypes import named
+from .._problem import Cuts, View, contiguous_strides
 from .._spec import TRANSPOSE, ListSpec, Spec
-from . import torch_backward
+from . import list_matrices, ragged_matrices, torch_backward, vmap
 
 _SETTINGS = "str? out_dtype, str? precision, str backend"
 _RAGGED_SCHEMA = (
@@ -24,10 +26,62 @@ _LIST_SCHEMA = (
 
 
 def ragged_product(a: Any, b: Any, bias: Any, sizes: Any, first: Any, spec: Spec) -> Any:
-    return torch.ops.cublas_grouped.ragged_matmul(a, b, bias, _tensor(sizes), _tensor(first), *spec)
+    arrays = [a, b, bias, _tensor(sizes), _tensor(first)]
+    if _has_dtensors(arrays):
+        from .torch_sharding import replicated
+
+        arrays = [replicated(x, arrays) for x in arrays]
+    elif _are_meta(ragged_matrices(spec.names, a, b, bias), arrays[3:]):
+        *matrices, sizes, first = arrays
+        integers = (_described(x) if x is not None and x.is_meta else x for x in (sizes, first))
+        ragged.parse(*map(_described, matrices), *integers, spec)  # type: ignore[call-arg, arg-type]
+    return torch.ops.cublas_grouped.ragged_matmul(*arrays, *spec)
+
+
+def _has_dtensors(arrays: Sequence[Any]) -> bool:
+    return any(hasattr(x, "device_mesh") for x in arrays)
+
+
+def _are_meta(matrices: Sequence[tuple[str, Any]], integers: Sequence[Any] = ()) -> bool:
+    """Then no real operator comes to check them, and one of them is enough to keep it away."""
+    arrays = [x for _, x in matrices] + [x for x in integers if x is not None]
+    if torch.compiler.is_dynamo_compiling() or not any(x.is_meta for x in arrays):
+        return False
+    for name, x in matrices:
+        if not x.is_meta:
+            raise ValueError(f"{name} is on {x.device}, but another argument is a meta tensor.")
+    return True
+
+
+def _described(x: Any) -> View | None:
+    if x is None:
+        return None
+    dtype = named(str(x.dtype).removeprefix("torch."), x.itemsize)
+    return View(True, 0, tuple(x.shape), contiguous_strides(x.shape, dtype.size), dtype, 0)
+
+
+def batched(info: Any, axes: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+    return [
+        None if x is None else vmap.Batched.of(x, axis, info.batch_size, torch)
+        for x, axis in zip(arrays, axes, strict=False)
+    ]
+
+
+def mapped_ragged(multiply: Any, info: Any, axes: Any, arrays: Any, spec: Spec) -> tuple[Any, int]:
+    arrays = *arrays[:3], *map(_tensor, arrays[3:])
+    axes = [axis if isinstance(axis, int) else None for axis in axes]  # a list has one an entry
+    return vmap.ragged(multiply, batched(info, axes, arrays), spec)[0], 0
 
 
 def list_products(lefts: Any, rights: Any, biases: Any, spec: ListSpec) -> list[Any]:
+    if _has_dtensors([*lefts, *rights, *biases]):  # each pair is sharded in its own way
+        return [
+            ragged_product(a[None], b[None], c if c is None else c[None], None, None, spec.of(i))[0]
+            for i, (a, b, c) in enumerate(zip(lefts, rights, biases, strict=True))
+        ]
+    if _are_meta(list(list_matrices(lefts, rights, biases))):
+        lefts_, rights_, biases_ = (list(map(_described, x)) for x in (lefts, rights, biases))
+        lists.check(_eager.listing(lefts_, rights_, biases_, spec))
     biased = [i for i, bias in enumerate(biases) if bias is not None]
     operator = torch.ops.cublas_grouped.grouped_gemm
     return operator(lefts, rights, [biases[i] for i in biased], biased, *spec) if lefts else []
@@ -128,3 +182,9 @@ for _name, _schema, _real, _fake, _save, _backward in (
     )
     _operator.register_fake(_fake)
     _operator.register_autograd(_backward, setup_context=_save)
+
+if hasattr(torch.library, "register_vmap"):  # from PyTorch 2.5 on
+    torch.library.register_vmap(
+        "cublas_grouped::ragged_matmul",
+        lambda info, axes, *x: mapped_ragged(ragged_product, info, axes, x[:5], Spec(*x[5:])),
+    )

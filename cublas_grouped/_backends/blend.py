@@ -1,7 +1,6 @@
 """Launches the elementwise kernel that copies, casts, scales and fills strided arrays."""
 
 import ctypes
-import struct
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -10,9 +9,9 @@ from .._cuda.launch import Launcher
 from .._cuda.stream import Stream
 from .._dtypes import DType
 from .._problem import View, ceil_div
+from .structs import BlendJob
 
 _THREADS, _TILE_ELEMENTS = 256, 2048
-_JOB = struct.Struct("Q3q Q3q 2d 6I")  # `Job` in blend.cu
 
 
 class Blend(NamedTuple):
@@ -59,10 +58,10 @@ def _job(blend: Blend, first_tile: int) -> tuple[bytes, int]:
         planes * ceil_div(rows, _TILE_ELEMENTS // tile_columns) * ceil_div(columns, tile_columns)
     )
     aligned = target.is_aligned(target.dtype.size) and source.is_aligned(source.dtype.size)
-    job = _JOB.pack(
-        target.pointer, *target.strides,
-        source.pointer if blend.source else 0, *source.strides,
-        blend.scale.real, blend.scale.imag, rows, columns, tile_columns, first_tile, aligned,
+    job = BlendJob(
+        (target.pointer, *target.strides),
+        (source.pointer if blend.source else 0, *source.strides),
+        (blend.scale.real, blend.scale.imag), rows, columns, tile_columns, first_tile, aligned,
         source.conjugated != target.conjugated,
     )  # fmt: skip
-    return job, tiles
+    return bytes(job), tiles

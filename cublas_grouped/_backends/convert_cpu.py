@@ -1,9 +1,10 @@
-"""Converts weights on the host as _kernels/convert.cu does, a group at a time.
+"""Converts weights on the host as _kernels/convert.cu does, a band of columns at a time.
 
 Between a source and a target, a matrix is a code a byte and a float32 scale a block, both with the
 columns first.
 """
 
+from itertools import product
 from typing import Any
 
 import ml_dtypes
@@ -14,6 +15,7 @@ from .._problem import ceil_div
 from .._weights import Checkpoint, Plain, Units, Weights
 
 _Matrix = tuple[Any, Any]
+_BAND = 128  # the most columns that share a scale
 
 
 def run(layout: Quantization, source: Weights, target: Weights, stream: None = None) -> int | None:
@@ -21,12 +23,29 @@ def run(layout: Quantization, source: Weights, target: Weights, stream: None = N
     load, store = _LOADS[type(source)], _STORES[type(target)]
     sources, targets = ([view.numpy() for view in views] for views in (source, target))
     with np.errstate(all="ignore"):
-        for group in range(len(sources[0]) if layout.n else 0):
-            codes, scales = load(layout, *(array[group] for array in sources))
-            if not (isinstance(source, Units) or _is_finite(layout, codes, scales)):
+        for group, start in product(range(len(sources[0])), range(0, layout.n, _BAND)):
+            band = layout._replace(n=min(_BAND, layout.n - start))
+            codes, scales = load(band, *_band(layout, source, sources, group, start))
+            if not (isinstance(source, Units) or _is_finite(band, codes, scales)):
                 return group
-            store(layout, codes, scales, *(array[group] for array in targets))
+            store(band, codes, scales, *_band(layout, target, targets, group, start))
     return None
+
+
+def _band(layout: Quantization, form: Weights, arrays: list[Any], group: int, start: int) -> Any:
+    """The part of each array that is about `_BAND` columns of a group."""
+
+    def columns(count: int, entries: int = 1) -> slice:
+        """Of an axis that has `entries` for each `count` columns."""
+        return slice(start * entries // count, (start + _BAND) * entries // count)
+
+    if isinstance(form, Plain):
+        return [arrays[0][group, :, columns(1)]]
+    if isinstance(form, Units):
+        return [arrays[0][group, columns(UNIT)]]
+    data, scales = (array[group] for array in arrays)
+    data = data[:, columns(8, 6)] if layout.format is FP6 else data[columns(1)]
+    return data, scales[columns(layout.format.scale_columns)]
 
 
 def _is_finite(layout: Quantization, codes: Any, scales: Any) -> bool:

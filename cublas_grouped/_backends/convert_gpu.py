@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import struct
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from .._errors import BackendError
 from .._formats import UNIT, UNIT_THREADS, Format, Quantization
 from .._problem import ceil_div
 from .._weights import Checkpoint, Plain, Units, Weights
+from . import structs
 
 _NO_FAULT = 0xFFFFFFFF
 _RUN = 2  # units for each block, unless a scale needs more
@@ -24,21 +24,21 @@ def variant(format: Format, source: str, target: str) -> Variant:
     return Variant.of("convert", FORMAT=format.name, SOURCE=source, TARGET=target, MOVES=moves)
 
 
-def _describe(layout: Quantization, weights: Weights) -> tuple[str, bytes]:
+def _describe(layout: Quantization, weights: Weights) -> tuple[str, ctypes.Structure]:
     """The struct in convert.cu: its name, and its contents."""
     if isinstance(weights, Plain):
         (view,) = weights
         alignment = math.gcd(16, view.pointer, *view.strides[:2])
         alignment = alignment if view.is_aligned(view.dtype.size) else 1
-        return f"Plain<{view.dtype}>", struct.pack("Q3qI4x", view.pointer, *view.strides, alignment)
+        return f"Plain<{view.dtype}>", structs.Plain((view.pointer, *view.strides), alignment)
     if isinstance(weights, Checkpoint):
         data, scales = weights
         step = data.strides[-1]
-        strides = data.strides if len(data.shape) == 4 else (*data.strides[:2], 16 * step, step)
-        fields = data.pointer, *strides, scales.pointer, *(*scales.strides, 0)[:3]
+        strides = data.strides[:3] if len(data.shape) == 4 else (*data.strides[:2], 16 * step)
+        arrays = (data.pointer, *strides), step, (scales.pointer, *(*scales.strides, 0)[:3])
         name = f"Checkpoint<{'PowerOfTwo' if scales.dtype is UINT8 else scales.dtype}>"
-        return name, struct.pack("Q4qQ3qI4x", *fields, layout.stored_bits)
-    return "Units", struct.pack("Q2I", weights.memory.pointer, layout.slices, layout.units)
+        return name, structs.Checkpoint(*arrays, layout.stored_bits)
+    return "Units", structs.QuantizedWeights(weights.memory.pointer, layout.slices, layout.units)
 
 
 def run(layout: Quantization, source: Weights, target: Weights, stream: Stream) -> int | None:
@@ -55,8 +55,7 @@ def run(layout: Quantization, source: Weights, target: Weights, stream: Stream) 
     faults_at = stream.upload(faults.tobytes()) if is_checked else 0
     run = max(layout.format.scale_k // UNIT, _RUN) if isinstance(source, Plain) else _RUN
     (loads, old), (stores, new) = _describe(layout, source), _describe(layout, target)
-    job = struct.pack("3IQ", layout.k, layout.n, run, faults_at)
-    parameters = [ctypes.create_string_buffer(each) for each in (old, new, job)]
+    parameters = old, new, structs.ConvertJob(layout.k, layout.n, run, faults_at)
     blocks = groups * layout.slices * ceil_div(layout.units, run)
     kernel = variant(layout.format, loads, stores)
     Launcher(kernel, stream.device, parameters, blocks, UNIT_THREADS).step(stream)

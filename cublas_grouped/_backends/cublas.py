@@ -235,8 +235,12 @@ def _multiply(gemms: list[_Gemm], stream: Stream, table: int | None = None) -> N
     def grouped_calls() -> list[GroupedCall]:
         return [GroupedCall(types, groups, address.value) for types, groups, address in calls]
 
+    # In a capture cuBLAS has the graph allocate its workspace.
+    nbytes = cublas.workspace_bytes(stream.device.compute_capability)
+    workspace = 0 if stream.is_capturing() else stream.workspace(nbytes)
+
     def step(stream: Stream) -> None:
-        with cublas.borrow_handle(stream.device.index, stream.handle) as handle:
+        with cublas.borrow_handle(stream.device.index, stream.handle, workspace, nbytes) as handle:
             for call in grouped_calls():
                 call.run(handle)
             for gemm in alone:

@@ -11,21 +11,11 @@ from .._cuda import compiler
 from .._cuda.launch import Launcher
 from .._cuda.stream import Stream
 from .._problem import Product
-from .sizes import GroupSizes
+from .sizes import group_sizes
+from .structs import PointerJob
 
 VARIANT = compiler.Variant("group_pointers")
 _THREADS = 32
-
-
-class _Arguments(ctypes.Structure):
-    """`Arguments` in group_pointers.cu"""
-
-    _fields_ = (
-        ("walks", ctypes.c_int64 * 3 * 3),
-        ("pointers", ctypes.c_uint64),
-        ("offsets", ctypes.c_uint64),
-        ("sizes", GroupSizes),
-    )
 
 
 class Walk(NamedTuple):
@@ -51,7 +41,7 @@ def build(product: Product, walks: Sequence[Walk], stream: Stream) -> tuple[int,
     assert product.sizes is not None
     offsets = np.empty(product.groups + 1, np.int32)
     table = stream.scratch(24 * product.groups + offsets.nbytes)
-    arguments = _Arguments(tuple(walks), table, table + 24 * product.groups, GroupSizes.of(product))
+    arguments = PointerJob(tuple(walks), table, table + 24 * product.groups, group_sizes(product))
     arguments.sizes.entries.data = product.sizes.pointer
     if stream.owner.name == "CuPy":
         packed = np.frombuffer(bytes(arguments), f"V{ctypes.sizeof(arguments)}")

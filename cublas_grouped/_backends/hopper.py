@@ -13,9 +13,9 @@ from .._cuda.tensor_maps import TensorMap
 from .._dtypes import DType
 from .._problem import Form, Product, View, ceil_div
 from . import own_launch, staging
-from .own_launch import OwnLaunch, Tiling, strides_with_groups, takes_vectors
+from .own_launch import OwnLaunch, strides_with_groups, takes_vectors
 from .staging import Copy
-from .structs import layout_number
+from .structs import Tiling, layout_number
 
 READS_SIZES_BACK = False
 

@@ -1,7 +1,6 @@
 """The hopper kernel on quantized weights, which it decodes in registers."""
 
 from collections.abc import Callable
-from ctypes import Structure, c_uint32, c_uint64
 
 from .._cuda.device import Device
 from .._cuda.launch import Launcher
@@ -11,14 +10,9 @@ from . import hopper, own_launch, staging
 from .hopper import SHORT, TALL, Shape
 from .own_launch import OwnLaunch
 from .staging import Copy
+from .structs import QuantizedWeights
 
 READS_SIZES_BACK = False
-
-
-class _Weights(Structure):
-    """`QuantizedWeights` in formats.cuh"""
-
-    _fields_ = (("data", c_uint64), ("slices", c_uint32), ("units", c_uint32))
 
 
 def decodes(product: Product) -> bool:
@@ -43,7 +37,7 @@ class _Launch(OwnLaunch):
         super().__init__(product)
         layout, form = product.quantization, product.form
         assert layout is not None and form is not None
-        self._a, self._b = hopper.Rows(product), _Weights(0, layout.slices, layout.units)
+        self._a, self._b = hopper.Rows(product), QuantizedWeights(0, layout.slices, layout.units)
         self._aimed_at: tuple[int, int] | None = None
         self._few_rows = SHORT.rows * (1 if form is Form.BATCH else product.groups)
         kind = product.operand, product.out.dtype, form, True, hopper.overlaps_stores(product)

@@ -1,22 +1,20 @@
 """What the ragged launches of our own kernels have in common: all but operands and tiles."""
 
-import ctypes
 import struct
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from ctypes import c_uint32, c_uint64
 
 from .._cuda.compiler import Variant
 from .._cuda.device import Device
 from .._cuda.launch import Launcher
 from .._cuda.stream import Stream
 from .._dtypes import DType, accumulator
+from .._locks import new_lock
 from .._problem import HOST, Product, View, ceil_div
 from . import staging
-from .sizes import MOST_LISTED, GroupSizes, macros
+from .sizes import group_sizes, macros
 from .staging import Copy
-from .structs import Output, has_vectors
+from .structs import MOST_LISTED, Output, Problem, has_vectors
 
 NEVER = 1 << 31  # longer than any axis
 _PIECE_STEP = 128  # `Pieces::kStep` in tiles.cuh
@@ -25,39 +23,15 @@ _SHORT_PIECE = 768  # shorter ones cost more to add up than they balance, so com
 _SUM_THREADS, _SUM_BLOCKS_EACH = 256, 3
 
 
-class Tiling(ctypes.Structure):
-    """`Tiling` in tiles.cuh"""
-
-    _fields_ = (
-        ("tile_columns", c_uint32),
-        ("column_tiles", c_uint32),
-        ("row_step", c_uint32),
-        ("piece_length", c_uint32),
-        ("rows", c_uint32),
-        ("columns", c_uint32),
-        ("k", c_uint32),
-        ("heavy_length", c_uint32),
-        ("heavy_workers", c_uint32),
-    )
-
-
-class Problem(ctypes.Structure):
-    """`Problem` in problem.cuh"""
-
-    _fields_ = (
-        ("counters", c_uint64),
-        ("out", Output),
-        ("partials", Output),
-        ("tiling", Tiling),
-        ("sizes", GroupSizes),
-    )
-
-
 _pack_head = struct.Struct("3Q4d").pack_into  # its first seven values, quicker than one by one
 
 
 def strides_with_groups(view: View) -> tuple[int, ...]:
     return (0, *view.strides)[-3:]
+
+
+def _set_strides(out: Output, *strides: int) -> None:
+    out.group_stride, out.row_stride, out.column_stride = strides
 
 
 def takes_vectors(out: View, count: int) -> bool:
@@ -91,21 +65,22 @@ class OwnLaunch(ABC):
     def __init__(self, product: Product) -> None:
         out, bias = product.out, product.bias
         (rows, columns), k = out.shape[-2:], product.a.shape[-1]
-        self._problem = problem = Problem(sizes=GroupSizes.of(product))
+        self._problem = problem = Problem(sizes=group_sizes(product))
         self._out, self._tiling, self._sizes = problem.out, problem.tiling, problem.sizes
         self._entries, self._macros = self._sizes.entries, macros(product)
         self._listed = memoryview(self._sizes.listed).cast("B")
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._pieces = 0
 
         tiling = self._tiling
         tiling.rows, tiling.columns, tiling.k = rows, columns, k
         tiling.piece_length = tiling.heavy_length = NEVER
-        self._out.strides, self._out.has_vectors = strides_with_groups(out), takes_vectors(out, 4)
+        _set_strides(self._out, *strides_with_groups(out))
+        self._out.has_vectors = takes_vectors(out, 4)
         views = product.a, product.b, out, bias
         self._out.conjugated = tuple(bool(view and view.conjugated) for view in views)
         if bias:
-            self._out.bias_strides = bias.strides
+            self._out.bias_group_stride, self._out.bias_column_stride = bias.strides
             self._out.bias_has_result_type = bias.dtype is out.dtype
 
     def _split_long_groups(
@@ -126,7 +101,7 @@ class OwnLaunch(ABC):
         pitch = ceil_div(columns, 4) * 4 * size
         self._slot_bytes = rows * pitch
         self._partials = self._problem.partials
-        self._partials.strides = self._slot_bytes, pitch, size
+        _set_strides(self._partials, self._slot_bytes, pitch, size)
         self._sum = Launcher(
             sum_variant(product.operand, product.out.dtype, **self._macros),
             device,

@@ -1,9 +1,8 @@
 """What the list launches of our own kernels have in common: the table that list.cuh reads."""
 
 import ctypes
-import threading
 from collections.abc import Callable
-from ctypes import c_uint32, c_uint64
+from ctypes import c_uint64
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from .._cuda.compiler import Variant
 from .._cuda.device import Device
 from .._cuda.launch import Launcher
 from .._cuda.stream import Bytes, Stream
+from .._locks import new_lock
 from .._pairs import (
     BIAS,
     COLUMN_STRIDE,
@@ -36,44 +36,14 @@ from .._pairs import (
 from .._problem import HOST, Product, ceil_div
 from . import own_launch, staging
 from .staging import Copy
-from .structs import Matrices, Output, has_vectors
+from .structs import LISTED_BYTES, List, Matrices, Output, Pair, has_vectors
 
 Launch = Callable[[Values, Stream], None]
 
-_MOST_LISTED = 4032  # bytes of a table that travels as a kernel parameter
-
-
-class _Pair(ctypes.Structure):
-    """`Pair` in list.cuh"""
-
-    _fields_ = (
-        ("a", Matrices),
-        ("b", Matrices),
-        ("out", Output),
-        ("extents", c_uint32 * 3),
-        ("follower_and_layout", c_uint32),
-    )
-
-
-class _List(ctypes.Structure):
-    """`List` in list.cuh"""
-
-    _fields_ = (
-        ("counters", c_uint64),
-        ("uploaded", c_uint64),
-        ("pairs", c_uint32),
-        ("heads", c_uint32),
-        ("tiles", c_uint32),
-        ("tile_columns", c_uint32),
-        ("padding", c_uint64 * 4),
-        ("listed", ctypes.c_char * _MOST_LISTED),
-    )
-
-
-_PAIR = np.dtype(_Pair)
+_PAIR = np.dtype(Pair)
 # The 8-byte words of a pair that a row of `Values` fills: its first two, and the rest.
-_OPERAND_WORDS = slice(_Pair.a.offset // 8, _Pair.out.offset // 8, ctypes.sizeof(Matrices) // 8)
-_OUTPUT_WORDS = slice(_Pair.out.offset // 8, (_Pair.out.offset + Output.strides.offset) // 8)
+_OPERAND_WORDS = slice(Pair.a.offset // 8, Pair.out.offset // 8, ctypes.sizeof(Matrices) // 8)
+_OUTPUT_WORDS = slice(Pair.out.offset // 8, (Pair.out.offset + Output.group_stride.offset) // 8)
 
 
 class Kernel(NamedTuple):
@@ -101,11 +71,11 @@ class ListLaunch:
         ends = tiles.cumsum()
         self._first_tiles = (ends - tiles).astype(np.uint32).tobytes()
 
-        self._list = _List(0, 0, len(pairs), heads, ends[-1], kernel.columns)
-        self._listed = memoryview(self._list).cast("B")[_List.listed.offset :]
+        self._list = List(0, 0, len(pairs), heads, ends[-1], kernel.columns)
+        self._listed = memoryview(self._list).cast("B")[List.listed.offset :]
         self._claims = self._list.tiles > kernel.workers
         self._latest: tuple[bytes, list[Bytes], bytes] = b"", [], b""
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._launcher = Launcher(
             kernel.variant,
             device,
@@ -126,7 +96,7 @@ class ListLaunch:
         now, (latest, parts, listed) = values.tobytes(), self._latest
         if now != latest:  # allocators tend to repeat addresses at each step
             parts = self._parts(values.take(self._positions, axis=0))
-            listed = b"".join(parts) if sum(map(len, parts)) <= _MOST_LISTED else b""
+            listed = b"".join(parts) if sum(map(len, parts)) <= LISTED_BYTES else b""
             self._latest = now, parts, listed
         stream.enqueue(partial(self._start, listed, None if listed else stream.table(*parts)))
 
@@ -156,13 +126,14 @@ def _table(pairs: Pairs, vector: int) -> np.ndarray[tuple[int], np.dtype[np.void
     a, b, out, bias = pairs.entries
     table, size = np.zeros(len(pairs), _PAIR), pairs.result.size
     output = table["out"]
-    table["a"]["strides"][:, 1:] = a[ROW_STRIDE:KIND].T
-    table["b"]["strides"][:, 1:] = b[ROW_STRIDE:KIND][::-1].T
-    output["strides"][:, 1:] = out[ROW_STRIDE:KIND].T
-    output["bias_strides"][:, 1] = bias[COLUMN_STRIDE]
+    table["a"]["outer_stride"], table["a"]["k_stride"] = a[ROW_STRIDE:KIND]
+    table["b"]["k_stride"], table["b"]["outer_stride"] = b[ROW_STRIDE:KIND]
+    output["row_stride"], output["column_stride"] = out[ROW_STRIDE:KIND]
+    output["bias_column_stride"] = bias[COLUMN_STRIDE]
     output["bias_has_result_type"] = bias[KIND] % CONJUGATED == KINDS[pairs.result]
-    output["conjugated"] = pairs.entries[:, KIND].T >= CONJUGATED
-    table["extents"].T[:] = _, n, _ = pairs.extents
+    for name, kinds in zip(("a", "b", "out", "bias"), pairs.entries[:, KIND], strict=True):
+        output["conjugated"][name] = kinds >= CONJUGATED
+    table["rows"], table["columns"], table["k"] = _, n, _ = pairs.extents
     row_starts = out[POINTER] | out[ROW_STRIDE]
     output["has_vectors"] = has_vectors(row_starts, n, out[COLUMN_STRIDE], size, vector)
     return table

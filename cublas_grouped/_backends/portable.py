@@ -91,8 +91,8 @@ class _Kernel(NamedTuple):
 class _Launch(OwnLaunch):
     def __init__(self, product: Product, device: Device) -> None:
         super().__init__(product)
-        self._a = Matrices(0, strides_with_groups(product.a))
-        self._b = Matrices(0, strides_with_groups(product.b.transposed()))
+        self._a = Matrices(0, *strides_with_groups(product.a))
+        self._b = Matrices(0, *strides_with_groups(product.b.transposed()))
         tiling, groups = self._tiling, product.groups
         self._short_length, self._tiles = -1, 0
         self._aimed_at: int | None = None

@@ -1,7 +1,13 @@
-"""What the launches of ragged products and of lists both tell their kernels."""
+"""The kernels' parameters. Each class has the fields of the C struct of its name.
 
-from ctypes import Structure, c_bool, c_double, c_int64, c_uint16, c_uint64
+The tests prove that with a `static_assert` on every offset and size.
+"""
+
+from ctypes import Structure, c_bool, c_char, c_double, c_int64, c_uint16, c_uint32, c_uint64
 from typing import Any
+
+MOST_LISTED = 66  # offsets from the host that travel as kernel parameters, without an upload
+LISTED_BYTES = 4032  # likewise, of a list's table
 
 
 def layout_number(a_is_k_major: Any, b_is_k_major: Any) -> Any:
@@ -17,25 +23,137 @@ def has_vectors(row_starts: Any, columns: Any, column_stride: Any, size: int, co
     return (row_starts % min(count * size, 16) | columns % count == 0) & (column_stride == size)
 
 
-class Matrices(Structure):
-    """`Matrices` in product.cuh"""
+def _of(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
 
-    _fields_ = (("data", c_uint64), ("strides", c_int64 * 3))
+
+class Scalar(Structure):
+    _fields_ = _of(c_double, "real imaginary")
+
+
+class Strided(Structure):
+    _fields_ = (("data", c_uint64), *_of(c_int64, "plane_stride row_stride column_stride"))
+
+
+class Matrices(Structure):
+    _fields_ = (("data", c_uint64), *_of(c_int64, "group_stride outer_stride k_stride"))
+
+
+class Conjugated(Structure):
+    _fields_ = _of(c_bool, "a b out bias")
 
 
 class Output(Structure):
-    """`Output` in product.cuh"""
+    _fields_ = (
+        *_of(c_uint64, "data bias"),
+        *_of(Scalar, "alpha beta"),
+        *_of(c_int64, "group_stride row_stride column_stride bias_group_stride bias_column_stride"),
+        *_of(c_uint16, "bias_has_result_type has_vectors"),
+        ("conjugated", Conjugated),
+    )
 
+
+class QuantizedWeights(Structure):
+    _fields_ = (("data", c_uint64), *_of(c_uint32, "slices units"))
+
+
+# ---- Ragged products
+
+
+class Integers(Structure):
     _fields_ = (
         ("data", c_uint64),
-        ("bias", c_uint64),
-        ("alpha", c_double),
-        ("alpha_imaginary", c_double),
-        ("beta", c_double),
-        ("beta_imaginary", c_double),
-        ("strides", c_int64 * 3),
-        ("bias_strides", c_int64 * 2),
-        ("bias_has_result_type", c_uint16),
-        ("has_vectors", c_uint16),
-        ("conjugated", c_bool * 4),
+        *_of(c_int64, "stride batch_stride"),
+        ("max_positive", c_uint64),
+        *_of(c_uint32, "width load_bytes"),
     )
+
+
+class Nesting(Structure):
+    _fields_ = (
+        ("first", Integers),
+        *_of(c_uint32, "first_from_host batches share held batch_step group_step"),
+    )
+
+
+class GroupSizes(Structure):
+    _fields_ = (
+        ("entries", Integers),
+        *_of(c_uint32, "length groups count"),
+        *_of(c_uint16, "are_sums has_start"),
+        ("nesting", Nesting),
+        *_of(c_uint32, "turn_start turn_matrices"),
+        ("listed", c_uint32 * MOST_LISTED),
+    )
+
+
+class Tiling(Structure):
+    _fields_ = (
+        *_of(c_uint32, "tile_columns column_tiles row_step piece_length"),
+        *_of(c_uint32, "rows columns k heavy_length heavy_workers"),
+    )
+
+
+class Problem(Structure):
+    _fields_ = (
+        ("counters", c_uint64),
+        *_of(Output, "out partials"),
+        ("tiling", Tiling),
+        ("sizes", GroupSizes),
+    )
+
+
+# ---- Lists
+
+
+class Pair(Structure):
+    _fields_ = (
+        *_of(Matrices, "a b"),
+        ("out", Output),
+        *_of(c_uint32, "rows columns k follower_and_layout"),
+    )
+
+
+class List(Structure):
+    _fields_ = (
+        *_of(c_uint64, "counters uploaded"),
+        *_of(c_uint32, "pairs heads tiles tile_columns"),
+        ("_padding", c_uint64 * 4),
+        ("listed", c_char * LISTED_BYTES),
+    )
+
+
+# ---- The small kernels
+
+
+class BlendJob(Structure):
+    _fields_ = (
+        *_of(Strided, "target source"),
+        ("scale", Scalar),
+        *_of(c_uint32, "rows columns tile_columns first_tile aligned conjugates"),
+    )
+
+
+class ConvertJob(Structure):
+    _fields_ = (*_of(c_uint32, "k columns run"), ("faults", c_uint64))
+
+
+class Plain(Structure):
+    _fields_ = (("array", Strided), ("alignment", c_uint32))
+
+
+class Checkpoint(Structure):
+    _fields_ = (
+        ("data", Strided),
+        ("byte_stride", c_int64),
+        ("scales", Strided),
+        ("bits", c_uint32),
+    )
+
+
+class Walk(Structure):
+    _fields_ = _of(c_int64, "base group_stride step")
+
+
+class PointerJob(Structure):
+    _fields_ = (("matrices", Walk * 3), *_of(c_uint64, "pointers offsets"), ("sizes", GroupSizes))

@@ -4,7 +4,7 @@ import ctypes
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import byref, c_double, c_float, c_int, c_void_p
+from ctypes import byref, c_double, c_float, c_int, c_size_t, c_void_p
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -70,9 +70,20 @@ def _call(function: str, *arguments: object) -> None:
 _idle_handles: defaultdict[int, list[c_void_p]] = defaultdict(list)
 
 
+def workspace_bytes(compute_capability: tuple[int, int]) -> int:
+    """As cuBLAS's manual recommends."""
+    return (32 if compute_capability >= (9, 0) else 4) << 20
+
+
 @contextmanager
-def borrow_handle(device: int, stream: int) -> Iterator[c_void_p]:
-    """A handle that no other thread is using. The device has to be current."""
+def borrow_handle(
+    device: int, stream: int, workspace: int = 0, nbytes: int = 0
+) -> Iterator[c_void_p]:
+    """A handle that no other thread is using. The device has to be current.
+
+    Without a `workspace` it uses its own, which is safe only in a capture or on a single stream:
+    the next borrower's work may run at the same time.
+    """
     idle = _idle_handles[device]
     try:
         handle = idle.pop()
@@ -83,6 +94,8 @@ def borrow_handle(device: int, stream: int) -> Iterator[c_void_p]:
         _call("cublasSetMathMode", handle, _DISALLOW_REDUCED_PRECISION_REDUCTION)
     try:
         _call("cublasSetStream_v2", handle, c_void_p(stream))
+        if workspace:  # after the stream, which resets it
+            _call("cublasSetWorkspace_v2", handle, c_void_p(workspace), c_size_t(nbytes))
         yield handle
     finally:
         idle.append(handle)

@@ -63,4 +63,5 @@ def probe(index: int) -> Device:
     )
     limits = multiprocessors, shared_bytes
     name = driver.call("cuDeviceGetName", 256, index).partition(b"\0")[0].decode()
-    return Device(index, name, (major, minor), *limits, install.cublas(), install.nvrtc())
+    libraries = install.for_gpu("cuBLAS", install.cublas()), install.nvrtc_for((major, minor))
+    return Device(index, name, (major, minor), *limits, *libraries)

@@ -74,6 +74,10 @@ class Context:
         self._get_current(current)
         return bool(current[0] == self._handle.value)
 
+    def restore(self) -> None:
+        """Within the block, after code that may have changed the current device."""
+        call_bare("cuCtxSetCurrent", self._handle)
+
     def __enter__(self) -> None:
         if status := self._push(self._handle):
             raise failure("cuCtxPushCurrent", status)

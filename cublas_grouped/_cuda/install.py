@@ -1,12 +1,13 @@
 """Finds the driver, cuBLAS and NVRTC, or says what to install."""
 
 import ctypes
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 _EXTRAS = (
     "Install cublas_grouped with its cuda13 extra (driver 580 or later) or its cuda12 extra "
-    "(driver 525 or later)."
+    "(driver 525 or later). To change from one to the other, start a new virtual environment: pip "
+    "would leave the first one's CuPy and CUDA libraries in place."
 )
 
 
@@ -90,3 +91,31 @@ def nvrtc() -> Component:
     except (ImportError, RuntimeError, OSError) as error:
         return _missing("NVRTC", error)
     return _found("NVRTC", tuple(version), path, oldest=(12, 4))
+
+
+def for_gpu(name: str, library: Component) -> Component:
+    """A library of a later CUDA than the driver's loads, but can run nothing."""
+    newest = driver().version
+    if library.fault or not (library.version and newest) or library.version[0] <= newest[0]:
+        return library
+    fault = f"{name} is {dotted(library.version)}, but the driver supports only CUDA {newest[0]}."
+    return replace(library, fault=f"{fault} {_EXTRAS}")
+
+
+def nvrtc_for(compute_capability: tuple[int, int]) -> Component:
+    library = for_gpu("NVRTC", nvrtc())
+    if library.fault or not library.version:
+        return library
+    from cuda.bindings import nvrtc as bindings
+
+    targets = [divmod(number, 10) for number in bindings.nvrtcGetSupportedArchs()[1]]
+    if compute_capability in targets:
+        return library
+    remedy = "Upgrade nvidia-cuda-nvrtc."
+    if compute_capability < min(targets):
+        remedy = f"It needs CUDA 12. {_EXTRAS}"
+    fault = (
+        f"NVRTC {dotted(library.version)} cannot build for compute capability "
+        f"{dotted(compute_capability)}. {remedy}"
+    )
+    return replace(library, fault=fault)

@@ -1,19 +1,24 @@
 """Keeps objects alive until the GPU is done with them, without ever waiting for it."""
 
 import ctypes
-import threading
 from collections import defaultdict, deque
 from functools import cache
 from typing import Any
 
+from .._locks import new_lock
 from . import driver
 
-_lock = threading.Lock()
+_lock = new_lock()
 _queued: deque[tuple["Event", object]] = deque()  # an event, and what lives until it has passed
-_captured: list[tuple[Any, object]] = []  # a semaphore, and what lives until it is posted
 _idle_events: defaultdict[int, list[ctypes.c_void_p]] = defaultdict(list)  # by device
-_libc = cache(lambda: ctypes.CDLL(None))
-_SEMAPHORE = ctypes.c_uint64 * 4  # sem_t
+_libc = cache(lambda: ctypes.PyDLL(None))
+
+# What calls hold that have not ended yet. If one is interrupted its entry stays, since nothing
+# tells what it had enqueued by then.
+in_progress: dict[int, object] = {}
+
+# By capture: a semaphore that is posted once the graph is gone, and what lives until then.
+graphs: dict[int, tuple[Any, list[object]]] = {}
 
 
 class Event:
@@ -55,16 +60,43 @@ def hold_for_graph(stream: int, objects: object) -> None:
     """Until the graph that `stream` is capturing, and every executable made of it, is destroyed.
 
     CUDA reports that from a thread of its own, which must not wait for Python's lock. So the
-    callback is the C library's sem_post, and later captures poll the semaphores.
+    callback is the C library's sem_post, and `release_graphs` looks at the semaphores.
     """
-    names, semaphore = driver.bindings(), _SEMAPHORE()
-    _libc().sem_init(semaphore, 0, 0)
-    with _lock:
-        _captured[:] = [entry for entry in _captured if _libc().sem_trywait(entry[0])]
-        _captured.append((semaphore, objects))
+    names = driver.bindings()
     post = names.CUhostFn(ctypes.cast(_libc().sem_post, ctypes.c_void_p).value)
     unordered = names.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
-    token = driver.call("cuUserObjectCreate", ctypes.addressof(semaphore), post, 1, unordered)
-    graph = driver.call("cuStreamGetCaptureInfo", stream)[2]
     move = names.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE
-    driver.call("cuGraphRetainUserObject", graph, token, 1, move)
+    _, capture, graph, *_ = driver.call("cuStreamGetCaptureInfo", stream)
+    with _lock:
+        if int(capture) not in graphs:
+            graphs[int(capture)] = (own := _semaphore()), []
+            for semaphore in own, _destroyed():
+                token = driver.call(
+                    "cuUserObjectCreate", ctypes.addressof(semaphore), post, 1, unordered
+                )
+                driver.call("cuGraphRetainUserObject", graph, token, 1, move)
+        graphs[int(capture)][1].append(objects)
+
+
+def release_graphs() -> None:
+    """Lets go of what destroyed graphs held. If there are none, it costs one call of C."""
+    if _libc().sem_trywait(_destroyed()):
+        return
+    with _lock:
+        gone = [capture for capture, (own, _) in graphs.items() if not _libc().sem_trywait(own)]
+        for capture in gone:
+            del graphs[capture]
+            _unmatched[0] += 1
+        if _unmatched[0]:
+            _unmatched[0] -= 1
+        else:  # the graph's own semaphore is about to be posted
+            _libc().sem_post(_destroyed())
+
+
+def _semaphore() -> Any:
+    _libc().sem_init(semaphore := (ctypes.c_uint64 * 4)(), 0, 0)
+    return semaphore
+
+
+_destroyed = cache(_semaphore)  # posted once for each graph
+_unmatched = [0]  # graphs that were released before their post there was taken

@@ -1,10 +1,10 @@
 """Small blocks of the two kinds of memory that no array library offers: pinned, and left zero."""
 
-import threading
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 
+from .._locks import new_lock
 from . import driver
 
 
@@ -12,11 +12,12 @@ class Block:
     """Returns to its pool once nothing refers to it."""
 
     def __init__(self, free: list[int], nbytes: int) -> None:
-        self.pointer, self.nbytes = free.pop(), nbytes
-        self._free = free
+        self._free, self.nbytes = free, nbytes
+        self.pointer = free.pop()
 
     def __del__(self) -> None:
-        self._free.append(self.pointer)
+        if hasattr(self, "pointer"):
+            self._free.append(self.pointer)
 
 
 class Pool:
@@ -25,7 +26,7 @@ class Pool:
     def __init__(self, allocate: Callable[[int], int], slab_bytes: int) -> None:
         self._allocate, self._slab_bytes = allocate, slab_bytes
         self._free: defaultdict[int, list[int]] = defaultdict(list)
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def take(self, nbytes: int) -> Block:
         size = max(1 << (nbytes - 1).bit_length(), 64)

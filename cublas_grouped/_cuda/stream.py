@@ -57,7 +57,7 @@ class Owner(Protocol):
 class Stream:
     """Its device has to be current. Call `finish` after the last launch."""
 
-    __slots__ = ("_held", "_scratch", "device", "handle", "owner")
+    __slots__ = ("_held", "_scratch", "_workspace", "device", "handle", "owner")
 
     def __init__(self, handle: int, device: Device, owner: Owner) -> None:
         self.handle = handle
@@ -65,12 +65,14 @@ class Stream:
         self.owner = owner
         self._scratch: list[object] = []
         self._held: list[object] = []
+        self._workspace = 0
 
     def is_capturing(self) -> bool:
         return identity(self.handle) is None
 
     def hold(self, value: object) -> None:
         """Keeps `value` alive for as long as this call's work may run."""
+        lifetime.in_progress[id(self._held)] = self._held
         self._held.append(value)
 
     def scratch(self, nbytes: int) -> int:
@@ -78,6 +80,11 @@ class Stream:
         memory, pointer = self.owner.scratch(nbytes, self)
         self._scratch.append(memory)
         return pointer
+
+    def workspace(self, nbytes: int) -> int:
+        """Scratch that all of this call's steps may use in turn. Its size never changes."""
+        self._workspace = self._workspace or self.scratch(nbytes)
+        return self._workspace
 
     def upload(self, *parts: Bytes) -> int:
         """Copies the parts to scratch memory, end to end and asynchronously."""
@@ -127,6 +134,9 @@ class Stream:
                 lifetime.hold_for_graph(self.handle, (self._held, scratch))
             elif self._held:
                 lifetime.hold_for_stream(self.device.index, self.handle, self._held)
+            lifetime.in_progress.pop(id(self._held), None)
+        if lifetime.graphs:
+            lifetime.release_graphs()
 
 
 Step = Callable[[Stream], None]  # launches work, and allocates and uploads nothing
@@ -140,6 +150,7 @@ class Recording(Stream):
     def __init__(self, stream: Stream) -> None:
         self.handle, self.device, self.owner = stream.handle, stream.device, stream.owner
         self._scratch, self._held = stream._scratch, stream._held
+        self._workspace = stream._workspace
         self._steps: list[Step] = []
         self._parts: list[Bytes] = []
         self._addresses: list[c_uint64] = []  # from the start of the upload, until it is made

@@ -69,15 +69,16 @@ class TensorMaps:
         memory = np.zeros(len(layouts) * MAP_BYTES + 63, np.uint8)
         self._maps = memory[-memory.ctypes.data % 64 :][: len(layouts) * MAP_BYTES]
         self._is_used: Mask = layouts[:, :2].all(axis=1)  # an empty matrix can have no map
-        self._pointers = np.zeros(len(layouts), np.int64)
+        self._pointers: Integers | None = None
         self._size, self._layouts = size, layouts
 
     def of(self, pointers: Integers) -> bytes:
-        if not self._pointers.any():
+        earlier, self._pointers = self._pointers, None  # an interrupt leaves the maps unknown
+        if earlier is None:
             self._encode(pointers)
         else:
             replace, first = driver.entry_point("cuTensorMapReplaceAddress"), self._maps.ctypes.data
-            (moved,) = (self._is_used & (pointers != self._pointers)).nonzero()
+            (moved,) = (self._is_used & (pointers != earlier)).nonzero()
             for index, pointer in zip(moved.tolist(), pointers[moved].tolist(), strict=True):
                 if status := replace(c_void_p(first + index * MAP_BYTES), c_void_p(pointer)):
                     raise driver.failure("cuTensorMapReplaceAddress", status)

@@ -37,8 +37,8 @@ __device__ inline float scale_of(float most) {
   }
 }
 
-// Mirrored in _backends/convert_gpu.py.
-struct Job {
+// Mirrored in _backends/structs.py.
+struct ConvertJob {
   u32 k, columns;
   u32 run;      // the units of one block. Quantizing needs all of a scale's in one run.
   u32* faults;  // lowered to the first group that has NaN or Inf
@@ -52,7 +52,7 @@ struct Unit {
   };
 
   Contents& in;
-  const Job& job;
+  const ConvertJob& job;
   u32 group, column, k;  // where it starts
 
   __device__ bool has(u32 down, u32 across) const {
@@ -271,7 +271,7 @@ struct Units : QuantizedWeights<Format> {
 };
 
 extern "C" __global__ void __launch_bounds__(kUnitThreads)
-    convert(const SOURCE source, const TARGET target, const __grid_constant__ Job job) {
+    convert(const SOURCE source, const TARGET target, const __grid_constant__ ConvertJob job) {
   __shared__ Unit::Contents contents;
   const u32 slices = ceil_div(job.columns, kUnitColumns), units = max(ceil_div(job.k, kUnitK), 1);
   const u32 runs = ceil_div(units, job.run), slice = blockIdx.x / runs;

@@ -1,8 +1,8 @@
 // Builds the pointer arrays of cuBLAS's grouped call from group sizes on the GPU. One warp.
 #include "groups.cuh"
 
-// Mirrored in _backends/group_pointers.py.
-struct Arguments {
+// Mirrored in _backends/structs.py.
+struct PointerJob {
   struct {
     i64 base, group_stride, step;  // in bytes; a step is along the ragged axis
   } matrices[3];                   // cuBLAS's A, B and C
@@ -11,7 +11,7 @@ struct Arguments {
   GroupSizes sizes;
 };
 
-extern "C" __global__ void group_pointers(const __grid_constant__ Arguments args) {
+extern "C" __global__ void group_pointers(const __grid_constant__ PointerJob args) {
   __shared__ SegmentWindow window;
   const u32 groups = args.sizes.groups;
 

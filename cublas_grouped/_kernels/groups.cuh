@@ -22,7 +22,7 @@ struct Segment {
   u32 start, length;
 };
 
-// Integers of any type. These structs are mirrored in _backends/sizes.py.
+// Integers of any type. These structs are mirrored in _backends/structs.py.
 struct Integers {
   const char* data;
   i64 stride, batch_stride;  // in bytes

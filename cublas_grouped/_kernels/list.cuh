@@ -1,5 +1,5 @@
 // A list of products, and the scheduler that hands out its tiles. Mirrored in
-// _backends/own_list.py.
+// _backends/structs.py.
 //
 // The host has put the longest tiles first, so one queue balances the load. Pairs that add to the
 // same matrix form a chain. Only its head has tiles in the queue, and the worker that claims one
@@ -13,8 +13,10 @@ struct alignas(16) Pair {
   Matrices a, b;
   Output out;
   u32 rows, columns, k;
-  u32 follower : 30;  // 0 at the end of a chain
-  u32 layout : 2;
+  u32 follower_and_layout;
+
+  __device__ u32 follower() const { return follower_and_layout % (1 << 30); }  // 0 ends a chain
+  __device__ u32 layout() const { return follower_and_layout >> 30; }
 };
 
 // The table has the pairs, with the heads first, and then the number of each head's first tile.
@@ -47,11 +49,11 @@ class ListScheduler {
       in_pair_ = number - list_.first_tiles()[index];
     }
     const Pair& pair = list_.pair(index);
-    follower_ = pair.follower;
+    follower_ = pair.follower();
     const u32 across = ceil_div(pair.columns, list_.tile_columns);
     const Tiling tiling{list_.tile_columns, across, kRowStep, 0, 0, pair.columns, pair.k};
     Tile tile = MatrixTiles<kTileRows>::at(tiling, index, pair.rows, in_pair_);
-    tile.layout = pair.layout;
+    tile.layout = pair.layout();
     return tile;
   }
 

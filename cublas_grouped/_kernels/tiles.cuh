@@ -33,7 +33,7 @@ __device__ void with_layout(u32 layout, Body body) {
   if constexpr (!kIsLast) with_layout<kLayouts, kFirst + 1>(layout, body);
 }
 
-// Mirrored in _backends/own_launch.py.
+// Mirrored in _backends/structs.py.
 struct Tiling {
   u32 tile_columns;
   u32 column_tiles;

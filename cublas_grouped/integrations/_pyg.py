@@ -50,14 +50,25 @@ def _is_supported(x: Any) -> bool:
 
 
 def _hetero_linear(self: Any, x: Any, type_vec: Any) -> Any:
-    if not (_is_supported(x) and x.ndim == 2):
+    if not (_is_supported(x) and x.ndim == 2 and type_vec.shape == x.shape[:1]):
         return None
+    _check_types(type_vec, self.num_types, may_wait=not self.is_sorted)
     if self.is_sorted or not (type_vec[1:] < type_vec[:-1]).any():
         offsets = index2ptr(type_vec, self.num_types)
         return ragged_matmul(x, self.weight, offsets=offsets, bias=self.bias).to(x.dtype)
     routing = Routing.of(type_vec, self.num_types)
     y = ragged_matmul(routing.spread(x), self.weight, offsets=routing.offsets, bias=self.bias)
     return routing.collect(y).to(x.dtype)
+
+
+def _check_types(types: Any, count: int, may_wait: bool) -> None:
+    """As the original's indexing does, which on a GPU is an assertion in a kernel."""
+    message = f"type_vec has an entry outside the layer's {count} types."
+    are_known = ((types >= 0) & (types <= min(count - 1, torch.iinfo(types.dtype).max))).all()
+    if torch.compiler.is_compiling() or (types.is_cuda and not may_wait):
+        torch._assert_async(are_known, message)
+    elif not are_known:
+        raise IndexError(message)
 
 
 def _hetero_dict_linear(self: Any, x_dict: dict[str, Any]) -> Any:

@@ -1,0 +1,391 @@
+"""What each kernel's source needs of a launch, and what it promises to do. Written from the CUDA.
+
+Structs are read through the package's own classes, which `test_kernel_builds` ties to the C ones.
+"""
+
+import ctypes
+import re
+from functools import cache
+
+import numpy as np
+from checker import wide
+
+from cublas_grouped._backends import convert_cpu, structs
+from cublas_grouped._cuda import compiler
+from cublas_grouped._dtypes import BY_NAME, UINT8
+from cublas_grouped._formats import Quantization
+from cublas_grouped._problem import HOST, View, contiguous_strides
+from cublas_grouped._weights import Checkpoint, Plain, Units
+
+from . import memory
+from .tensor_maps import TensorMap
+
+MULTIPROCESSORS = 132
+
+
+@cache
+def _declaration(name):
+    parameters = re.search(rf"\b{name}\(([^)]*)\) {{", compiler.source(name))[1].split(",")
+    return [text.split()[-2] for text in parameters]
+
+
+def parameters_of(name, macros):
+    """The types that the kernel declares."""
+    kinds = {"TensorMap": TensorMap, "u32": ctypes.c_uint32, "Units": structs.QuantizedWeights}
+    kinds["Weights"] = structs.QuantizedWeights if "FORMAT" in macros else TensorMap
+    names = (macros.get(text, text).partition("<")[0] for text in _declaration(name))
+    return [
+        ctypes.c_uint64 if text[-1] == "*" else kinds.get(text) or getattr(structs, text)
+        for text in names
+    ]
+
+
+def run(launch):
+    waits = "wait_for_earlier_grids();" in compiler.source(launch.name)
+    assert waits or not launch.overlaps, "it would run ahead of the work before it"
+    getattr(Kernels(launch), launch.name)(*launch.parameters)
+
+
+def ceil_div(value, step):
+    return -(-value // step)
+
+
+def scalar(number):
+    return complex(number.real, number.imaginary) if number.imaginary else number.real
+
+
+def conjugate_if(condition, values):
+    return values.conj() if condition else values
+
+
+class Kernels:
+    def __init__(self, launch):
+        self.launch, self.macros = launch, launch.macros
+        if "OPERAND" in self.macros:
+            result = self.macros.get("RESULT") or re.search("<(.*)>", self.macros["EPILOGUE"])[1]
+            self.operand, self.result = BY_NAME[self.macros["OPERAND"]].numpy, BY_NAME[result].numpy
+            self.sum = np.dtype("float32") if self.operand.itemsize == 2 else self.operand
+
+    def array(self, pointer, shape, strides, dtype, alignment=None):
+        """The start of each row, along the last axis, has to have that `alignment`."""
+        array = memory.array(pointer, shape, strides, dtype, self.launch.device)
+        steps = [step for extent, step in zip(shape, strides, strict=True) if extent > 1]
+        if array.size and alignment != 1:
+            assert all(x % array.itemsize == 0 for x in (pointer, *steps))
+        if array.size and alignment and alignment > array.itemsize:
+            outer = (x for extent, x in zip(shape[:-1], strides, strict=False) if extent > 1)
+            assert all(x % alignment == 0 for x in (pointer, *outer, shape[-1] * array.itemsize))
+            assert strides[-1] == array.itemsize
+        return array
+
+    def expect(self, blocks, threads, shared_bytes=0):
+        assert self.launch[3:6] == (blocks, threads, shared_bytes), self.launch
+
+    def expect_zeros(self, counters):
+        assert not self.array(counters, (3,), (4,), np.uint32).any()
+
+    def write(self, out, group, row, sums, has_sums, vector):
+        """`write_result` in product.cuh. `vector` is the elements of the kernel's widest store."""
+        pointer = out.data + group * out.group_stride + row * out.row_stride
+        alignment = min(vector * self.result.itemsize, 16) if out.has_vectors else None
+        strides, flags = (out.row_stride, out.column_stride), out.conjugated
+        target = self.array(pointer, sums.shape, strides, self.result, alignment)
+        total = scalar(out.alpha) * sums if has_sums else np.zeros_like(sums)
+        if out.bias and group >= 0:
+            dtype = self.result if out.bias_has_result_type else self.operand
+            pointer = out.bias + group * out.bias_group_stride
+            bias = self.array(pointer, sums.shape[1:], (out.bias_column_stride,), dtype)
+            total = total + conjugate_if(flags.bias, wide(bias))
+        if beta := scalar(out.beta):
+            total = total + beta * conjugate_if(flags.out, wide(target))
+        target[...] = conjugate_if(flags.out, total).astype(self.sum)
+
+    # ---- Ragged products
+
+    def integers(self, described, batch, count, most, listed=b""):
+        width, values = described.width, []
+        for index in range(count):
+            offset = batch * described.batch_stride + index * described.stride
+            if described.data:
+                assert (described.data + offset) % described.load_bytes == 0
+                stored = memory.raw(described.data + offset, width, self.launch.device)
+            else:
+                stored = listed[offset : offset + width]
+                assert len(stored) == width
+            bits = int.from_bytes(bytes(stored), "little")
+            values.append(0 if bits > described.max_positive else min(bits, most))
+        return values
+
+    def segments(self, sizes):
+        """Each one's matrix or -1, start and end, as in groups.cuh."""
+        is_nested, nesting = "NESTED" in self.macros, sizes.nesting
+        batches = nesting.batches if is_nested else 1
+        length = sizes.length // batches
+        for batch in range(batches):
+            ends = self.integers(sizes.entries, batch, sizes.count, length, bytes(sizes.listed))
+            ends = [0, *([] if sizes.has_start else [0]), *ends] + [0] * sizes.groups
+            ends = np.maximum.accumulate(ends) if sizes.are_sums else np.cumsum(ends)
+            ends = [*np.minimum(ends[: sizes.groups + 2], length).tolist(), length]
+            (first,) = self.integers(nesting.first, batch, 1, sizes.count - sizes.has_start)
+            for segment in range(sizes.groups + 2):
+                matrix = segment - 1 if segment <= sizes.groups else -1
+                if is_nested and matrix >= 0:
+                    held = matrix - first - nesting.first_from_host
+                    matrix = batch // nesting.share * nesting.batch_step + held * nesting.group_step
+                    matrix = matrix if 0 <= held < nesting.held else -1
+                if "IN_TURNS" in self.macros and (matrix >= 0 or sizes.turn_start):
+                    matrix -= sizes.turn_start
+                    if not 0 <= matrix < sizes.turn_matrices:
+                        continue
+                yield matrix, batch * length + ends[segment], batch * length + ends[segment + 1]
+
+    def partials(self, problem, start, stop):
+        """The slots of a group whose k is split."""
+        tiling, partials = problem.tiling, problem.partials
+        count = ceil_div(stop - start, tiling.piece_length)
+        pointer = partials.data + start // (tiling.piece_length // 2) * partials.group_stride
+        assert tiling.piece_length % 128 == 0 and (pointer | partials.row_stride) % 16 == 0
+        strides = partials.group_stride, partials.row_stride, partials.column_stride
+        return self.array(pointer, (count, tiling.rows, tiling.columns), strides, self.sum)
+
+    def ragged(self, problem, workers, left, right, vector):
+        """`left` and `right` take a group, a span of the outer axis and one of k."""
+        tiling, form, flags = problem.tiling, self.macros["FORM"], problem.out.conjugated
+        self.expect_zeros(problem.counters)
+        assert tiling.column_tiles == ceil_div(tiling.columns, tiling.tile_columns)
+        assert self.macros["TILE_ROWS"] % tiling.row_step == 0 and tiling.heavy_workers <= workers
+        for group, start, stop in self.segments(problem.sizes):
+            rows = range(start, stop) if form == "RaggedRows" else range(tiling.rows)
+            k = range(start, stop) if form == "RaggedK" else range(tiling.k * (group >= 0))
+            if not rows or (group < 0 and form != "RaggedRows"):
+                continue
+            sums = np.zeros((len(rows), tiling.columns))
+            if k:
+                a, b = left(group, rows, k), right(group, range(tiling.columns), k)
+                sums = conjugate_if(flags.a, wide(a)) @ conjugate_if(flags.b, wide(b)).T
+            if form == "RaggedK" and len(k) > tiling.piece_length:
+                slots = self.partials(problem, start, stop)
+                slots[0], slots[1:] = sums, 0
+            else:
+                self.write(problem.out, group, rows.start, sums, bool(k), vector)
+
+    def sum_pieces(self, problem):
+        self.expect(3 * MULTIPROCESSORS, 256)
+        for group, start, stop in self.segments(problem.sizes):
+            if group >= 0 and stop - start > problem.tiling.piece_length:
+                sums = wide(self.partials(problem, start, stop)).sum(0)
+                self.write(problem.out, group, 0, sums, True, 4)
+
+    def panel(self, matrices, is_k_major=True, load_bytes=None):
+        def read(group, outer, k):
+            strides = matrices.outer_stride, matrices.k_stride
+            pointer = matrices.data + group * matrices.group_stride
+            pointer += outer.start * strides[0] + k.start * strides[1]
+            order = 1 if is_k_major else -1
+            shape = len(outer), len(k)
+            lines = self.array(pointer, shape[::order], strides[::order], self.operand, load_bytes)
+            return lines if is_k_major else lines.T
+
+        return read
+
+    def portable_block(self):
+        warps = self.macros["WARPS_DOWN"] * self.macros["WARPS_ACROSS"] * self.macros["WARPS_IN_K"]
+        assert self.macros["BLOCKS"] * (self.macros["SHARED_BYTES"] + 1024) <= 228 * 1024
+        return MULTIPROCESSORS * self.macros["BLOCKS"], 32 * warps, self.macros["SHARED_BYTES"]
+
+    def portable_gemm(self, a, b, problem):
+        macros = self.macros
+        self.expect(*self.portable_block())
+        assert problem.tiling.tile_columns == macros["TILE_COLUMNS"]
+        left = self.panel(a, macros["A_K_MAJOR"], macros["A_LOAD_BYTES"])
+        right = self.panel(b, macros["B_K_MAJOR"], macros["B_LOAD_BYTES"])
+        self.ragged(problem, self.launch.blocks, left, right, 16 // self.sum.itemsize)
+
+    def boxes(self, tensor, is_k_major, lines, has_groups=True):
+        """As `Stage::load` reads an operand with a fixed k."""
+        block_k = 128 // self.operand.itemsize
+
+        def read(group, outer, k):
+            box = block_k, lines if is_k_major else block_k, 1
+            matrix = tensor.read(box, self.operand, self.launch.device)[group * has_groups]
+            matrix = matrix if is_k_major else matrix.T
+            assert matrix.shape[1] == len(k), "more of k would be summed, or less"
+            return matrix[outer.start : outer.stop]
+
+        return read
+
+    def ragged_boxes(self, tensor):
+        def read(group, outer, k):
+            assert tuple(tensor.box) == (64, 64, 1) and tensor.shape[1] == 64
+            assert tensor.strides[0] == tensor.strides[1] and tensor.shape[2] >= k.stop
+            pointer, pitch = tensor.pointer + k.start * tensor.strides[0], tensor.strides[0]
+            assert tensor.shape[0] >= len(outer)
+            return self.array(pointer, (len(k), len(outer)), (pitch, 2), self.operand).T
+
+        return read
+
+    def decoded(self, weights, tiling):
+        layout = Quantization(self.macros["FORMAT"], tiling.k, tiling.columns)
+
+        def read(group, outer, k):
+            assert (weights.slices, weights.units) == (
+                ceil_div(len(outer), 64),
+                ceil_div(len(k), 64),
+            )
+            values = np.empty((1, len(k), len(outer)), np.float32)
+            units = self.units(weights.data + group * np.prod(layout.shape), layout, 1)
+            convert_cpu.run(layout, units, Plain(_view(values)))
+            return values[0].T if layout.name == "fp6_e3m2" else values[0].T.astype(self.operand)
+
+        return read
+
+    def hopper_block(self):
+        each = 2 if self.macros["TILE_ROWS"] == 32 else 1
+        return MULTIPROCESSORS * each, 384, (228 // each - 1) * 1024
+
+    def hopper_gemm(self, a, b, problem):
+        tiling, form, out = problem.tiling, self.macros["FORM"], problem.out
+        self.expect(*self.hopper_block())
+        assert tiling.tile_columns in (128, 256) and tiling.row_step % 8 == 0
+        is_overlapped = self.macros["EPILOGUE"].startswith("Overlapped")
+        assert not (is_overlapped and scalar(out.beta))
+        out.has_vectors = is_overlapped
+        if form == "RaggedK":
+            assert self.macros["LAYOUTS"] == 1
+            left, right = self.ragged_boxes(a), self.ragged_boxes(b)
+        else:
+            left = self.boxes(a, True, tiling.row_step, form == "Batch")
+            right = self.boxes(b, {1 << 1: False, 1 << 3: True}[self.macros["LAYOUTS"]], 64)
+            right = self.decoded(b, tiling) if "FORMAT" in self.macros else right
+        self.ragged(problem, self.launch.blocks // 2, left, right, 8)
+
+    # ---- Lists
+
+    def pairs(self, listing, tile_rows, workers):
+        """In an order in which the kernel may do them. Also returns the table's other bytes."""
+        size = ctypes.sizeof(structs.Pair) * listing.pairs
+        length = ceil_div(size + 4 * listing.heads, 128) * 128
+        length = (
+            length + 256 * listing.pairs if "EPILOGUE" in self.macros else size + 4 * listing.heads
+        )
+        table = bytes(listing)[structs.List.listed.offset :]
+        if listing.uploaded:
+            table = self.array(listing.uploaded, (length,), (1,), np.uint8).tobytes()
+        pairs = (structs.Pair * listing.pairs).from_buffer_copy(table)
+        tiles = [
+            ceil_div(pair.rows, tile_rows) * ceil_div(pair.columns, listing.tile_columns)
+            for pair in pairs[: listing.heads]
+        ]
+        firsts = np.frombuffer(table, np.uint32, listing.heads, size).tolist()
+        assert all(tiles) and [*firsts, listing.tiles] == np.cumsum([0, *tiles]).tolist()
+        if listing.tiles > workers:
+            self.expect_zeros(listing.counters)
+        order = []
+        for index in range(listing.heads):
+            order.append(index)
+            while index := pairs[index].follower_and_layout % (1 << 30):
+                order.append(index)
+        assert sorted(order) == list(range(listing.pairs))
+        return [(index, pairs[index]) for index in order], table[length - 256 * listing.pairs :]
+
+    def pair(self, pair, left, right, vector):
+        sums, flags = np.zeros((pair.rows, pair.columns)), pair.out.conjugated
+        if k := range(pair.k):
+            a, b = left(0, range(pair.rows), k), right(0, range(pair.columns), k)
+            sums = conjugate_if(flags.a, wide(a)) @ conjugate_if(flags.b, wide(b)).T
+        self.write(pair.out, 0, 0, sums, bool(k), vector)
+
+    def portable_list(self, listing):
+        workers, *block = self.portable_block()
+        self.expect(min(listing.tiles, workers), *block)
+        assert listing.tile_columns == self.macros["TILE_COLUMNS"]
+        for _, pair in self.pairs(listing, self.macros["TILE_ROWS"], workers)[0]:
+            self.pair(pair, self.panel(pair.a), self.panel(pair.b), 16 // self.sum.itemsize)
+
+    def hopper_list(self, listing):
+        blocks, *block = self.hopper_block()
+        self.expect(min(2 * listing.tiles, blocks), *block)
+        assert listing.tile_columns in (128, 256) and listing.uploaded % 64 == 0
+        pairs, rest = self.pairs(listing, 256, blocks // 2)
+        maps = (TensorMap * 2 * listing.pairs).from_buffer_copy(rest)
+        for index, pair in pairs:
+            layout, (a, b) = pair.follower_and_layout >> 30, maps[index]
+            assert self.macros["LAYOUTS"] >> layout & 1
+            self.pair(pair, self.boxes(a, layout & 1, 32), self.boxes(b, layout & 2, 64), 8)
+
+    # ---- The small kernels
+
+    def strided(self, described, shape, dtype, is_aligned=False):
+        strides = described.plane_stride, described.row_stride, described.column_stride
+        return self.array(described.data, shape, strides, dtype, None if is_aligned else 1)
+
+    def blend(self, jobs, count):
+        table = self.array(jobs.value, (count.value * ctypes.sizeof(structs.BlendJob),), (1,), "B")
+        jobs = (structs.BlendJob * count.value).from_buffer_copy(table)
+        assert self.launch[4:6] == (256, 0) and jobs[0].first_tile == 0
+        ends = [job.first_tile for job in jobs[1:]] + [self.launch.blocks]
+        for job, end in zip(jobs, ends, strict=True):
+            assert 2048 % job.tile_columns == 0
+            down = ceil_div(job.rows, 2048 // job.tile_columns)
+            planes, rest = divmod(
+                end - job.first_tile, down * ceil_div(job.columns, job.tile_columns)
+            )
+            assert planes and not rest
+            shape, types = (planes, job.rows, job.columns), self.macros
+            target = self.strided(job.target, shape, BY_NAME[types["TARGET"]].numpy, job.aligned)
+            total = scalar(job.scale) * wide(target) if scalar(job.scale) else 0
+            if job.source.data:
+                source = self.strided(
+                    job.source, shape, BY_NAME[types["SOURCE"]].numpy, job.aligned
+                )
+                total = total + conjugate_if(job.conjugates, wide(source))
+            target[...] = total
+
+    def group_pointers(self, job):
+        self.expect(1, 32)
+        groups = job.sizes.groups
+        starts = np.array([start for _, start, _ in self.segments(job.sizes)][1:])
+        self.array(job.offsets, (groups + 1,), (4,), np.uint32)[:] = starts
+        self.array(job.pointers, (3, groups), (8 * groups, 8), np.int64)[:] = [
+            x.base + np.arange(groups) * x.group_stride + starts[:-1] * x.step for x in job.matrices
+        ]
+
+    def units(self, pointer, layout, groups):
+        shape = groups, *layout.shape
+        return Units(_view(self.array(pointer, shape, contiguous_strides(shape, 1), np.uint8, 16)))
+
+    def weights(self, role, described, layout, groups):
+        form, _, element = self.macros[role].rstrip(">").partition("<")
+        if form == "Units":
+            assert (described.slices, described.units) == (layout.slices, layout.units)
+            return self.units(described.data, layout, groups)
+        dtype = BY_NAME.get(element, UINT8).numpy
+        if form == "Plain":
+            values = self.strided(described.array, (groups, layout.k, layout.n), dtype)
+            assert not values.size or described.array.data % described.alignment == 0
+            return Plain(_view(values))
+        data, shape = described.data, (groups, *layout.data_shape)
+        assert described.bits == layout.stored_bits
+        assert len(shape) == 4 or data.column_stride == 16 * described.byte_stride
+        strides = (data.plane_stride, data.row_stride, data.column_stride)[: len(shape) - 1]
+        data = self.array(data.data, shape, (*strides, described.byte_stride), np.uint8)
+        scales = self.strided(described.scales, (groups, *layout.scales_shape, 1)[:3], dtype)
+        return Checkpoint(
+            _view(data), _view(scales[..., 0] if layout.name == "fp6_e3m2" else scales)
+        )
+
+    def convert(self, source, target, job):
+        layout = Quantization(self.macros["FORMAT"], job.k, job.columns)
+        groups, rest = divmod(self.launch.blocks, layout.slices * ceil_div(layout.units, job.run))
+        assert not rest and self.launch[4:6] == (128, 0)
+        forms = (
+            self.weights("SOURCE", source, layout, groups),
+            self.weights("TARGET", target, layout, groups),
+        )
+        if (group := convert_cpu.run(layout, *forms)) is not None:
+            self.array(job.faults, (1,), (4,), np.uint32)[0] = group
+
+
+def _view(array):
+    dtype = BY_NAME.get(array.dtype.name, UINT8)
+    return View(array, array.ctypes.data, array.shape, array.strides, dtype, HOST)

@@ -1,0 +1,41 @@
+"""Memory that only a live allocation may be read or written in."""
+
+from bisect import bisect_right, insort
+
+import numpy as np
+
+_starts, _blocks = [], {}  # the bytes and the device of each, with None for pinned memory
+
+
+def allocate(nbytes, device, fill=0xFF):
+    raw = np.full(nbytes + 512, fill, np.uint8)
+    skip = -raw.ctypes.data % 512
+    pointer = raw.ctypes.data + skip
+    _blocks[pointer] = raw[skip : skip + nbytes], device
+    insort(_starts, pointer)
+    return pointer
+
+
+def free(pointer):
+    del _blocks[pointer], _starts[bisect_right(_starts, pointer) - 1]
+
+
+def device_bytes():
+    return sum(len(block) for block, device in _blocks.values() if device is not None)
+
+
+def array(pointer, shape, strides, dtype, device=None):
+    """`device` is the one that touches it, if any does."""
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    start = _starts[bisect_right(_starts, pointer) - 1]
+    block, owner = _blocks[start]
+    assert device is None or owner == device, f"GPU {device} touches memory of GPU {owner}"
+    try:
+        return np.ndarray(shape, dtype, block, pointer - start, strides)
+    except (TypeError, ValueError):
+        raise AssertionError(f"{shape} at {pointer:#x} lies in no live allocation") from None
+
+
+def raw(pointer, nbytes, device=None):
+    return array(pointer, (nbytes,), (1,), np.uint8, device)

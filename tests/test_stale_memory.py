@@ -1,0 +1,214 @@
+"""What is remembered from one call must not spoil another."""
+
+import gc
+import io
+import itertools
+import os
+import signal
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+from arrays import Foreign, convert, to_numpy
+from checker import BF16, F32
+from harness import fetch
+
+import cublas_grouped as cg
+from cublas_grouped._backends import cpu
+
+MOVES = {
+    "resized": lambda x: x.resize_(9999, 2).resize_(2, 2),
+    "other data": lambda x: setattr(x, "data", 2 * x),
+    "transposed": lambda x: x.t_(),
+    "reshaped": lambda x: x.resize_(1, 2),
+    "other type": lambda x: setattr(x, "data", x.view(sys.modules["torch"].complex64)),
+    "freed": lambda x: x.untyped_storage().resize_(0),
+}
+
+
+@pytest.mark.parametrize("move", MOVES)
+@pytest.mark.parametrize("role", ["operand", "bias", "out", "result"])
+def test_a_plan_notices_that_a_tensor_has_moved(device, role, move):
+    torch = pytest.importorskip("torch")
+    a, bias, out = (torch.ones(2, 2, device=device) for _ in range(3))
+    plan = cg.plan([a], [a.clone()], bias=[bias[0]], out=[out] if role == "out" else None)
+    (result,) = plan.run()
+    if role == "bias":
+        plan = cg.plan([a] * 2, [a] * 2, bias=bias)
+    MOVES[move]({"operand": a, "bias": bias}.get(role, result))
+    with pytest.raises((TypeError, ValueError), match=r"(?i)plan again"):
+        plan.run()
+
+
+def test_a_plan_runs_again_once_its_tensors_are_as_they_were(device):
+    torch = pytest.importorskip("torch")
+    a = torch.ones(2, 2, device=device)
+    plan = cg.plan([a], [a])
+    a.requires_grad_()
+    with pytest.raises(TypeError, match="needs a gradient"):
+        plan.run()
+    with torch.no_grad():
+        assert (plan.run()[0] == 2).all()
+    a.requires_grad_(False)
+    with torch.inference_mode():
+        assert (plan.run()[0] == 2).all()
+
+
+class Copying(Foreign):
+    def __dlpack__(self, **options):
+        return self.array.copy().__dlpack__(**options)
+
+
+def test_a_plan_notices_that_other_arrays_have_moved():
+    a = np.ones((2, 2))
+    plans = cg.plan([a], [a]), cg.plan([Copying(a)], [np.ones((2, 2))])
+    a.resize((10**6, 2), refcheck=False)
+    a.resize((2, 2), refcheck=False)
+    for plan in plans:
+        with pytest.raises(ValueError, match="Plan again"):
+            plan.run()
+
+
+def test_a_copy_cannot_be_out():
+    a, out = np.ones((2, 2)), np.zeros((2, 2))
+    with pytest.raises(ValueError, match=r"out is .* hands over a copy"):
+        cg.ragged_matmul(a, a[None], [2], out=Copying(out))
+    with pytest.raises(ValueError, match=r"out\[0\] is .* hands over a copy"):
+        cg.grouped_gemm([a], [a], out=[Copying(out)])
+
+
+@pytest.mark.parametrize("left", [0, 8])
+def test_a_view_into_freed_storage(device, left):
+    torch = pytest.importorskip("torch")
+    whole, w = torch.ones(12, 8, device=device), torch.ones(1, 8, 8, device=device)
+    view, sizes = whole[4:], torch.tensor([8], device=device)
+    calls = [lambda: cg.ragged_matmul(view, w, sizes), lambda: cg.quantize(view[None], "mxfp4")]
+    calls += [lambda: cg.grouped_gemm([w[0], view], [w[0]] * 2)] * (not left)
+    for call in calls * 3:  # so that they are warm
+        call()
+    whole.untyped_storage().resize_(left)
+    for call in calls[left > 0 :]:
+        with pytest.raises((TypeError, RuntimeError), match=r"freed|out of bounds"):
+            call()
+
+
+def test_results_of_a_list_have_storages_of_their_own(device):
+    torch = pytest.importorskip("torch")
+    a = torch.ones(2, 2, device=device)
+    first, second, third = cg.grouped_gemm([a, a, a.double()], [a, a, a.double()])
+    torch.zeros(200, 2, out=first.resize_(0))
+    assert (second == 2).all()
+    torch.save([second, third], file := io.BytesIO())
+    assert torch.load(io.BytesIO(file.getvalue()))[1].equal(third)
+
+
+def interrupted(call, line):
+    """Raises KeyboardInterrupt at the package's `line`-th line, if it gets that far."""
+    lines, package = itertools.count(), os.path.dirname(cg.__file__)
+
+    def trace(frame, event, _):
+        code = frame.f_code
+        if not code.co_filename.startswith(package) or code.co_name == "__del__":
+            return None
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(earlier)
+    return False
+
+
+@pytest.mark.fake_gpu
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+@pytest.mark.parametrize("kind", ["list", "ragged"])
+def test_an_interrupt_at_any_line_spoils_no_later_call(fake, backend, kind, monkeypatch):
+    """The stand-in lets the interrupted call's work wait until the next call's is queued too."""
+    monkeypatch.setattr(fake, "contexts", [4096])
+    ones, twos = (convert(np.full((24, 8, 8), i, BF16), "cupy", True) for i in (1, 2))
+    outs = [convert(np.zeros((24, 8, 8), BF16), "cupy", True) for _ in range(2)]
+
+    def call(x, out, alpha):
+        if kind == "list":
+            cg.grouped_gemm(list(x), list(x), out=list(out), alpha=alpha, backend=backend)
+        else:
+            rows = x.reshape(-1, 8), x, [8] * 24
+            cg.ragged_matmul(*rows, out=out.reshape(-1, 8), alpha=alpha, backend=backend)
+
+    for x, out in [(twos, outs[1]), (ones, outs[0])] * 3:
+        call(x, out, 1.0)
+    for line in itertools.count():
+        was_interrupted = interrupted(lambda: call(twos, outs[1], 1.0), line)
+        call(ones, outs[0], 2.0 + line % 2)
+        assert (fetch(outs[0]) == 16 + 8 * (line % 2)).all() and (fetch(outs[1]) == 32).all()
+        if not was_interrupted:
+            break
+    assert line > 20
+
+
+@pytest.mark.fake_gpu
+def test_an_interrupt_does_not_free_a_table_whose_copy_is_queued(fake, monkeypatch):
+    from cublas_grouped._cuda import lifetime
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    x = convert(np.ones((40, 8, 8), F32), "cupy", True)
+    outs = [convert(np.zeros((40, 8, 8), F32), "cupy", True) for _ in range(2)]
+    cg.grouped_gemm(x, x)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(lifetime, "hold_for_stream", interrupt)
+        cg.grouped_gemm(x, x, out=outs[0])
+    gc.collect()
+    cg.grouped_gemm(x, x, out=outs[1], beta=1)
+    assert [to_numpy(out).max() for out in outs] == [8, 8]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_beside_a_running_plan(monkeypatch):
+    a, is_running, may_end = np.ones((2, 2)), threading.Event(), threading.Event()
+    plan, multiply, parent = cg.plan([a], [a]), cpu._multiply, os.getpid()
+
+    def slowly(product):
+        is_running.set()
+        multiply(product if os.getpid() != parent or may_end.wait() else None)
+
+    monkeypatch.setattr(cpu, "_multiply", slowly)
+    (thread := threading.Thread(target=plan.run)).start()
+    is_running.wait()
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(10)
+        os._exit(int(plan.run()[0][0, 0]))
+    may_end.set()
+    thread.join()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+
+
+@pytest.mark.gpu("portable")
+def test_eager_calls_give_back_the_memory_of_a_destroyed_graph():
+    import cupy
+
+    x, sizes = cupy.ones((20_000, 128), F32), cupy.asarray([15_000, 5000])
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        cupy.cuda.Device().synchronize()
+        cg.ragged_matmul(x.T, x, sizes)
+        gc.collect()
+        before = cupy.get_default_memory_pool().used_bytes()
+        stream.begin_capture()
+        cg.ragged_matmul(x.T, x, sizes)
+        graph = stream.end_capture()
+        assert cupy.get_default_memory_pool().used_bytes() > before
+        del graph
+        for _ in range(3):
+            time.sleep(0.05)  # CUDA tells from a thread of its own
+            cg.ragged_matmul(x.T, x, sizes)
+        assert cupy.get_default_memory_pool().used_bytes() <= before

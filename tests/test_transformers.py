@@ -1,0 +1,191 @@
+"""Real transformers modules, against their own eager code. CI runs this on three releases."""
+
+import inspect
+import re
+import warnings
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from layers import assert_close, step
+
+from cublas_grouped import integrations
+
+torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+
+SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+SMALL |= {"num_key_value_heads": 2, "intermediate_size": 24, "num_experts_per_tok": 2}
+MODELS = {
+    "Mixtral": {"num_local_experts": 6},
+    "Qwen3Moe": {"num_experts": 40, "moe_intermediate_size": 20},
+    "GptOss": {"num_local_experts": 6, "head_dim": 8},
+}
+
+
+def language_model(name, device):
+    integrations.register_transformers()
+    config = getattr(transformers, f"{name}Config")(**SMALL, **MODELS[name])
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, experts_implementation="cublas_grouped"
+    )
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)  # biases too
+    return model.to(device)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_language_models(device, name, products):
+    model, tokens = language_model(name, device), torch.randint(50, (2, 9), device=device)
+    ours = step(model, tokens)
+    assert len(products) >= 2 * 2 * 3  # layers, projections and passes
+    products.clear()
+    model.set_experts_implementation("eager")
+    assert_close(ours, step(model, tokens), 2e-4)
+    assert not products
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_experts_of_another_rank(device, name, products):
+    model = language_model(name, device).double()
+    experts = model.model.layers[0].mlp.experts
+    x, weights = (torch.randn(30, n, device=device).double().requires_grad_() for n in (32, 2))
+    ids = torch.rand(30, experts.num_experts, device=device).topk(2).indices
+    is_away = torch.rand(30, 2, device=device) < 0.4
+    ours = step(experts, x, ids.masked_fill(is_away, experts.num_experts), weights)
+    assert products
+
+    def eager(x, weights):
+        return experts(x, ids, weights * ~is_away)
+
+    eager.parameters = experts.parameters
+    model.set_experts_implementation("eager")
+    assert_close(ours, step(eager, x, weights))
+
+
+def test_experts_without_a_gate_under_autocast_and_compile(device, products):
+    moe = pytest.importorskip("transformers.integrations.moe")
+    integrations.register_transformers()
+
+    @moe.use_experts_implementation(has_gate=False, has_bias=True)
+    class Experts(torch.nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.num_experts, self.act_fn = 3, torch.nn.Sigmoid()
+            for name, shape in ("up_proj", (3, 16, 8)), ("down_proj", (3, 8, 16)):
+                setattr(self, name, torch.nn.Parameter(torch.randn(shape)))
+                setattr(self, f"{name}_bias", torch.nn.Parameter(torch.randn(shape[:2])))
+
+    class Config:
+        _experts_implementation = "batched_mm"
+
+    experts = Experts(Config).to(device)
+    inputs = [torch.randn(10, 8).requires_grad_(), torch.randint(3, (10, 2)), torch.rand(10, 2)]
+    inputs = [x.to(device) for x in inputs]
+    expected = step(experts, *inputs)
+    Config._experts_implementation = "cublas_grouped"
+    assert_close(step(experts, *inputs), expected, 1e-4)
+    assert products
+    assert_close(
+        step(torch.compile(experts, fullgraph=True, backend="aot_eager"), *inputs), expected, 1e-4
+    )
+    with torch.autocast(device, torch.bfloat16):
+        assert_close(experts(*inputs), expected[0], 0.2)
+
+
+def experts_classes():
+    for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
+        pattern = r"^@use_experts_implementation\b.*\n(?:@.*\n)*class (\w+)"
+        for name in re.findall(pattern, path.read_text(), re.MULTILINE):
+            yield pytest.param(f"transformers.models.{path.parent.name}.{path.stem}", name, id=name)
+
+
+class TinyConfig:
+    """Answers for any model. Its limit is low enough to clamp."""
+
+    _experts_implementation = "eager"
+    moe_latent_size, limit_after_act, post_norm_eps, rms_norm_eps = None, True, 1e-6, 1e-6
+    mlp_gate_softcap = mlp_up_softcap = 1.0
+    swiglu_alpha, swiglu_limit, swiglu_limits = 1.702, 1.0, (1.0,)
+
+    def __getattr__(self, name):
+        if name.endswith("experts"):
+            return 4
+        if name.endswith(("_act", "_activation")):
+            return "silu"
+        if name.endswith("_size"):
+            return 24 if re.search("intermediate|ffn", name) else 16
+        raise AttributeError(name)
+
+
+def filled(experts):
+    """With inputs for it."""
+    for parameter in experts.parameters():
+        torch.nn.init.normal_(parameter.requires_grad_(), std=0.5)
+    x, weights = (torch.randn(9, width).requires_grad_() for width in (16, 2))
+    return experts, x, torch.rand(9, 4).topk(2).indices, weights
+
+
+def with_our_hook(config, run):
+    """What `run` gives, twice over, and the warnings."""
+    integrations.register_transformers()
+    config._experts_implementation = "cublas_grouped"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run()
+        return run(), [
+            str(each.message) for each in caught if "cublas_grouped" in str(each.message)
+        ]
+
+
+@pytest.mark.parametrize(("module", "name"), list(experts_classes()))
+def test_every_experts_class(module, name, products):
+    kind, config = getattr(import_module(module), name), TinyConfig()
+    more = [0] * ("layer_idx" in inspect.signature(kind.__init__).parameters)
+    experts, *inputs = filled(kind(config, *more))
+    expected = step(experts, *inputs)
+    got, said = with_our_hook(config, lambda: step(experts, *inputs))
+    assert_close(got, expected, 1e-4)
+    has_norm = getattr(experts, "has_post_expert_norm", False)
+    assert bool(products) != has_norm and len(said) == has_norm
+
+
+@pytest.mark.parametrize("part", ["scale", "norm", "_apply_bonus", "has_bonus"])
+def test_an_unknown_part_is_left_to_transformers(part, products, monkeypatch):
+    from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+
+    integrations.register_transformers()
+    from cublas_grouped.integrations import _transformers
+
+    members = {part: lambda self, x: x} if part == "_apply_bonus" else {}
+    experts, *inputs = filled(type("Later", (MixtralExperts,), members)(config := TinyConfig()))
+    monkeypatch.setitem(_transformers._OTHER_FLAGS, "has_bonus", False)
+    parts = {"scale": torch.nn.Parameter(torch.ones(1)), "norm": torch.nn.Tanh(), "has_bonus": True}
+    if part in parts:
+        setattr(experts, part, parts[part])
+    expected = experts(*inputs)
+    got, (said,) = with_our_hook(config, lambda: experts(*inputs))
+    assert_close(got, expected, 1e-4)
+    assert part in said and not products
+
+
+@pytest.mark.parametrize("scheme", ["dynamic", "static"])
+def test_fp8_experts_are_left_to_transformers(scheme, monkeypatch):
+    """Its FP8 kernels come from a hub, so they are only seen to be asked."""
+    from transformers.integrations import finegrained_fp8 as fp8
+    from transformers.integrations.moe import use_experts_implementation
+
+    class Experts(fp8.FP8Experts):
+        def forward(self, x, ids, weights):
+            return "own loop"
+
+    registry, config = fp8.ALL_FP8_EXPERTS_FUNCTIONS, TinyConfig()
+    monkeypatch.setattr(
+        registry,
+        "_local_mapping",
+        dict.fromkeys({"auto", "grouped_mm"} & set(registry), lambda *_: "kernels"),
+    )
+    experts = use_experts_implementation(Experts, experts_interface=registry)(
+        config, (16, 16), scheme
+    )
+    got, (said,) = with_our_hook(config, lambda: experts(None, None, None))
+    assert got == {"dynamic": "kernels", "static": "own loop"}[scheme] and "FP8" in said
