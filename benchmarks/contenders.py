@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 import cublas_grouped as cg
+from cublas_grouped._core.dtypes import EXACT, Arithmetic, named
 from cublas_grouped._cuda import cublas
-from cublas_grouped._dtypes import named
 
 from .case import Case, Product
 
@@ -58,7 +58,7 @@ def grouped_call(products: list[Product], shapes: list[cublas.Shape], tf32: bool
     pointers = [(b.data_ptr(), a.data_ptr(), out.data_ptr()) for a, b, out in products]
     table, first = torch.tensor(pointers).T.contiguous().cuda(), products[0][0]
     dtype = named(str(first.dtype).removeprefix("torch."), first.element_size())
-    types = cublas.Types(dtype, dtype, tf32)
+    types = cublas.Types(Arithmetic.TF32 if tf32 else EXACT[dtype], dtype)
     grouped = cublas.GroupedCall(types, [(shape, 1) for shape in shapes], table.data_ptr())
 
     def call(keep: object = table) -> None:

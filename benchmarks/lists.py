@@ -17,9 +17,8 @@ import numpy as np
 import torch
 
 import cublas_grouped as cg
-from cublas_grouped import _list_dispatch, _warm_list
-from cublas_grouped._arguments import lists
 from cublas_grouped._cuda import cublas
+from cublas_grouped._runtime import cache, plain_list
 
 from . import contenders, report, timing
 from .case import DTYPES, Product, check
@@ -156,10 +155,8 @@ def _host_time(call: contenders.Call, count: int, warm_up: int = 0) -> float:
 
 
 def _first_call(lefts: list[Any], rights: list[Any], **options: Any) -> object:
-    _list_dispatch._cache.entries.clear()
-    _warm_list._repeats.entries.clear()
-    lists._heads_of_short.cache_clear()
-    lists._heads_of_long.cache_clear()
+    cache.entries.clear()
+    plain_list._seen[:] = [0] * len(plain_list._seen)
     return cg.grouped_gemm(lefts, rights, **options)
 
 

@@ -18,6 +18,11 @@ _FAMILIES = {
     "graph": "Graph networks",
     "wide": "Wide layers in TF32, float32 and float64",
 }
+_NEW_LISTS = {
+    "new_lists": "Lists never seen before, of 2 to 1,000 pairs",
+    "new_blocks": "`Blocks` never seen before",
+    "gram": "Gram matrices",
+}
 
 
 def _time(microseconds: float) -> str:
@@ -50,8 +55,11 @@ def summary() -> Table:
         title = f"Decoding from `{format}`, against the peers in 16 bits"
         yield _summary(title, committed("quantized")["decode"], f"{format}_ratio")
     yield _summary("Lists, from a plan", lists["workloads"], "plan_ratio")
-    yield _summary("Lists, a call against a CuPy loop", lists["workloads"], "call_ratio")
+    yield _summary("Lists that repeat, against a CuPy loop", lists["workloads"], "call_ratio")
+    for section, title in _NEW_LISTS.items():
+        yield _summary(f"{title}, against a CuPy loop", committed("new_lists")[section])
     yield _summary("Forward and backward, against `torch._grouped_mm`", training["pytorch"])
+    yield _summary("The same in layers of a millisecond or less", training["small_layers"])
     yield _summary("Under `jit`, against `jax.lax.ragged_dot`", training["jax"])
 
 
@@ -59,7 +67,7 @@ def machine() -> Table:
     report = committed("peers")
     yield "GPU", "Reads, TB/s", "cuBLAS", "CuPy", "PyTorch", "JAX", "DeepGEMM"
     versions = (report[key] for key in ("cublas", "cupy-cuda13x", "torch", "jax", "sgl-deep-gemm"))
-    yield report["gpu"], report["machine"][1]["terabytes_a_second"], *versions
+    yield report["gpu"], report["machine"][0]["terabytes_a_second"], *versions
 
 
 def lost() -> Table:
@@ -71,7 +79,9 @@ def lost() -> Table:
     for row in lists["workloads"]:
         if row["plan_ratio"] < 1:
             yield _name(row), row["best_peer"], row["plan_ratio"]
-    for peer, rows in ("loop", lists["large_products"]), ("PyTorch", training["pytorch"]):
+    new = [row for section in _NEW_LISTS for row in committed("new_lists")[section]]
+    layers = training["pytorch"] + training["small_layers"]
+    for peer, rows in ("loop", lists["large_products"] + new), ("PyTorch", layers):
         yield from ((_name(row), peer, row["ratio"]) for row in rows if row["ratio"] < 1)
 
 
@@ -97,11 +107,18 @@ def lists() -> Table:
         yield _name(row), plan, best, row["best_peer"], row["plan_ratio"], *call, row["call_ratio"]
 
 
-def frameworks(*sections: str) -> Table:
+def against(suite: str, *sections: str) -> Table:
+    """For rows with one peer."""
     yield "Workload", "Ours", "Theirs", "Ratio"
     for section in sections:
-        for row in committed("training")[section]:
+        for row in committed(suite)[section]:
             yield _name(row), *_times(row, "ours", "theirs"), row["ratio"]
+
+
+def first_call() -> Table:
+    (row,) = committed("new_lists")["first_call"]
+    yield "List", *list(row)[1:]
+    yield row.values()
 
 
 def times(suite: str, section: str) -> Table:

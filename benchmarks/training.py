@@ -6,6 +6,7 @@ Needs a GPU and PyTorch, and for their sections JAX, PyG and transformers.
 import os
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -20,6 +21,15 @@ from .workloads import Workload
 
 Step = Callable[[], tuple[torch.Tensor, ...]]  # gives the output and the gradients
 
+_SPLIT_K_BYTES = 72 << 20  # four tiles of sums for each worker, which a large layer's peak hides
+_SMALL_LAYERS = [  # groups, rows, k, n
+    (8, 8192, 1024, 2048),
+    (32, 16384, 1024, 1024),
+    (64, 16384, 2048, 1024),
+    (8, 16384, 2048, 2048),
+    (16, 32768, 2048, 1408),
+]
+
 
 def _peak_bytes(step: Step) -> int:
     torch.cuda.reset_peak_memory_stats()
@@ -28,7 +38,9 @@ def _peak_bytes(step: Step) -> int:
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
-def _compare(ours: Callable[[], Any], theirs: Callable[[], Any], leaves: list[Any]) -> Row:
+def _compare(
+    ours: Callable[[], Any], theirs: Callable[[], Any], leaves: list[Any], scratch: int = 0
+) -> Row:
     dy = torch.randn_like(ours())
 
     def step(forward: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, ...]:
@@ -41,7 +53,7 @@ def _compare(ours: Callable[[], Any], theirs: Callable[[], Any], leaves: list[An
         assert (got - expected).abs().max() <= tolerance * expected.abs().max(), "they differ"
     times = timing.measure({who: [step] for who, step in steps.items()})
     peaks = {who: _peak_bytes(step) for who, step in steps.items()}
-    assert peaks["ours"] <= peaks["theirs"], f"our peak memory is higher: {peaks}"
+    assert peaks["ours"] <= peaks["theirs"] + scratch, f"our peak memory is higher: {peaks}"
     return _row(times) | {"peak_bytes": peaks}
 
 
@@ -50,12 +62,12 @@ def _row(times: dict[str, float]) -> Row:
     return {"ratio": ratio, "microseconds": report.rounded(times)}
 
 
-def _pytorch(workload: Workload) -> Row:
+def _pytorch(workload: Workload, scratch: int = 0) -> Row:
     case, (sizes,) = Case(workload), workload.draws()
     sizes = torch.tensor(sizes, dtype=torch.int32, device="cuda")
     x, w, ends = case.a.requires_grad_(), case.b.requires_grad_(), sizes.cumsum(0).int()
     ours, theirs = partial(cg.ragged_matmul, x, w, sizes), partial(torch._grouped_mm, x, w, ends)
-    return _compare(ours, theirs, [x, w])
+    return _compare(ours, theirs, [x, w], scratch)
 
 
 def pytorch() -> Iterator[Job]:
@@ -63,6 +75,13 @@ def pytorch() -> Iterator[Job]:
     for workload in workloads.load("train/.*/n[nt]"):
         if workload.dtype == "bf16":
             yield workload.label, partial(_pytorch, workload)
+
+
+def small_layers() -> Iterator[Job]:
+    """The same where the three kernels take 0.2 to 1 ms, so that the host's time counts."""
+    for shape, form in product(_SMALL_LAYERS, ["nt", "nn"]):
+        workload = Workload("small", "x".join(map(str, shape)), form, "bf16", *shape, "routed")
+        yield workload.label, partial(_pytorch, workload, _SPLIT_K_BYTES)
 
 
 @cache
@@ -144,4 +163,4 @@ def jax() -> Iterator[Job]:
 
 
 if __name__ == "__main__":
-    report.main("training", __doc__, pytorch, pyg, transformers, jax)
+    report.main("training", __doc__, pytorch, small_layers, pyg, transformers, jax)

@@ -2,7 +2,8 @@
 
 import argparse
 
-from . import _bench, _doctor
+from ._cli import bench as _bench
+from ._cli import doctor as _doctor
 
 
 def _main() -> None:

@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from importlib.util import find_spec
 
 import fake_gpu
@@ -7,8 +8,10 @@ import pytest
 from harness import Runner
 
 import cublas_grouped as cg
-from cublas_grouped import _eager
+from cublas_grouped._arrays import library
 from cublas_grouped._cuda import install
+from cublas_grouped._ops import OPERATIONS
+from cublas_grouped._runtime import cache, plain_list
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # for shard_map
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU here
@@ -17,7 +20,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares th
 for _variable in "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS":  # the tests fill the cores already
     os.environ.setdefault(_variable, "1")
 
-HAS_GPU = not install.driver().fault
+HAS_GPU = not install.driver().error
 
 
 def pytest_addoption(parser):
@@ -124,12 +127,30 @@ def own_runner(request):
 
 @pytest.fixture
 def products(monkeypatch):
-    """The names of our functions that have run."""
+    """The names of our operations that have run."""
     pytest.importorskip("torch").manual_seed(0)
     calls = []
-    for name in "ragged_product", "list_products":
-        original = getattr(_eager, name)
-        monkeypatch.setattr(
-            _eager, name, lambda *args, f=original: calls.append(f.__name__) or f(*args)
-        )
+    for kind in map(type, OPERATIONS):
+
+        def run(self, *args, original=kind.run):
+            calls.append(self.name)
+            return original(self, *args)
+
+        monkeypatch.setattr(kind, "run", run)
     return calls
+
+
+@pytest.fixture
+def no_plans(monkeypatch):
+    """An empty cache, whose plans no later test gets."""
+    monkeypatch.setattr(cache, "entries", {})
+    monkeypatch.setattr(plain_list, "_seen", [0] * 251)
+    return cache
+
+
+@pytest.fixture
+def another_gpu(monkeypatch, no_plans):
+    """An H100 would otherwise never run the tiles of the float32 units."""
+    other = replace(library.probe(0), name="not an H100")
+    for module in library, plain_list:
+        monkeypatch.setattr(module, "probe", lambda index: other)

@@ -6,7 +6,7 @@ from cublas_grouped._cuda.install import Component
 
 def _device(name, capability, multiprocessors, shared_kib):
     limits = multiprocessors, shared_kib * 1024
-    return Device(0, name, capability, *limits, Component((13, 1, 0)), Component((13, 0)))
+    return Device(0, name, capability, *limits, lambda: Component((13, 1, 0)), Component((13, 0)))
 
 
 H100 = _device("NVIDIA H100 80GB HBM3", (9, 0), 132, 228)

@@ -21,7 +21,7 @@ def workload():
 
     import cublas_grouped as cg
     from cublas_grouped import compat
-    from cublas_grouped._backends import dequantizing
+    from cublas_grouped._backends.common import dequantizing
     from cublas_grouped._cuda import launch
 
     cupy.cuda.set_allocator(None)
@@ -58,10 +58,16 @@ def workload():
         x, out = ones(dtype, 16, 16), ones(dtype, 16, 16)
         expect(cg.grouped_gemm([x, x], [x, x], out=[out, out], beta=1, backend=backend)[0], 33)
 
+    def partial_sums(dtype):
+        x, out, tall = ones(dtype, 9, 7), ones(dtype, 9, 9), ones(dtype, 5000, 11)
+        expect(cg.grouped_gemm([x] * 140, x.T, out=[out] * 140, beta=1)[0], 981)
+        expect(cg.plan([tall, x], [tall, x], trans_a=True).run()[0], 5000)
+
     for dtype, k, n in (F16, 72, 136), (BF16, 33, 7), (F32, 16, 11), (F64, 40, 72), (C128, 9, 17):
         layer("portable", dtype, k, n)
     layer("portable", F32, 40, 72, precision="tf32")
     pairs("portable", F16, 7), pairs("portable", C128, 7)
+    partial_sums(F16), partial_sums(F64)
     if has_hopper:
         layer("hopper", BF16, 584, 136)  # enough stages to go round the ring
         layer("hopper", F32, 292, 72, has_gradient=False, precision="tf32")

@@ -79,9 +79,9 @@ int main() {
   GroupSizes sizes{{nullptr, sizeof(i64), 0, ~0ull >> 1, sizeof(i64), sizeof(i64)}};
   Nesting& nesting = sizes.nesting;
   std::cin >> count >> tiling.tile_columns >> tiling.column_tiles >> tiling.row_step >>
-      tiling.piece_length >> tiling.rows >> tiling.columns >> tiling.k >> tiling.heavy_length >>
+      tiling.split_length >> tiling.rows >> tiling.columns >> tiling.k >> tiling.heavy_length >>
       tiling.heavy_workers >> sizes.length >> sizes.groups >> sizes.count >> sizes.are_sums >>
-      sizes.has_start >> nesting.first_from_host >> nesting.batches >> nesting.share >>
+      sizes.has_start >> nesting.host_group_offset >> nesting.batches >> nesting.share >>
       nesting.held >> nesting.batch_step >> nesting.group_step;
   std::vector<i64> entries(nesting.batches * sizes.count);
   for (i64& entry : entries) std::cin >> entry;

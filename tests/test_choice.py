@@ -9,18 +9,16 @@ from devices import H20, H100, OTHERS
 from harness import Runner
 
 import cublas_grouped as cg
-from cublas_grouped import _choice, _list_choice
 from cublas_grouped._arguments import lists, ragged
-from cublas_grouped._backends import portable_tiles
+from cublas_grouped._backends import select
+from cublas_grouped._backends.portable import tiles
+from cublas_grouped._core.dtypes import EXACT, FLOAT32
+from cublas_grouped._core.spec import NAMES, Spec
 from cublas_grouped._cuda.install import Component
-from cublas_grouped._dtypes import FLOAT32
-from cublas_grouped._spec import NAMES, Spec
 
 pytestmark = pytest.mark.fakeable(exhaustive=True)
 
 SPEC = Spec(NAMES[0])
-DEFAULTS = {"out": None, "bias": None, "alpha": 1.0, "beta": 0.0, "trans_a": False}
-DEFAULTS |= {"trans_b": False, "out_dtype": None, "precision": None}
 
 
 def arguments(runner, dtype=BF16, a="plain", b="plain", k=64, n=128):
@@ -29,9 +27,10 @@ def arguments(runner, dtype=BF16, a="plain", b="plain", k=64, n=128):
 
 def choose(device=H100, backend="auto", precision=None, **layouts):
     spec = SPEC._replace(precision=precision)
-    _, product = ragged.parse(*arguments(Runner("cpu"), **layouts), None, [3, 5], None, spec)
-    name, refused, _ = _choice.choose(product, device, backend)
-    return name, refused, [copy.role for copy in _choice.GPU_BACKENDS[name].copies(product)]
+    _, product = ragged.parse((*arguments(Runner("cpu"), **layouts), None, [3, 5], None), spec)
+    name = select.for_ragged(product, device, backend).backend
+    copies = select.method(name, product).copies(product)
+    return name, select.refused([product], device), [copy.role for copy in copies]
 
 
 def test_an_nvrtc_that_would_hang_on_hopper():
@@ -43,10 +42,10 @@ def test_an_nvrtc_that_would_hang_on_hopper():
 def choose_for_large(rows, groups, dtype, device=H100, sizes_on_gpu=False, width=2048):
     """The arrays are never touched, so they take no memory."""
     a, b = np.empty((rows, width), dtype), np.empty((groups, width, width), dtype)
-    _, product = ragged.parse(a, b, None, [rows // groups] * groups, None, SPEC)
+    _, product = ragged.parse((a, b, None, [rows // groups] * groups, None), SPEC)
     if sizes_on_gpu:
         product.sizes.device = 0
-    return _choice.choose(product, device, "auto").at(rows)
+    return select.for_ragged(product, device, "auto").at(rows)
 
 
 @pytest.mark.parametrize(
@@ -103,8 +102,8 @@ def test_narrow_layers_go_to_portable():
 )
 def test_a_narrow_gradient_goes_to_hopper_if_it_is_long(rows, groups, width, expected):
     x, dy = np.empty((rows, width), BF16), np.empty((rows, 64), BF16)
-    _, product = ragged.parse(x.T, dy, None, [rows // groups] * groups, None, SPEC)
-    assert _choice.choose(product, H100, "auto").at(rows) == expected
+    _, product = ragged.parse((x.T, dy, None, [rows // groups] * groups, None), SPEC)
+    assert select.for_ragged(product, H100, "auto").at(rows) == expected
 
 
 def test_old_gpus_get_cublas():
@@ -137,19 +136,17 @@ def test_a_few_small_experts_go_to_portable():
 
 def test_float32_is_summed_in_float64_only_where_that_is_fast():
     def math(device):
-        return portable_tiles.choose(FLOAT32, False, None, 128, 128, device).math
+        return tiles.choose(EXACT[FLOAT32], None, 128, 128, device).math
 
     assert math(H100) == "Float64Cores"
     assert {math(device) for device in [H20, *OTHERS]} == {"FloatUnits"}
 
 
-def choose_for_list(shapes, dtype=BF16, device=H100, is_plan=True, backend="auto", **options):
+def choose_for_list(shapes, dtype=BF16, device=H100, is_plan=True, backend="auto"):
     """How many pairs each launch gets."""
-    lefts = [np.empty((m, k), dtype) for m, _, k in shapes]
-    listing = lists.parse(
-        lefts, [np.empty((k, n), dtype) for _, n, k in shapes], **DEFAULTS | options
-    )
-    parts = _list_choice.choose(lists.check(listing)[0], device, backend, is_plan).parts
+    given = [[np.empty((s[i], s[j]), dtype) for s in shapes] for i, j in ((0, 2), (2, 1))]
+    listing = lists.parse([*given, None, None], (1.0, 0.0, False, False, None, None, backend))
+    parts = select.for_list(lists.check(listing)[0], device, backend, is_plan)
     return [(name, len(pairs)) for name, pairs in parts]
 
 
@@ -166,9 +163,15 @@ def test_a_list_is_one_launch_unless_parting_it_pays():
 
 def test_cublas_gets_the_pairs_that_it_wins():
     assert choose_for_list(HUGE + ODD, device=OTHERS[0]) == [("cublas", 2), ("portable", 1)]
-    assert choose_for_list([(16, 16, 10**6), *ODD], F32) == [("cublas", 1), ("portable", 1)]
+    assert choose_for_list([(16, 16, 10**6), *ODD], F32) == [("portable", 2)]
     assert choose_for_list([(16, 16, 10**4)] * 500, F32) == [("portable", 500)]
     assert choose_for_list(ODD, F16, replace(H100, compute_capability=(7, 5))) == [("cublas", 1)]
+
+
+def test_hopper_leaves_only_a_very_long_k_to_be_split():
+    adapters = [(7, 16, 4096), (200, 64, 4096), (33, 4096, 16)] * 20
+    assert choose_for_list(adapters) == [("hopper", 60)]
+    assert choose_for_list([(64, 64, 50_000)] * 4) == [("portable", 4)]
 
 
 def test_hopper_names_the_pair_that_it_refuses():
@@ -177,7 +180,7 @@ def test_hopper_names_the_pair_that_it_refuses():
 
 
 def test_a_missing_library_is_named():
-    device = replace(H100, cublas=Component(fault="cuBLAS could not be loaded"))
+    device = replace(H100, cublas=lambda: Component(error="cuBLAS could not be loaded"))
     assert choose(device)[0] == "hopper"
     assert choose_for_large(32768, 2, F64, device) == "portable"
     with pytest.raises(cg.BackendError, match="cublas: cuBLAS could not be loaded"):

@@ -108,11 +108,11 @@ RAGGED += [
 ]
 
 LISTS = [
-    ({"A_list": iter([])}, TypeError, "A_list is of type list_iterator"),
-    ({"A_list": ones(2, 3)}, ValueError, "A_list is one array of shape"),
+    ({"A_list": 3}, TypeError, "A_list is of type int"),
+    ({"A_list": ones(3)}, ValueError, "A_list is one array of shape"),
     ({"B_list": [ones(3, 4)]}, ValueError, "B_list has 1 entries but A_list has 2"),
     ({"A_list": [ones(2, 3), None]}, TypeError, r"A_list\[1\] is of type NoneType"),
-    ({"B_list": [ones(3, 4), ones(3)]}, ValueError, r"B_list\[1\] has shape \(3,\)"),
+    ({"B_list": [ones(3, 4), ones(1, 3, 4)]}, ValueError, r"B_list\[1\] has shape \(1, 3"),
     ({"B_list": [ones(3, 4), ones(4, 3)]}, ValueError, r"B_list\[1\] has 4 rows but A_list\[1\]"),
     ({"A_list": [ones(2, 3)] * (2**20 + 1)}, ValueError, "the limit is 2"),
     ({"out": [ones(2, 4), ones(4, 2)]}, ValueError, r"out\[1\] has shape \(4, 2\)"),
@@ -141,7 +141,7 @@ LISTS = [
     ({"A_list": [ones(2, 3), stretched(2**31, 3)]}, ValueError, r"A_list\[1\] .* below 2\^31"),
     ({"out": [ones(2, 4), stretched(2, 4)]}, ValueError, r"out\[1\] is a read-only"),
     ({"out": [ones(2, 4), as_strided(ones(9), (2, 4), (8, 4))]}, ValueError, r"out\[1\] .* share"),
-    ({"out": [SHARED[:2, :4]] * 2, "beta": [0, 1]}, ValueError, "overlaps .* with beta=1"),
+    ({"out": [SHARED[:2, :4]] * 2, "beta": [1, 0]}, ValueError, "overlaps .* with beta=1"),
     ({"out": [SHARED[:2, :4]] * 2, "beta": 2}, ValueError, r"out\[1\] overlaps out\[0\]"),
     ({"out": [SHARED[:2, :4], SHARED[:4, :2].T], "beta": 1}, ValueError, r"out\[1\] overlaps"),
     ({"bias": [None, SHARED[1, :4]], "out": [SHARED[:2, :4], ones(2, 4)]}, ValueError, r"bias\[1"),

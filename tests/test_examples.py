@@ -48,4 +48,4 @@ def test_the_notebook_runs(device):
     output = python("\n".join([*cells, count]), MPLBACKEND="agg", **only(device))
     curves = json.loads(output.splitlines()[-1])
     assert output.startswith("CPU" if device == "cpu" else "NVIDIA")
-    assert len(curves) == 4 and min(curves) >= (2 if device == "cpu" else 3)
+    assert len(curves) == 5 and min(curves) >= (2 if device == "cpu" else 3)

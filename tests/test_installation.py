@@ -39,7 +39,7 @@ def test_doctor_with_a_gpu():
 
 
 def test_an_old_library_names_what_to_install():
-    fault = install._found("cuBLAS", (12, 4, 5), "libcublas.so.12", oldest=(12, 5)).fault
+    fault = install._found("cuBLAS", (12, 4, 5), "libcublas.so.12", oldest=(12, 5)).error
     assert re.match(r"cuBLAS is 12\.4\.5, but 12\.5 or later is needed\. Install", fault)
 
 
@@ -55,7 +55,7 @@ def test_quick_start_on_a_gpu_without_torch():
 
 
 def test_the_block_sparse_example():
-    assert python("import runpy; runpy.run_path('examples/block_sparse.py')").count("match") == 2
+    assert "both match" in python("import runpy; runpy.run_path('examples/block_sparse.py')")
 
 
 @pytest.mark.gpu

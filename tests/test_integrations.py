@@ -41,7 +41,7 @@ def compare_pyg(products, monkeypatch, device):
     return compare
 
 
-RAGGED, LIST = {"ragged_product"}, {"list_products"}
+RAGGED, LIST = {"ragged_matmul"}, {"grouped_gemm"}
 
 
 @pytest.mark.parametrize(("is_sorted", "sort"), [(True, True), (False, True), (False, False)])

@@ -11,29 +11,33 @@ from devices import H20, H100, OTHERS
 from processes import ROOT, output_of, start
 
 import cublas_grouped as cg
-from cublas_grouped._backends import (
-    blend,
-    convert_gpu,
-    group_pointers,
-    hopper,
-    hopper_list,
-    own_launch,
-    portable,
-    portable_list,
-    structs,
+from cublas_grouped._backends.common import blend, convert_gpu, ragged_launch, structs
+from cublas_grouped._backends.cublas import group_pointers
+from cublas_grouped._backends.hopper import OLDEST_NVRTC
+from cublas_grouped._backends.hopper import lists as hopper_list
+from cublas_grouped._backends.hopper import ragged as hopper
+from cublas_grouped._backends.portable import lists as portable_list
+from cublas_grouped._backends.portable import ragged as portable
+from cublas_grouped._backends.portable.ragged import Reading
+from cublas_grouped._backends.portable.tiles import choose
+from cublas_grouped._core.dtypes import (
+    BFLOAT16,
+    EXACT,
+    FLOAT16,
+    FLOAT32,
+    TYPES,
+    Arithmetic,
+    promote,
 )
-from cublas_grouped._backends.portable import Reading
-from cublas_grouped._backends.portable_tiles import choose
+from cublas_grouped._core.problem import Form
 from cublas_grouped._cuda import compiler, install
-from cublas_grouped._dtypes import BFLOAT16, COMPLEX, FLOAT16, FLOAT32, FLOAT64, TYPES, promote
-from cublas_grouped._formats import FORMATS
-from cublas_grouped._problem import Form
+from cublas_grouped._quant.formats import FORMATS
 
-pytestmark = pytest.mark.skipif(bool(install.nvrtc().fault), reason="needs NVRTC")
+pytestmark = pytest.mark.skipif(bool(install.nvrtc().error), reason="needs NVRTC")
 
 SMALL = group_pointers.VARIANT, "sm_90a"
-ARITHMETIC = [(BFLOAT16, False), (FLOAT32, True), (FLOAT32, False), (FLOAT64, False)]
-ARITHMETIC += [(dtype, False) for dtype in COMPLEX]
+HALF, SINGLE = EXACT[FLOAT16], EXACT[FLOAT32]
+ARITHMETIC = [each for each in Arithmetic if each is not HALF]  # which has the tiles of bfloat16
 SIDES = 16, 32, 64, 128
 # Rows, columns and k, with None for the ragged one.
 LAYERS = [
@@ -87,45 +91,47 @@ def test_conversions_build(architecture):
     for name, format in FORMATS.items():
         checkpoint = f"Checkpoint<{'PowerOfTwo' if name == 'mxfp4' else 'float32'}>"
         for other in checkpoint, "Plain<bfloat16>", "Plain<float64>":
-            variants += (convert_gpu.variant(format, *x) for x in permutations([other, "Units"]))
+            variants += (convert_gpu.variant(format, *x) for x in permutations([other, "Repacked"]))
     assert_clean_builds(variants, architecture, spill_bytes=32)
 
 
-def portable_variants(operand, tf32, layers, device, load_bytes=16, b_k_major=False, **macros):
+def portable_variants(arithmetic, layers, device, load_bytes=16, b_k_major=False, **macros):
     for rows, columns, k in layers:
-        tile = choose(operand, tf32, rows, columns, k, device)
+        tile, form = choose(arithmetic, rows, columns, k, device), Form.ROWS if k else Form.K
         a, b = Reading(k is not None, load_bytes), Reading(b_k_major, load_bytes)
-        yield portable.variant(operand, Form.ROWS if k else Form.K, tile, a, b, **macros)
+        yield portable.variant(tile.operand, form, tile, a, b, **macros)
 
 
-def list_variants(device, which=slice(None)):
-    for operand, tf32 in ARITHMETIC:
-        for tile in portable_list.tiles(operand, tf32, device)[which]:
-            yield portable_list.variant(operand, tile)
+def list_variants(device, which=slice(None), kinds=((portable_list.ANY_LAYOUT, False),)):
+    for arithmetic in ARITHMETIC:
+        yield portable_list.reducer_variant(arithmetic.operand, arithmetic.operand)
+        for tile, kind in product(portable_list.tiles(arithmetic, device)[which], kinds):
+            yield portable_list.variant(tile.operand, tile, *kind)
 
 
 # Spilling a few addresses is faster than giving up a block. Spilled sums would take far more.
 PORTABLE_SPILL = 96
 
 
-@pytest.mark.parametrize(("operand", "tf32"), ARITHMETIC, ids=str)
+@pytest.mark.parametrize("arithmetic", ARITHMETIC, ids=str)
 @pytest.mark.exhaustive
-def test_every_portable_tile_on_hopper(operand, tf32):
-    assert_clean_builds(portable_variants(operand, tf32, LAYERS, H100), "sm_90a", PORTABLE_SPILL)
+def test_every_portable_tile_on_hopper(arithmetic):
+    assert_clean_builds(portable_variants(arithmetic, LAYERS, H100), "sm_90a", PORTABLE_SPILL)
 
 
 @pytest.mark.exhaustive
 def test_nested_sizes():
     forms = Form.ROWS, Form.K
     variants = [hopper.variant(BFLOAT16, BFLOAT16, form, False, True, NESTED=1) for form in forms]
-    variants += portable_variants(FLOAT32, False, FEW_LAYERS, H100, NESTED=1)
-    variants.append(own_launch.sum_variant(FLOAT32, FLOAT32, NESTED=1))
+    variants += portable_variants(SINGLE, FEW_LAYERS, H100, NESTED=1)
+    variants.append(ragged_launch.sum_variant(FLOAT32, FLOAT32, NESTED=1))
     assert_clean_builds(variants, "sm_90a", PORTABLE_SPILL)
 
 
 @pytest.mark.exhaustive
 def test_every_list_tile_on_hopper():
-    assert_clean_builds(list_variants(H100), "sm_90a", PORTABLE_SPILL)
+    kinds = (portable_list.ANY_LAYOUT, False), (1 << 1, False), (1 << 0, True)
+    assert_clean_builds(list_variants(H100, kinds=kinds), "sm_90a", PORTABLE_SPILL)
 
 
 @pytest.mark.exhaustive
@@ -143,11 +149,11 @@ def test_hopper_lists_neither_spill_nor_serialise():
 @pytest.mark.exhaustive
 def test_portable_on_each_architecture(device):
     variants = [
-        *portable_variants(FLOAT16, False, FEW_LAYERS[:1], device, load_bytes=2),
-        *portable_variants(FLOAT32, False, FEW_LAYERS[:2], device, load_bytes=4),
-        *portable_variants(FLOAT32, False, FEW_LAYERS[:1], device, b_k_major=True),
-        *(v for kind in ARITHMETIC for v in portable_variants(*kind, FEW_LAYERS, device)),
-        *(own_launch.sum_variant(operand, operand) for operand in TYPES),
+        *portable_variants(HALF, FEW_LAYERS[:1], device, load_bytes=2),
+        *portable_variants(SINGLE, FEW_LAYERS[:2], device, load_bytes=4),
+        *portable_variants(SINGLE, FEW_LAYERS[:1], device, b_k_major=True),
+        *(v for kind in ARITHMETIC for v in portable_variants(kind, FEW_LAYERS, device)),
+        *(ragged_launch.sum_variant(operand, operand) for operand in TYPES),
         *list_variants(device, slice(1)),
     ]
     assert_clean_builds(variants, "sm_{}{}".format(*device.compute_capability), PORTABLE_SPILL)
@@ -155,8 +161,8 @@ def test_portable_on_each_architecture(device):
 
 @pytest.mark.parametrize("device", [H100, H20, *OTHERS], ids=lambda device: device.name)
 def test_every_portable_tile_fits_in_shared_memory(device):
-    for (operand, tf32), layer in product(ARITHMETIC, LAYERS):
-        tile = choose(operand, tf32, *layer, device)
+    for arithmetic, layer in product(ARITHMETIC, LAYERS):
+        tile = choose(arithmetic, *layer, device)
         assert tile.blocks >= 1 and tile.shared_bytes <= device.multiprocessor_shared_bytes - 1024
 
 
@@ -180,21 +186,21 @@ def test_one_of_each_family():
             for format, shape in product(FORMATS, [hopper.SHORT, hopper.TALL])
         ),
         hopper_list.variant(FLOAT16, FLOAT16, {1, 3}),
-        *(v for kind in ARITHMETIC for v in portable_variants(*kind, FEW_LAYERS[::3], H100)),
-        *list_variants(H100, slice(-1, None)),
-        own_launch.sum_variant(*half, NESTED=1),
-        *portable_variants(FLOAT16, False, FEW_LAYERS[1:2], H100, IN_TURNS=1),
-        convert_gpu.variant(FORMATS["fp8_e4m3"], "Plain<bfloat16>", "Units"),
-        convert_gpu.variant(FORMATS["mxfp4"], "Units", "Checkpoint<PowerOfTwo>"),
+        *(v for kind in ARITHMETIC for v in portable_variants(kind, FEW_LAYERS[::3], H100)),
+        *list_variants(H100, slice(-1, None), [(1 << 1, True)]),
+        ragged_launch.sum_variant(*half, NESTED=1),
+        *portable_variants(HALF, FEW_LAYERS[1:2], H100, GROUP_RANGE=1),
+        convert_gpu.variant(FORMATS["fp8_e4m3"], "Plain<bfloat16>", "Repacked"),
+        convert_gpu.variant(FORMATS["mxfp4"], "Repacked", "Checkpoint<PowerOfTwo>"),
         blend.variant(*half),
         group_pointers.VARIANT,
     ]
     families = {path.stem for path in (ROOT / "cublas_grouped/_kernels").glob("*.cu")}
     assert {variant.name for variant in variants} == families
-    if install.nvrtc().version < hopper.OLDEST_NVRTC:
+    if install.nvrtc().version < OLDEST_NVRTC:
         variants = [variant for variant in variants if "hopper" not in variant.name]
     assert_clean_builds(variants, "sm_90a", spill_bytes=256)
-    assert_clean_builds(portable_variants(FLOAT16, False, FEW_LAYERS[:1], OTHERS[0]), "sm_80", 256)
+    assert_clean_builds(portable_variants(HALF, FEW_LAYERS[:1], OTHERS[0]), "sm_80", 256)
 
 
 def assertions(name, struct, path="", start=0):
@@ -213,12 +219,12 @@ def assertions(name, struct, path="", start=0):
 
 
 PARAMETERS = [
-    (own_launch.sum_variant(FLOAT32, FLOAT32), ["Problem", "Matrices"]),
-    (hopper_list.variant(FLOAT16, FLOAT16, {1}), ["Pair", "List"]),
+    (ragged_launch.sum_variant(FLOAT32, FLOAT32), ["Problem", "Matrices"]),
+    (hopper_list.variant(FLOAT16, FLOAT16, {1}), ["Pair", "Reduction", "List"]),
     (blend.variant(FLOAT32, FLOAT32), ["BlendJob"]),
     (group_pointers.VARIANT, ["PointerJob"]),
     (
-        convert_gpu.variant(FORMATS["mxfp4"], "Plain<float32>", "Units"),
+        convert_gpu.variant(FORMATS["mxfp4"], "Plain<float32>", "Repacked"),
         ["ConvertJob", "Plain<float>", "Checkpoint<float>", "QuantizedWeights<mxfp4>"],
     ),
 ]

@@ -8,8 +8,8 @@ import pytest
 from checker import BF16, F16, F32
 
 import cublas_grouped as cg
-from cublas_grouped import _doctor
 from cublas_grouped._arrays import borrowed
+from cublas_grouped._cli import doctor
 from cublas_grouped._cuda import device, driver, install
 from cublas_grouped._cuda.stream import LEGACY_STREAM, Stream
 
@@ -46,7 +46,7 @@ def test_the_launches_of_a_long_weight_gradient(fake):
     dw = cg.ragged_matmul(x.T, x, [49_000, 1000])
     gemm, total = list(fake.launches)[-2:]
     assert (gemm.name, gemm.blocks, gemm.threads) == ("portable_gemm", 5 * 132, 128)
-    assert (total.name, total.blocks, total.overlaps) == ("sum_pieces", 3 * 132, 1)
+    assert (total.name, total.blocks, total.overlaps) == ("sum_k_splits", 3 * 132, 1)
     assert gemm.parameters[2].sizes.listed[:3] == [0, 49_000, 50_000]
     assert bytes(gemm.parameters[2]) == bytes(total.parameters[0])
     assert dw.get()[:, 0, 0].tolist() == [49_000, 1000]
@@ -128,6 +128,7 @@ def test_scratch_for_jax_is_freed_on_its_own_gpu(fake):
 def test_pytorch_allocates_on_the_operands_gpu(fake, monkeypatch):
     """While a process uses only cuda:1, that context is current, and PyTorch's device is 0."""
     torch = pytest.importorskip("torch")
+    from cublas_grouped._arrays import torch_private
     from cublas_grouped._arrays.torch import LIBRARY
 
     def empty(shape, dtype, device):
@@ -136,7 +137,7 @@ def test_pytorch_allocates_on_the_operands_gpu(fake, monkeypatch):
         return torch.zeros(shape)
 
     places = []
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    monkeypatch.setattr(torch_private, "current_gpu", lambda: 0)
     monkeypatch.setattr(torch, "empty", empty)
     with driver.context(1):
         Stream(LEGACY_STREAM, device.probe(1), LIBRARY).scratch(8)
@@ -157,7 +158,7 @@ def test_doctor_multiplies_on_each_backend_that_it_calls_ready(fake, monkeypatch
 
     fake.log.clear()
     monkeypatch.setattr(Kernels, "portable_gemm", lambda *_: None)
-    report = "\n".join(" ".join(line.split()) for line in _doctor.report())
+    report = "\n".join(" ".join(line.split()) for line in doctor.report())
     assert report.count("backend hopper ready") == report.count("backend cublas ready") == 2
     assert report.count("backend portable unavailable: it gave a wrong product") == 2
     assert "cublasGemmEx" in fake.log
@@ -165,9 +166,9 @@ def test_doctor_multiplies_on_each_backend_that_it_calls_ready(fake, monkeypatch
 
 @pytest.mark.parametrize(("capability", "remedy"), [((3, 5), "CUDA 12"), ((99, 0), "Upgrade")])
 def test_a_gpu_that_nvrtc_cannot_target(capability, remedy):
-    assert remedy in install.nvrtc_for(capability).fault and not install.nvrtc_for((8, 6)).fault
+    assert remedy in install.nvrtc_for(capability).error and not install.nvrtc_for((8, 6)).error
 
 
 def test_libraries_of_a_later_cuda_than_the_drivers():
     later = replace(install.cublas(), version=(14, 0))
-    assert "new virtual environment" in install.for_gpu("cuBLAS", later).fault
+    assert "new virtual environment" in install.for_gpu("cuBLAS", later).error

@@ -1,6 +1,5 @@
 """Conformance of grouped_gemm, for each backend by name."""
 
-from dataclasses import replace
 from itertools import product
 
 import checker
@@ -10,9 +9,9 @@ from checker import BF16, C64, C128, F16, F32, F64
 from harness import LAYOUTS, Runner, fetch, nans, sample
 
 import cublas_grouped as cg
-from cublas_grouped import _list_dispatch, _warm_list
-from cublas_grouped._backends import portable_list
-from cublas_grouped._cuda.device import probe
+from cublas_grouped._backends.portable import lists as portable_list
+from cublas_grouped._runtime import lists as plans
+from cublas_grouped._runtime import plain_list
 
 pytestmark = pytest.mark.fakeable(exhaustive=True)
 
@@ -132,11 +131,6 @@ def test_16_bit_sums_are_rounded_once(general_runner):
             checker.assert_exact(fetch(result), np.full((8, 16), 258))
 
 
-def forget_lists(monkeypatch):
-    monkeypatch.setattr(_list_dispatch, "_cache", _list_dispatch.Cache())
-    monkeypatch.setattr(_warm_list, "_repeats", _list_dispatch.Cache())
-
-
 def random_shapes(rng, count, most, step=1):
     return (rng.integers(0, most // step + 1, (count, 3)) * step).tolist()
 
@@ -144,10 +138,10 @@ def random_shapes(rng, count, most, step=1):
 @pytest.mark.gpu("portable")
 @types
 @pytest.mark.parametrize("tile", range(3))
-def test_every_portable_tile(dtype, precision, tile, monkeypatch):
+def test_every_portable_tile(dtype, precision, tile, monkeypatch, no_plans):
     tiles = portable_list.tiles
     monkeypatch.setattr(portable_list, "tiles", lambda *args: tiles(*args)[: tile + 1][-1:])
-    forget_lists(monkeypatch)
+    monkeypatch.setattr(portable_list, "light_rule", portable_list.light_rule.__wrapped__)
     runner = Runner("portable")
     shapes = [shape for step in (1, 2, 8) for shape in random_shapes(runner.rng, 12, 300, step)]
     flips = runner.rng.random((2, len(shapes))) < 0.5
@@ -156,10 +150,7 @@ def test_every_portable_tile(dtype, precision, tile, monkeypatch):
 
 @pytest.mark.gpu("portable")
 @pytest.mark.parametrize("dtype", [F32, C64], ids=str)
-def test_float32_units_as_on_other_gpus(dtype, monkeypatch):
-    other = replace(probe(0), name="not an H100")
-    monkeypatch.setattr(_list_dispatch, "device_of", lambda call: other)
-    forget_lists(monkeypatch)
+def test_float32_units_as_on_other_gpus(dtype, another_gpu):
     runner = Runner("portable")
     for shapes in MIXED, random_shapes(runner.rng, 60, 300):
         flips = runner.rng.choice(np.array([False, True, "H"], object), (2, len(shapes)))
@@ -206,7 +197,8 @@ def test_a_list_like_an_earlier_one_has_its_own_values(runner, monkeypatch):
 
     assert call(1, 2.0) == {32}
     if runner.on_gpu:  # host arrays need not repeat their alignment
-        monkeypatch.delattr(_list_dispatch, "prepare")
+        monkeypatch.delattr(plans, "prepare")
+        monkeypatch.delattr(plain_list, "prepare")
     assert call(2, 0.5) == {32} and call(3, -1) == {-144}
 
 
@@ -244,13 +236,3 @@ def test_one_upload_and_a_launch_for_each_type():
 
     assert events(matrices) == ["Memcpy HtoD (Pinned -> Device)", "portable_list", "portable_list"]
     assert events(matrices[:20:2]) == ["portable_list"]
-
-
-def test_the_cache_of_lists_is_bounded():
-    cache = _list_dispatch.Cache()
-    for key in range(2000):
-        cache.add(key, None, pairs=1)
-    assert 0 < len(cache.entries) <= 512
-    for key, pairs in ("long", 100_000), ("short", 1):
-        cache.add(key, None, pairs)
-        assert list(cache.entries) == [key]

@@ -10,17 +10,15 @@ from formats import weights_of
 from harness import LAYOUTS, Runner, fetch, sample
 
 import cublas_grouped as cg
-from cublas_grouped import _dispatch
-from cublas_grouped._backends import dequantizing
+from cublas_grouped._backends.common import dequantizing
 
 HALVES = pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 
 
 @pytest.fixture
-def short_turns(monkeypatch):
+def short_turns(monkeypatch, no_plans):
     """Scratch for two matrices of 128 × 72."""
     monkeypatch.setattr(dequantizing, "_SCRATCH_BYTES", 40_000)
-    monkeypatch.setattr(_dispatch, "_routes", {})
 
 
 @HALVES

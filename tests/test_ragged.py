@@ -1,15 +1,10 @@
 """Conformance of ragged_matmul, for each backend by name."""
 
-from dataclasses import replace
-
 import checker
 import numpy as np
 import pytest
 from checker import BF16, C64, F16, F32, F64
 from harness import FORMS, LAYOUTS, Runner, fetch, nans, sample
-
-from cublas_grouped import _dispatch
-from cublas_grouped._cuda.device import probe
 
 pytestmark = pytest.mark.fakeable(exhaustive=True)
 
@@ -87,11 +82,7 @@ def test_a_row_keeps_its_bits_in_every_batch(dtype):
 @pytest.mark.parametrize("form", ["rows", "k"])
 @pytest.mark.parametrize("b", ["plain", "column"])
 @pytest.mark.parametrize(("k", "n"), [(16, 11), (32, 32), (64, 64), (136, 152), (8, 150)])
-def test_float32_as_on_other_gpus(k, n, b, form, monkeypatch):
-    """An H100 would otherwise never run the tiles of the float32 units."""
-    other = replace(probe(0), name="not an H100")
-    monkeypatch.setattr(_dispatch, "device_of", lambda call: other)
-    monkeypatch.setattr(_dispatch, "_routes", {})
+def test_float32_as_on_other_gpus(k, n, b, form, another_gpu):
     for sizes in [5000, 0, 3, 129, 700], [2, 0, 17]:
         for dtype in F32, C64:
             Runner("portable").check_ragged(sizes, k, n, dtype, form=form, b=b, out="plain")

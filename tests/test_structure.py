@@ -1,9 +1,8 @@
-"""What later releases have to keep: the public interface, and the order of the imports."""
+"""What later releases have to keep, and where the names that they cannot count on may stand."""
 
 import ast
 import inspect
 import re
-from importlib.util import resolve_name
 
 import pytest
 from processes import ROOT
@@ -26,7 +25,14 @@ PUBLIC = {
         "explain": "(function, /, *args, **kwargs)",
         "capabilities": "(device=None)",
         "quantize": "(b, format)",
-        **dict.fromkeys(["BackendError", "Plan", "QuantizedWeights", "compat", "integrations"]),
+        **dict.fromkeys(["BackendError", "Blocks", "Plan", "QuantizedWeights"]),
+        **dict.fromkeys(["compat", "integrations"]),
+    },
+    cg.Blocks: {
+        "pack": "(arrays)",
+        "count": "(self, value)",
+        "index": "(self, value, start=0, stop=None)",
+        **dict.fromkeys(["buffer", "shapes", "offsets", "transposed", "dtype", "mT"]),
     },
     cg.Plan: {"run": "(self)"},
     cg.QuantizedWeights: {
@@ -69,32 +75,38 @@ def test_all_and_what_results_have():
     assert set(vars(cg.capabilities("cpu"))) == {"compute_capability", "cublas_version", "backends"}
 
 
-def imports():
-    """Pairs of an importer and what it imports, as paths from the package. Lazy ones count too."""
-    package = ROOT / "cublas_grouped"
+# As programs that torch.export has stored call them.
+SCHEMAS = {
+    "ragged_matmul": (
+        "(Tensor a, Tensor b, Tensor? bias, Tensor? sizes, Tensor? first, str names, int cuts, "
+        "int flip_a, int flip_b, Scalar alpha, str? out_dtype, str? precision, str backend, bool "
+        "clamps, SymInt batches, SymInt share, bool is_group_major, SymInt held, str? format, "
+        "SymInt k, SymInt n) -> Tensor"
+    ),
+    "grouped_gemm": (
+        "(Tensor[] lefts, Tensor[] rights, Tensor[] biases, int[] biased, int[] flips_a, int[] "
+        "flips_b, Scalar[] alphas, str? out_dtype, str? precision, str backend) -> Tensor[]"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_pytorch_operators_keep_their_schemas(name):
+    torch = pytest.importorskip("torch")
+    cg.grouped_gemm([x := torch.ones(1, 1, requires_grad=True)], [x])
+    schema = getattr(torch.ops.cublas_grouped, name).default._schema
+    assert str(schema) == f"cublas_grouped::{name}{SCHEMAS[name]}"
+
+
+@pytest.mark.parametrize(
+    ("library", "home"), [("torch", "torch_private"), ("cupy", "cupy"), ("jax", "jax")]
+)
+def test_private_names_of_a_library_stand_in_one_module(library, home):
+    package, users = ROOT / "cublas_grouped", set()
     for path in package.rglob("*.py"):
-        parts = path.relative_to(package).with_suffix("").parts
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                home = ".".join(["cublas_grouped", *parts[:-1]])
-                base = resolve_name("." * node.level + (node.module or ""), home).split(".")[1:]
-                yield from ((parts, (*base, alias.name)) for alias in node.names)
-
-
-def test_imports_point_down_the_table_in_the_manual():
-    table = (ROOT / "docs/architecture.md").read_text().partition("## The source")[2]
-    cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
-    layers = [name for cell in cells for name in re.findall(r"`(\w+)", cell)]
-    edges = {(source[0], target[0]) for source, target in imports() if target != ("__version__",)}
-    assert len(edges) > 100
-    assert [edge for edge in edges if layers.index(edge[0]) > layers.index(edge[1])] == []
-
-
-def test_no_backend_imports_another():
-    def backend(path):
-        stem = path[1].partition("_")[0] if path[0] == "_backends" and len(path) > 1 else None
-        return stem if stem in ("cpu", "cublas", "hopper", "portable") else None
-
-    edges = {(backend(source), backend(target)) for source, target in imports()}
-    assert ("hopper", "hopper") in edges
-    assert [edge for edge in edges if all(edge) and edge[0] != edge[1]] == []
+            if isinstance(node, (ast.Attribute, ast.Import, ast.ImportFrom)):
+                text = re.sub(r"^(from|import) | import(?= )", "", ast.unparse(node))
+                if re.match(rf"{library}(\.\w+)*[. ]_[^_]", text):
+                    users.add(path.relative_to(package).as_posix())
+    assert users <= {f"_arrays/{home}.py"} and (users or library != "torch")

@@ -219,3 +219,32 @@ def test_the_backward_pass_neither_copies_nor_waits(is_view):
     assert not torch.cuda.current_stream().query()
     assert torch.cuda.max_memory_allocated() - before < x.nbytes + dy.nbytes + 1.9 * w.nbytes
     assert w.grad.is_contiguous() and (bias.grad == 128).all()
+
+
+def test_a_warm_layer_goes_straight_to_autograd_and_notices_every_change(device, monkeypatch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    from cublas_grouped._arguments import ragged
+
+    x, w = (torch.ones(shape, device=device, requires_grad=True) for shape in [(9, 4), (2, 4, 3)])
+
+    def layer(x, w=w, sizes=(2, 3), **options):
+        return cg.ragged_matmul(x, w, sizes, **options)
+
+    layer(x)
+    with torch.autocast(device, torch.bfloat16):
+        assert layer(x).dtype == torch.bfloat16
+    with torch.no_grad():
+        assert layer(x).grad_fn is None
+    assert "cublas_grouped" in make_fx(lambda x: layer(x))(x).code
+    assert torch.vmap(layer)(torch.stack([x, x])).shape == (2, 9, 3)
+    assert layer(x.to("meta"), w.to("meta")).is_meta
+    with pytest.raises(TypeError, match="PyTorch tensor like the others"):
+        layer(x, np.ones((2, 4, 3), np.float32))
+    with pytest.raises(ValueError, match="group_sizes"):
+        layer(x[:4])
+    with pytest.raises(TypeError, match="beta"):
+        layer(x, beta=None)
+    monkeypatch.delattr(ragged, "specify")
+    (dw,) = torch.autograd.grad(layer(x[1:], sizes=(1, 4), alpha=3.0).sum(), w)
+    assert dw[:, 0, 0].tolist() == [3, 12]

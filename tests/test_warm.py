@@ -8,8 +8,8 @@ from checker import BF16, F32, F64
 from harness import sample
 
 import cublas_grouped as cg
-from cublas_grouped import _dispatch
 from cublas_grouped._arguments import lists, ragged
+from cublas_grouped._runtime import ragged as plans
 
 pytestmark = [pytest.mark.gpu("portable"), pytest.mark.fakeable]
 
@@ -123,7 +123,7 @@ def test_a_layer_changes_backend_with_its_length(dtype, long, monkeypatch):
     cg.ragged_matmul(x[:4], w, [1, 2])
     assert cg.explain(cg.ragged_matmul, x[:4], w, [1, 2]).backend == "portable"
     assert cg.explain(cg.ragged_matmul, x, w, [1, 2]).backend != "portable"
-    monkeypatch.delattr(_dispatch, "_prepare")
+    monkeypatch.delattr(plans, "_prepare")
     for rows in [long, 32, 3] * 2:
         y = cg.ragged_matmul(x[:rows], w, [1, rows - 2])
         assert to_numpy(y[-3:])[:, 0].tolist() == [512, 512, 0]
@@ -220,3 +220,59 @@ def test_an_array_may_stand_twice(library, monkeypatch):
     monkeypatch.delattr(lists, "parse")
     monkeypatch.delattr(ragged, "parse")
     assert calls(y, y) == (32, 32)
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_out_and_scalars_stay_warm_and_checked(library, monkeypatch, no_plans):
+    x, w, memory = (convert(np.ones(s, F32), library, True) for s in [(9, 8), (2, 8, 8), (40, 8)])
+    cg.ragged_matmul(x, w, [3, 5], out=memory[:9], beta=1.0)
+    with pytest.raises(ValueError, match="out overlaps a"):
+        cg.ragged_matmul(memory[8:17], w, [3, 5], out=memory[:9], beta=1.0)
+    with pytest.raises(ValueError, match=r"out has shape \(10, 8\)"):
+        cg.ragged_matmul(x, w, [3, 5], out=memory[:10], beta=1.0)
+    with pytest.raises(ValueError, match="alpha is 1e"):
+        cg.ragged_matmul(x, w, [3, 5], out=memory[:9], alpha=1e39, beta=1.0)
+    monkeypatch.delattr(ragged, "parse")
+    entries, out = len(no_plans.entries), memory[20:24]
+    for alpha in 2, np.float32(0.5), -1.0:
+        assert cg.ragged_matmul(memory[24:28], w, [1, 2], out=out, alpha=alpha, beta=2) is out
+    assert to_numpy(memory)[19:25, 0].tolist() == [1, 72, 72, 72, 8, 1]
+    assert len(no_plans.entries) == entries
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_operands_of_two_types_stay_warm(library, monkeypatch):
+    host = sample(rng := np.random.default_rng(0), (700, 24), BF16, True)
+    weights = sample(rng, (2, 24, 8), F32, True)
+    x, w = convert(host, library, True), convert(weights, library, True)
+    cg.ragged_matmul(x[:5], w, [1, 2])
+    monkeypatch.delattr(ragged, "parse")
+    for rows in 2, 699:
+        y = cg.ragged_matmul(x[-rows:], w, [0, rows])
+        checker.assert_exact(to_numpy(y), host[-rows:].astype(F32) @ weights[1])
+
+
+def test_the_least_recently_used_plans_go(monkeypatch, no_plans):
+    monkeypatch.setattr(no_plans, "CAPACITY", 1000)
+    x, w = (convert(np.ones(shape, F32), "cupy", True) for shape in [(8, 8), (40, 8, 8)])
+    planned = cg.plan([x], [x])
+    cg.ragged_matmul(x, w[:1], [8])
+    for groups in range(2, 40):
+        cg.ragged_matmul(x, w[:groups], [0] * groups)
+        with monkeypatch.context() as patch:
+            patch.delattr(ragged, "parse")
+            assert to_numpy(cg.ragged_matmul(x, w[:1], [8]))[7, 7] == 8
+    assert len(no_plans.entries) < 16 and to_numpy(planned.run()[0])[7, 7] == 8
+    no_plans.add("a long list", None, pairs=2000)
+    assert list(no_plans.entries) == ["a long list"]
+
+
+@pytest.mark.fakeable(False)
+def test_a_warm_call_is_still_traced():
+    pytest.importorskip("torch")
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x, w = (convert(np.ones(shape, F32), "torch", True) for shape in [(9, 4), (2, 4, 4)])
+    for call in lambda x: cg.ragged_matmul(x, w, [3, 5]), lambda x: cg.grouped_gemm([x], [w[0]])[0]:
+        call(x), call(x)
+        assert make_fx(call)(x)(2 * x)[0, 0] == 8

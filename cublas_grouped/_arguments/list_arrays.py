@@ -1,88 +1,145 @@
-"""Reads the arrays of `grouped_gemm`, each of them once, into entries as in `_pairs`."""
+"""Reads the arrays of `grouped_gemm`, each of them once, into entries as in `_core.pairs`."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from .._arrays import library_of, numpy
+from .._arrays import library_for, library_of, numpy
 from .._arrays.library import Call
-from .._pairs import BIAS, ENTRY, OUT, POINTER, ROLE_NAMES, entry_of
-from .._problem import HOST, View
-from . import operands
+from .._core.pairs import BIAS, KIND, KINDS, OUT, POINTER, ROLE_NAMES, A, B, Integers, entry_of
+from .._core.problem import HOST, MAX_GROUPS, View
+from . import blocks, operands
+from .blocks import Blocks
 from .options import check_length, length_of
 
-_NO_BIAS = bytes(ENTRY.size)
+
+def gather(given: Sequence[Any]) -> list[Any]:
+    """Each of the four arguments as a list, `Blocks`, a stack or None. An iterable is read once."""
+    given = [x if type(x) is list else _gathered(x, role) for role, x in enumerate(given)]
+    if type(given[A]) is type(given[B]) is list:
+        return given
+    is_shared = [is_array(given[role]) and operands.rank(given[role]) == 2 for role in (A, B)]
+    if all(is_shared):
+        raise ValueError("A_list and B_list are one matrix each. For one product, use matmul.")
+    for role in A, B:
+        if is_shared[role]:
+            given[role] = [given[role]] * count_of(given[1 - role], 1 - role)
+    return given
 
 
-def begin(A_list: Any) -> tuple[Call, int]:
-    """The call, and its number of pairs."""
-    if not is_sequence(A_list, "A_list"):
-        library, view = operands.inspect(A_list, "A_list")
-        return operands.begin(library, view.device), view.shape[0] if view.shape else 0
-    if not length_of(A_list, "A_list"):
-        return Call(numpy.LIBRARY, HOST), 0
-    library, view = operands.inspect(A_list[0], "A_list[0]")
-    return operands.begin(library, view.device), length_of(A_list, "A_list")
+def _gathered(value: Any, role: int) -> Any:
+    name = ROLE_NAMES[role]
+    if isinstance(value, tuple):
+        return list(value)
+    if (value is None and role >= OUT) or isinstance(value, Blocks) or is_array(value):
+        return value
+    if not isinstance(value, Iterable):
+        raise TypeError(
+            f"{name} is of type {type(value).__name__}, but must be an array or several."
+        )
+    if isinstance(value, Sequence):
+        length_of(value, name)
+    return list(islice(value, MAX_GROUPS + 1))
 
 
-def read(call: Call, value: Any, role: int, count: int, is_plan: bool) -> bytes:
-    name, rank = ROLE_NAMES[role], 1 if role == BIAS else 2
-    if not is_sequence(value, name):
-        return _read_stack(call, value, role, count, is_plan)
-    check_length(length_of(value, name), name, count)
-    arrays = tuple([x for x in value if x is not None] if role == BIAS else value)
-    packed = _read_alike(call, arrays, role, rank)
-    if packed is not None and len(arrays) == count:
-        return packed
-    if packed is not None:
-        entries = np.zeros(count, f"V{ENTRY.size}")
-        entries[[x is not None for x in value]] = np.frombuffer(packed, entries.dtype)
-        return entries.tobytes()
-
-    def one(array: Any, name: str) -> bytes:
-        if array is None and role == BIAS:
-            return _NO_BIAS
-        view = _view(call, array, name, role, is_plan)
-        if len(view.shape) != rank:
-            kind = "matrix" if rank == 2 else "vector"
-            raise ValueError(f"{name} has shape {view.shape}, but must be a {kind}.")
-        return ENTRY.pack(*entry_of(view))
-
-    return b"".join([one(array, f"{name}[{i}]") for i, array in enumerate(value)])
+def is_array(value: Any) -> bool:
+    """Of a library that we know or not, and so no iterable to be read."""
+    if isinstance(value, (list, Blocks)):
+        return False
+    return operands.has_shape(value) or bool(library_for(value))
 
 
-def _read_alike(call: Call, arrays: Sequence[Any], role: int, rank: int) -> bytes | None:
-    """The quick way, for ordinary arrays of one library. It leaves errors to the slow one."""
-    libraries = set(map(library_of, set(map(type, arrays))))
-    library = libraries.pop() if len(libraries) == 1 else None
-    if library is None or (packed := library.entries(arrays, rank, call.device)) is None:
-        return None
-    if library is not call.library and call.device != HOST:
-        call.guests.append((library, library.view(arrays[0])))  # the others share its stream
-    (call.outputs if role == OUT else call.inputs).append((library, arrays))
-    return packed
-
-
-def check_stack(shape: tuple[int, ...], role: int) -> None:
+def count_of(value: Any, role: int) -> int:
+    """Of an argument that has been gathered."""
+    if isinstance(value, (list, Blocks)):
+        return length_of(value, ROLE_NAMES[role])
+    shape = operands.shape(value, ROLE_NAMES[role])
     if len(shape) != (rank := 2 if role == BIAS else 3):
         raise ValueError(
             f"{ROLE_NAMES[role]} is one array of shape {shape}, so it must have {rank} axes. "
             "Put a single entry in a list."
         )
+    return shape[0]
 
 
-def _read_stack(call: Call, array: Any, role: int, count: int, is_plan: bool) -> bytes:
-    name = ROLE_NAMES[role]
+def members(value: Any, role: int, count: int) -> list[Any]:
+    """One by one, for a framework."""
+    if value is None:
+        return [None] * count
+    check_length(count_of(value, role), ROLE_NAMES[role], count)
+    return list(value)
+
+
+def arrays_in(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    return [value.buffer if isinstance(value, Blocks) else value]
+
+
+def begin(A_list: Any) -> Call:
+    if not (arrays := arrays_in(A_list)):
+        return Call(numpy.LIBRARY, HOST)
+    library, view = operands.inspect(arrays[0], "A_list[0]" if arrays is A_list else "A_list")
+    return operands.begin(library, view.device)
+
+
+def read(call: Call, value: Any, role: int, entries: Integers, is_plan: bool) -> None:
+    """Fills in `entries`, which are by field and pair."""
+    name, count = ROLE_NAMES[role], entries.shape[1]
+    check_length(count_of(value, role), name, count)
+    if isinstance(value, list):
+        return _read_list(call, value, role, entries, is_plan)
+    if isinstance(value, Blocks) and role == BIAS:
+        raise TypeError("bias is Blocks, which are matrices, but each bias must be a vector.")
+    (array,) = arrays_in(value)
     if count == 0:  # an empty A_list has no device to compare with
         library, view = operands.inspect(array, name)
-        call = Call(library, view.device)
-    stack = _view(call, array, name, role, is_plan)
-    check_stack(stack.shape, role)
-    check_length(stack.shape[0], name, count)
-    entries = np.tile(entry_of(stack.entry(0)), (count, 1))
-    entries[:, POINTER] += np.arange(count) * stack.strides[0]
-    return entries.tobytes()
+        call = Call(library, view.device) if view.device != call.device else call
+    view = _view(call, array, name, role, is_plan)
+    if isinstance(value, Blocks):
+        pointer, _, _, _, step, entries[KIND] = entry_of(view)
+        columns = blocks.columns(value, pointer, step, view.dtype, view.device, name)
+        entries[0], entries[1], entries[2], entries[3], entries[4] = columns[:5]
+        return
+    entries.T[:] = entry_of(view.entry(0))
+    entries[POINTER] += np.arange(count) * view.strides[0]
+
+
+def _read_list(call: Call, arrays: list[Any], role: int, entries: Integers, is_plan: bool) -> None:
+    rank, unusual = 1 if role == BIAS else 2, []
+    if not arrays or _read_alike(call, arrays, role, rank, entries, slice(None)):
+        return
+    alike = defaultdict(list)
+    for i, x in enumerate(arrays):
+        if x is not None or role != BIAS:
+            alike[type(x), id(getattr(x, "dtype", None))].append(i)
+    for places in alike.values():
+        if not _read_alike(call, [arrays[i] for i in places], role, rank, entries, places):
+            unusual += places
+    for i in sorted(unusual):
+        view = _view(call, arrays[i], name := f"{ROLE_NAMES[role]}[{i}]", role, is_plan)
+        if len(view.shape) != rank:
+            kind = "vector" if role == BIAS else "matrix or a vector"
+            raise ValueError(f"{name} has shape {view.shape}, but must be a {kind}.")
+        entries[:, i] = entry_of(view)
+
+
+def _read_alike(
+    call: Call, arrays: list[Any], role: int, rank: int, entries: Integers, places: Any
+) -> bool:
+    """The quick way, for ordinary arrays of one library and type. It raises no error."""
+    library = library_of(arrays[0].__class__)
+    columns = library and library.columns(arrays, rank)
+    if not (library and columns and columns.device == call.device):
+        return False
+    entries[:KIND, places], entries[KIND, places] = columns[:5], KINDS[columns.dtype]
+    if library is not call.library and call.device != HOST:
+        call.foreign.append((library, library.view(arrays[0])))  # the others share its stream
+    (call.outputs if role == OUT else call.inputs).append((library, tuple(arrays)))
+    return True
 
 
 def _view(call: Call, array: Any, name: str, role: int, is_plan: bool) -> View:
@@ -95,16 +152,3 @@ def _view(call: Call, array: Any, name: str, role: int, is_plan: bool) -> View:
     operands.admit(call, library, view, name, role == OUT)
     operands.check_type(view.dtype, name)
     return view
-
-
-def is_sequence(value: Any, name: str) -> bool:
-    """As opposed to one array, which stands for its entries along the first axis."""
-    if type(value) is list:
-        return True
-    if library_of(value.__class__):
-        return False
-    if not isinstance(value, Sequence):
-        raise TypeError(
-            f"{name} is of type {type(value).__name__}, but must be a list, a tuple or an array."
-        )
-    return True

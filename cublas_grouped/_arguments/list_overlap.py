@@ -8,23 +8,26 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._pairs import KIND, OUT, ROLE_NAMES, SIZES, Integers, Mask, view_of
-from .._problem import HOST
+from .._core.pairs import KIND, OUT, ROLE_NAMES, SIZES, Integers, Mask, view_of
+from .._core.problem import HOST
 from . import overlap
 
-_REMEDY = "Give each output its own memory, or repeat the very same matrix with beta=1."
+_REMEDY = (
+    "Give each output its own memory, or repeat the very same matrix with beta=1 after its first "
+    "place."
+)
 _NO_PERIOD = 1 << 62
 _ROUNDS = 4
 
 
 def check(entries: Integers, roles: Sequence[int], add: Mask | bool) -> Integers | None:
-    """`entries` are by role, pair and field. Pairs that `add` may share an `out`.
+    """`entries` are by role, field and pair. Pairs that `add` may have an earlier one's `out`.
 
     Returns:
         For each pair the first that has its `out`, or None if none repeats.
     """
-    count, flat = entries.shape[1], entries.reshape(-1, entries.shape[2])
-    fields = flat.T.copy()
+    count, fields = entries.shape[2], np.hstack(list(entries[list(roles)]))
+    flat = fields.T
     pointers, extents, strides, sizes = fields[0], fields[1:3], fields[3:5], SIZES[fields[KIND]]
     strides *= extents > 1
     outs = slice(roles.index(OUT) * count, (roles.index(OUT) + 1) * count)
@@ -32,13 +35,13 @@ def check(entries: Integers, roles: Sequence[int], add: Mask | bool) -> Integers
     is_written = np.zeros(len(flat), bool)
     is_written[outs] = True
 
-    heads = _heads(fields[:, outs], is_live[outs] & add)
+    heads = _heads(fields[:, outs], is_live[outs], np.broadcast_to(add, count))
     if heads is not None:
         is_live[outs] &= heads == np.arange(count)
 
     reaches = (extents - 1) * strides
     starts = pointers + np.minimum(reaches, 0).sum(axis=0)
-    steps, reaches = abs(strides), abs(reaches)
+    steps, reaches = np.abs(strides), np.abs(reaches)
     is_single, spans = extents[:, outs] == 1, reaches[:, outs] + sizes[outs]
     is_inner = is_single | (steps[:, outs] >= sizes[outs])
     is_outer = is_single | (steps[:, outs] >= spans[::-1])
@@ -56,11 +59,11 @@ def check(entries: Integers, roles: Sequence[int], add: Mask | bool) -> Integers
     return heads
 
 
-def _heads(outs: Integers, may_repeat: Mask) -> Integers | None:
-    (order,) = may_repeat.nonzero()
+def _heads(outs: Integers, is_live: Mask, adds: Mask) -> Integers | None:
+    (order,) = is_live.nonzero()
     order = order[outs[0, order].argsort(kind="stable")]
     ordered = outs[:, order]
-    repeats = (ordered[:, 1:] == ordered[:, :-1]).all(axis=0)
+    repeats = (ordered[:, 1:] == ordered[:, :-1]).all(axis=0) & adds[order[1:]]
     if not repeats.any():
         return None
     heads, is_first = np.arange(outs.shape[1]), np.concatenate(([True], ~repeats))

@@ -3,19 +3,19 @@
 `parse` does what every call needs. `check` does the rest, whose outcome depends only on `key`.
 """
 
-from collections.abc import Callable, Iterable
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._arrays.library import Call
-from .._dtypes import COMPLEX64, DType
-from .._pairs import (
+from .._core.dtypes import BY_NAME, COMPLEX64, FLOAT32, Arithmetic, DType, name_of, promote
+from .._core.pairs import (
     BIAS,
     COLUMN_STRIDE,
     COLUMNS,
     CONJUGATED,
+    FIELDS,
     KIND,
     KINDS,
     OUT,
@@ -31,111 +31,112 @@ from .._pairs import (
     scalars,
     view_of,
 )
-from .._problem import Product
-from .._spec import CONJUGATE, TRANSPOSE
-from . import list_arrays, list_overlap, operands, options, product
+from .._core.problem import MAX_EXTENT, Product
+from .._core.spec import CONJUGATE, TRANSPOSE
+from . import blocks, list_arrays, list_overlap, operands, options, product
+from .blocks import Blocks
 
-_LAYOUT_BITS = np.array([15, -1, -1, -1, -1, -1])  # of an entry: all but most of the pointer
+_SIGNATURE = np.array([1, 1 << 4, 1 << 8, 1 << 12])  # of the four kinds
 _SWAPPED = [POINTER, COLUMNS, ROWS, COLUMN_STRIDE, ROW_STRIDE, KIND]
-_SHORT = 1024  # pairs
 
 
 class Listing(NamedTuple):
     """An option is one value, or an array with one for each pair."""
 
     call: Call
+    entries: Integers  # by role, field and pair
     values: Values
     roles: tuple[int, ...]  # those that were given
-    layouts: Integers  # by given role, pair and field
     heads: Integers | None
     factors: tuple[Any, Any]  # alpha and beta
-    flips: tuple[Any, Any]
+    ops: tuple[Any, Any]
     result: DType | None
     precision: str | None
+    has_blocks: bool
+    buffer_type: DType | None  # if the results are to be `Blocks`
 
     def key(self) -> object:
-        library, settings = self.call.library, (*map(options.traits, self.factors), *self.flips)
-        arrays = map(_hashable, (self.layouts, self.heads, *settings))
-        precision = library.uses_tf32(self.precision)
-        return library, self.call.device, self.roles, self.result, precision, *arrays
+        library, settings = self.call.library, (*map(options.traits, self.factors), *self.ops)
+        arrays = map(_hashable, (self.entries[: self.roles[-1] + 1], self.heads, *settings))
+        arithmetic = library.arithmetic(FLOAT32, self.precision)
+        return library, self.call.device, self.roles, self.result, arithmetic, *arrays
+
+    def returned(self, results: list[Any], out: Any) -> Any:
+        """What the caller gets, given the new arrays."""
+        if out is not None:
+            return out if isinstance(out, Blocks) else list(out)
+        if not self.buffer_type:
+            return results
+        m, n = (
+            np.where(
+                op & TRANSPOSE, self.entries[role, COLUMNS - role], self.entries[role, ROWS + role]
+            )
+            for role, op in zip((A, B), self.ops, strict=True)
+        )
+        sizes = m * n
+        return blocks.made(results[0], len(results[0]), np.array([m, n]).T, sizes.cumsum() - sizes)
 
 
-def parse(
-    A_list: Any,
-    B_list: Any,
-    out: Any,
-    bias: Any,
-    alpha: Any,
-    beta: Any,
-    trans_a: Any,
-    trans_b: Any,
-    out_dtype: Any,
-    precision: Any,
-    is_plan: bool = False,
-) -> Listing:
-    options.check_precision(precision)
-    result = options.result_type(out_dtype)
+def parse(given: Sequence[Any], settings: tuple[Any, ...], is_plan: bool = False) -> Listing:
+    """`given` are the four lists, as `list_arrays.gather` leaves them."""
+    alpha, beta, trans_a, trans_b, out_dtype, precision, backend = settings
+    options.check_settings(precision, backend)
+    result, out = options.result_type(out_dtype), given[OUT]
     if out is not None and not isinstance(out, Iterable):  # its entries are to be returned
         raise TypeError(f"out is of type {type(out).__name__}, but must be a sequence of matrices.")
-    call, count = list_arrays.begin(A_list)
-    given = A_list, B_list, out, bias
-    roles = (A, B) + (OUT,) * (out is not None) + (BIAS,) * (bias is not None)
-    packed = b"".join([list_arrays.read(call, given[role], role, count, is_plan) for role in roles])
+    call, count = list_arrays.begin(given[A]), list_arrays.count_of(given[A], A)
+    options.check_length(count, "A_list", count)
+    roles = tuple(role for role, value in enumerate(given) if value is not None)
+    entries, values = np.zeros((4, FIELDS, count), np.int64), np.empty((count, 8), np.int64)
+    for role in roles:
+        list_arrays.read(call, given[role], role, entries[role], is_plan)
     alpha = _each(alpha, "alpha", count, options.number)
     beta = _each(beta, "beta", count, options.number)
-    flips = (
-        _each(trans_a, "trans_a", count, options.flip),
-        _each(trans_b, "trans_b", count, options.flip),
+    ops = (
+        _each(trans_a, "trans_a", count, options.matrix_op),
+        _each(trans_b, "trans_b", count, options.matrix_op),
     )
-
-    heads = None
-    if out is not None and count:
-        find = _heads_of_short if count <= _SHORT else _heads_of_long
-        heads = find(packed, roles, _hashable(beta == 1))
-    entries = np.frombuffer(packed, np.int64).reshape(len(roles), count, len(_LAYOUT_BITS))
-    layouts, values = entries & _LAYOUT_BITS, np.zeros((count, 8), np.int64)
-    for row, role in enumerate(roles):
-        values[:, role] = entries[row, :, POINTER]
-    factors = scalars(values)
+    heads = list_overlap.check(entries, roles, beta == 1) if out is not None and count else None
+    values[:, :4], factors = entries[:, POINTER].T, scalars(values)
     factors[:, 0], factors[:, 1] = alpha, beta
+    entries[:, POINTER] &= 15
 
-    return Listing(call, values, roles, layouts, heads, (alpha, beta), flips, result, precision)
+    are_blocks, buffer_type = [isinstance(x, Blocks) for x in given], None
+    if are_blocks[A] and are_blocks[B] and out is None:
+        buffer_type = result or promote(*(BY_NAME[name_of(x.dtype)] for x in given[:OUT]))
+    checked = (alpha, beta), ops, result, precision
+    return Listing(call, entries, values, roles, heads, *checked, any(are_blocks), buffer_type)
+
+
+def starts_in_buffer(outs: Integers) -> Integers:
+    """Of results that follow one another, in bytes."""
+    nbytes = outs[ROWS] * outs[ROW_STRIDE]
+    return nbytes.cumsum() - nbytes  # type: ignore[no-any-return]
 
 
 def _hashable(value: Any) -> Any:
     return value.tobytes() if isinstance(value, np.ndarray) else value
 
 
-def _heads(packed: bytes, roles: tuple[int, ...], adds: bool | bytes) -> Integers | None:
-    entries = np.frombuffer(packed, np.int64).reshape(len(roles), -1, len(_LAYOUT_BITS))
-    mask = adds if isinstance(adds, bool) else np.frombuffer(adds, bool)
-    return list_overlap.check(entries, roles, mask)
-
-
-_heads_of_short, _heads_of_long = lru_cache(64)(_heads), lru_cache(1)(_heads)
-
-
 def _each(value: Any, name: str, count: int, read: Callable[[Any, str], Any]) -> Any:
     value = options.per_pair(value, name, count, read)
     if type(value) is list:
-        return np.array(value, np.int64 if read is options.flip else np.complex128)
+        return np.array(value, np.int64 if read is options.matrix_op else np.complex128)
     return value
 
 
 def check(listing: Listing) -> tuple[list[Pairs], Integers]:
     """Returns the pairs by their types, and the entries of `out`, which may be yet to be made."""
     count = len(listing.values)
-    entries = np.zeros((4, len(_LAYOUT_BITS), count), np.int64)
-    entries[list(listing.roles)] = listing.layouts.transpose(0, 2, 1)
-    a, b, out, bias = entries
-    for operand, flip in zip((a, b), listing.flips, strict=True):
-        if not isinstance(flip, int) or flip:
-            operand[:] = np.where(flip & TRANSPOSE, operand[_SWAPPED], operand)
+    a, b, out, bias = entries = listing.entries.copy()
+    for operand, op in zip((a, b), listing.ops, strict=True):
+        if not isinstance(op, int) or op:
+            operand[:] = np.where(op & TRANSPOSE, operand[_SWAPPED], operand)
             is_complex = operand[KIND] % CONJUGATED >= KINDS[COMPLEX64]
-            operand[KIND] ^= CONJUGATED * (is_complex & (flip & CONJUGATE != 0))
+            operand[KIND] ^= CONJUGATED * (is_complex & (op & CONJUGATE != 0))
 
     m, n, k = a[ROWS], b[COLUMNS], a[COLUMNS]
-    is_wrong = (b[ROWS] != k) | (m | n | k > operands.MAX_EXTENT)
+    is_wrong = (b[ROWS] != k) | (m | n | k > MAX_EXTENT)
     if BIAS in listing.roles:
         is_wrong |= bias[COLUMNS] != n * bias[ROWS]
     alpha_traits, beta_traits = map(options.traits, listing.factors)
@@ -146,23 +147,28 @@ def check(listing: Listing) -> tuple[list[Pairs], Integers]:
         out[ROWS], out[COLUMNS] = m, n
 
     # The rules about types are applied to the first pair of each combination.
-    signatures = a[KIND] | b[KIND] << 4 | out[KIND] << 8 | bias[KIND] << 12 | bias[ROWS] << 16
-    masks: dict[tuple[DType, DType, bool], Any] = {}
-    for signature in dict.fromkeys(signatures.tolist()):
+    signatures = _SIGNATURE @ entries[:, KIND] + (bias[ROWS] << 16)
+    are_alike = not count or signatures.min() == signatures.max()
+    masks: dict[tuple[Arithmetic, DType], Any] = {}
+    for signature in signatures[:1] if are_alike else dict.fromkeys(signatures.tolist()):
         mask = signatures == signature
         first = _build(listing, int(mask.argmax()))
-        types = first.operand, first.out.dtype, first.tf32
-        masks[types] = masks.get(types, False) | mask
-        if np.any(faults := (alpha_traits | beta_traits) & options.refused_traits(first.operand)):
-            is_wrong |= mask & (faults != 0)
+        types = first.arithmetic, first.out.dtype
+        masks[types] = masks[types] | mask if types in masks else mask
+        refused = (alpha_traits | beta_traits) & options.refused_traits(first.operand)
+        if not isinstance(refused, int) or refused:
+            is_wrong |= mask & (refused != 0)
     if is_wrong.any():
         _build(listing, int(is_wrong.argmax()))
         raise AssertionError("the checks of a list and of a product disagree")
 
     if OUT not in listing.roles:
-        for (_, result, _), mask in masks.items():
-            out[KIND, mask], out[COLUMN_STRIDE, mask] = KINDS[result], result.size
+        for (_, result), mask in masks.items():
+            where = slice(None) if are_alike else mask
+            out[KIND, where], out[COLUMN_STRIDE, where] = KINDS[result], result.size
         out[ROW_STRIDE] = n * out[COLUMN_STRIDE]
+        if listing.buffer_type:
+            out[POINTER] = starts_in_buffer(out) & 15
     positions, has_elements = np.arange(count), m * n > 0
     by_types = [
         Pairs(positions, entries, listing.heads, *types)[mask & has_elements]
@@ -174,30 +180,18 @@ def check(listing: Listing) -> tuple[list[Pairs], Integers]:
 def _build(listing: Listing, i: int) -> Product:
     """Checks one pair as a ragged product is checked, which words the errors."""
     views: list[Any] = [None] * 4
-    for role, entry in zip(listing.roles, listing.layouts[:, i].tolist(), strict=True):
-        if role != BIAS or entry[ROWS]:
+    for role, entry in enumerate(listing.entries[:, :, i].tolist()):
+        if role in listing.roles and (role != BIAS or entry[ROWS]):
             views[role] = view_of(entry, role, listing.call.device)
     has_entries = [True] * 4 + [isinstance(value, np.ndarray) for value in listing.factors]
     stems = zip((*ROLE_NAMES, "alpha", "beta"), has_entries, strict=True)
     texts = (f"{stem}[{i}]" if is_indexed else stem for stem, is_indexed in stems)
     names = product.Names._make((*texts, True))
-    alpha, beta, flip_a, flip_b = (
+    alpha, beta, op_a, op_b = (
         value[i].item() if isinstance(value, np.ndarray) else value
-        for value in (*listing.factors, *listing.flips)
+        for value in (*listing.factors, *listing.ops)
     )
-    a, b = (
-        operands.matrices(views[A], names.a, flip_a),
-        operands.matrices(views[B], names.b, flip_b),
-    )
-    return product.build(
-        listing.call,
-        names,
-        a,
-        b,
-        views[OUT],
-        views[BIAS],
-        alpha,
-        beta,
-        listing.result,
-        listing.precision,
-    )
+    a = operands.matrices(views[A], names.a, op_a)
+    b = operands.matrices(views[B], names.b, op_b)
+    rest = views[OUT], views[BIAS], alpha, beta, listing.result, listing.precision
+    return product.build(listing.call, names, a, b, *rest)

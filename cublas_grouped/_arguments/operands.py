@@ -3,14 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from .._arrays import dlpack, library_of
+from .._arrays import dlpack, library_for
 from .._arrays.library import Call, Library, UnusableArray
-from .._dtypes import COMPLEX, TYPE_NAMES, TYPES, DType
-from .._problem import HOST, View
-from .._spec import CONJUGATE, TRANSPOSE
-from .options import MAX_GROUPS
-
-MAX_EXTENT = (1 << 31) - 1
+from .._core.dtypes import COMPLEX, TYPE_NAMES, TYPES, DType
+from .._core.problem import HOST, MAX_EXTENT, MAX_GROUPS, View
+from .._core.spec import CONJUGATE, TRANSPOSE
+from .._core.tracing import is_tensor
 
 
 def place(device: int) -> str:
@@ -18,7 +16,7 @@ def place(device: int) -> str:
 
 
 def inspect(array: Any, name: str) -> tuple[Library, View]:
-    library = library_of(array.__class__)
+    library = library_for(array)
     if library is None:
         if type(array).__name__ == "QuantizedWeights":
             raise TypeError(
@@ -26,7 +24,7 @@ def inspect(array: Any, name: str) -> tuple[Library, View]:
             )
         raise TypeError(
             f"{name} is of type {type(array).__name__}, but must be a CuPy, PyTorch, JAX or NumPy "
-            "array, or support DLPack."
+            "array, or support DLPack or __cuda_array_interface__."
         )
     try:
         return library, library.view(array)
@@ -34,9 +32,46 @@ def inspect(array: Any, name: str) -> tuple[Library, View]:
         raise TypeError(f"{name} {reason}") from None
 
 
+def has_shape(value: Any) -> bool:
+    return is_tensor(value) or isinstance(getattr(value, "shape", None), tuple)
+
+
+def shape(array: Any, name: str) -> tuple[int, ...]:
+    return tuple(array.shape) if has_shape(array) else inspect(array, name)[1].shape
+
+
+def rank(value: Any) -> int | None:
+    """None for what is no array."""
+    if type(value).__name__ == "ndarray" or is_tensor(value):  # a list asks for each of its arrays
+        return value.ndim  # type: ignore[no-any-return]
+    return len(shape(value, "An array")) if has_shape(value) or library_for(value) else None
+
+
+def native(array: Any, name: str, may_be_written: bool = False) -> Any:
+    """An array of an unknown library becomes one of CuPy or NumPy, without a copy."""
+    if is_tensor(array):
+        return array
+    if (library := library_for(array)) and not isinstance(library, dlpack.DLPack):
+        return array
+    library, view = inspect(array, name)
+    is_writable = not may_be_written or library.is_writable(view)
+    if view.device == HOST:
+        (values := view.numpy()).flags.writeable = is_writable
+        return values
+    if not is_writable:
+        raise ValueError(
+            f"{name} is a read-only GPU array of an unknown library. Pass a CuPy copy."
+        )
+    import cupy
+
+    return cupy.from_dlpack(array) if library is dlpack.LIBRARY else cupy.asarray(array)
+
+
 def begin(library: Library, device: int) -> Call:
     """Starts a call whose first operand is of `library`."""
-    return Call(dlpack.results_library(device) if library is dlpack.LIBRARY else library, device)
+    return Call(
+        dlpack.results_library(device) if isinstance(library, dlpack.DLPack) else library, device
+    )
 
 
 def begin_with(array: Any, name: str) -> tuple[Call, View]:
@@ -59,7 +94,7 @@ def admit(call: Call, library: Library, view: View, name: str, is_output: bool =
             "unset."
         )
     if library is not call.library and view.device != HOST:
-        call.guests.append((library, view))
+        call.foreign.append((library, view))
     (call.outputs if is_output else call.inputs).append((library, (view.array,)))
 
 
@@ -83,13 +118,13 @@ def check_type(dtype: DType, name: str) -> None:
         raise TypeError(f"{name} has type {dtype}, but must be {TYPE_NAMES}. Cast it to {remedy}.")
 
 
-def matrices(view: View, name: str, flip: int) -> View:
+def matrices(view: View, name: str, op: int) -> View:
     """Checks an operand whose last two axes are matrices, and gives it as it is multiplied."""
     check_type(view.dtype, name)
     if view.shape[-2] | view.shape[-1] > MAX_EXTENT:
         raise ValueError(f"{name} has shape {view.shape}, but each axis must be below 2^31.")
-    if flip & TRANSPOSE:
+    if op & TRANSPOSE:
         view = view.transposed()
-    if flip & CONJUGATE and view.dtype in COMPLEX:
+    if op & CONJUGATE and view.dtype in COMPLEX:
         view = replace(view, conjugated=not view.conjugated)
-    return view.settled()
+    return view.normalized()

@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from .._dtypes import BY_NAME, COMPLEX, DOUBLES, FLOAT32, TYPE_NAMES, DType
-from .._spec import CONJUGATE, TRANSPOSE
+from .._core.dtypes import BY_NAME, COMPLEX, DOUBLES, FLOAT32, TYPE_NAMES, DType, name_of
+from .._core.problem import MAX_GROUPS
+from .._core.spec import BACKENDS, CONJUGATE, TRANSPOSE
 
-_FLIPS = {False: 0, True: TRANSPOSE, "H": TRANSPOSE | CONJUGATE}
-BACKENDS = ("hopper", "portable", "cublas", "cpu")  # as "auto" prefers them
+_OPS = {False: 0, True: TRANSPOSE, "H": TRANSPOSE | CONJUGATE}
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-
-MAX_GROUPS = 1 << 20
 
 IS_NOT_ZERO, IS_IMAGINARY, IS_HUGE = 1, 2, 4
 
@@ -49,44 +47,43 @@ def refused_traits(operand: DType) -> int:
 
 def scalar(value: Any, name: str, operand: DType) -> complex:
     value = number(value, name)
-    faults = 0 if value in (0, 1) else traits(value) & refused_traits(operand)
-    if faults & IS_IMAGINARY:
+    if type(value) is float and abs(value) <= FLOAT32_MAX:
+        return value
+    refused = traits(value) & refused_traits(operand)
+    if refused & IS_IMAGINARY:
         raise TypeError(
             f"{name} is of type complex, but must be a real number for {operand} operands. "
             "Cast one of them to a complex type."
         )
-    if faults:
+    if refused:
         raise ValueError(f"{name} is {value}, which overflows the float32 that it is applied in.")
     return value  # type: ignore[no-any-return]
 
 
-class Flip(int):
+class MatrixOp(int):
     """Stands for itself where `trans_a` or `trans_b` is expected."""
 
 
-def flip(value: Any, name: str) -> int:
-    if type(value) is Flip:
+def matrix_op(value: Any, name: str) -> int:
+    if type(value) is MatrixOp:
         return value
-    if isinstance(value, (int, str, np.bool_)) and value in _FLIPS:
-        return _FLIPS[value]
+    if isinstance(value, (int, str, np.bool_)) and value in _OPS:
+        return _OPS[value]
     raise ValueError(f'{name} is {value!r}, but must be False, True or "H".')
 
 
-def check_backend(value: Any) -> None:
-    if not (isinstance(value, str) and value in ("auto", *BACKENDS)):
-        raise ValueError(f'backend is {value!r}, but must be "auto" or one of {BACKENDS}.')
-
-
-def check_precision(value: Any) -> None:
-    if not (value is None or (isinstance(value, str) and value in ("highest", "tf32"))):
-        raise ValueError(f'precision is {value!r}, but must be None, "highest" or "tf32".')
+def check_settings(precision: Any, backend: Any) -> None:
+    if not (precision is None or (isinstance(precision, str) and precision in ("highest", "tf32"))):
+        raise ValueError(f'precision is {precision!r}, but must be None, "highest" or "tf32".')
+    if not (isinstance(backend, str) and (backend == "auto" or backend in BACKENDS)):
+        raise ValueError(f'backend is {backend!r}, but must be "auto" or one of {BACKENDS}.')
 
 
 def result_type(value: Any, argument: str = "out_dtype") -> DType | None:
     """`out_dtype`, spelled by name or as any library's type."""
     if value is None:
         return None
-    name = value if isinstance(value, str) else str(value).removeprefix("torch.")
+    name = name_of(value)
     if name not in BY_NAME:
         with suppress(TypeError, ValueError):
             name = np.dtype(value).name
@@ -106,14 +103,20 @@ def per_pair(value: Any, name: str, count: int, read: Callable[[Any, str], Any])
     entries = value.tolist() if is_array else value
     with suppress(TypeError, ValueError):
         return [read(entry, name) for entry in entries]
-    return [read(entry, f"{name}[{i}]") for i, entry in enumerate(entries)]  # to name the fault
+    return [read(entry, f"{name}[{i}]") for i, entry in enumerate(entries)]  # to name the entry
+
+
+def each_of(value: Any, name: str, count: int, read: Callable[[Any, str], Any]) -> tuple[Any, ...]:
+    value = per_pair(value, name, count, read)
+    if type(value) is list:
+        return tuple(value)
+    return (value,) * len(range(count))  # a symbolic count would stop PyTorch 2.4's compiler
 
 
 def length_of(value: Sized, name: str, most: int = MAX_GROUPS) -> int:
     """Before any entry is read: a range may have more of them than `len` can tell."""
-    with suppress(OverflowError):
-        if len(value) <= most:
-            return len(value)
+    if not (isinstance(value, range) and value[most:]) and len(value) <= most:
+        return len(value)
     raise ValueError(f"{name} has too many entries: the limit is 2^20 groups. Split the call.")
 
 
@@ -124,8 +127,12 @@ def check_length(length: int, name: str, count: int) -> None:
         raise ValueError(f"{name} has {length} entries but A_list has {count}.")
 
 
+def is_result_type(result: DType, operand: DType) -> bool:
+    return result is operand or (result is FLOAT32 and operand.size == 2)
+
+
 def check_result_type(result: DType, operand: DType, name: str) -> None:
-    if result is not operand and not (result is FLOAT32 and operand.size == 2):
+    if not is_result_type(result, operand):
         allowed = f"{operand} or float32" if operand.size == 2 else operand
         raise TypeError(
             f"{name} is {result}, but the result of {operand} operands must be {allowed}. "

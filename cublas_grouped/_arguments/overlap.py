@@ -2,12 +2,13 @@
 
 import math
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from heapq import heappop, heappush
+from typing import Any
 
 import numpy as np
 
-from .._problem import View
+from .._core.problem import Product, View
 
 _MAX_WORK = 1 << 20  # deciding overlap exactly is NP-hard in general, and instant for real layouts
 
@@ -34,6 +35,38 @@ def _overlaps_itself(view: View) -> bool:
             return _overlaps_itself(first) or _share_memory(first, others)
         span += (extent - 1) * step
     return False
+
+
+def quick_check(
+    product: Product, inputs: Sequence[View | None]
+) -> Callable[[int, Any], bool] | None:
+    """For calls with these layouts: whether `out` is surely apart from the rest, and from itself.
+
+    It takes the ragged length, and the addresses of `inputs` and then of `out`.
+    """
+    views, spans = (*inputs, product.out), []
+    axes = {id(getattr(product, role)): axis for role, axis in product.ragged_axes.items()}
+    for i, view in enumerate(views):
+        if view and 0 not in view.shape:
+            step = view.strides[axes[id(view)]] if id(view) in axes else 0
+            if min(view.strides) < 0:
+                return None
+            spans.append((i, _span(view)[1] - view.pointer - product.length * step, step))
+    if 0 in product.out.shape:
+        return None
+    *spans, (_, out_bytes, out_step) = spans
+    if out_step and out_bytes > 0:  # a row reaches past the start of the next
+        return None
+
+    def are_apart(length: int, pointers: Any) -> bool:
+        start = pointers[-1]
+        end = start + out_bytes + length * out_step
+        for i, nbytes, step in spans:
+            if pointers[i] < end and start < pointers[i] + nbytes + length * step:
+                return False
+        return True
+
+    return are_apart
 
 
 def check(

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from .._arrays.library import Call
-from .._dtypes import FLOAT32, DType, promote
-from .._problem import Product, View, contiguous_strides
+from .._core.dtypes import DType, promote
+from .._core.problem import Product, View, contiguous_strides
 from . import options
 
 
@@ -62,8 +62,7 @@ def build(
         types = {a.dtype, b.dtype, operand, out.dtype}
         _check_bias(bias, names.bias, bias_shape or (columns,), types)
 
-    tf32 = operand is FLOAT32 and call.library.uses_tf32(precision)
-    return Product(a, b, out, bias, alpha, beta, operand, tf32)
+    return Product(a, b, out, bias, alpha, beta, call.library.arithmetic(operand, precision))
 
 
 def _check_output(
@@ -74,7 +73,7 @@ def _check_output(
     if result is not None and result is not out.dtype:
         raise TypeError(f"out_dtype is {result} but {name} is {out.dtype}. They must match.")
     options.check_result_type(out.dtype, operand, name)
-    out.strides = out.settled().strides
+    out.strides = out.normalized().strides
 
 
 def _check_bias(bias: View, name: str, shape: tuple[int, ...], types: set[DType]) -> None:

@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from .._arrays.library import Call
-from .._dtypes import COMPLEX, TYPES, UINT8, DType
-from .._formats import FORMATS, FP6, FP8, MXFP4, Format, Quantization
-from .._problem import HOST, View, contiguous_strides
-from .._weights import Checkpoint, Plain, stand_in
+from .._core.dtypes import COMPLEX, TYPES, UINT8, DType
+from .._core.problem import HOST, MAX_EXTENT, View, contiguous_strides
+from .._quant.formats import FORMATS, FP6, FP8, MXFP4, Format, Quantization
+from .._quant.forms import Checkpoint, Plain, stand_in
 from . import operands, options, product
 
 _REAL = tuple(dtype.name for dtype in TYPES if dtype not in COMPLEX)
@@ -66,7 +66,7 @@ def checkpoint(data: Any, scales: Any, format: Any) -> tuple[Call, Quantization,
 def _layout_of(
     format: Format, data: tuple[int, ...], scales: tuple[int, ...]
 ) -> Quantization | None:
-    if len(data) < 3 or max(data) > operands.MAX_EXTENT // 32:
+    if len(data) < 3 or max(data) > MAX_EXTENT // 32:
         return None
     if format is FP6:  # three bytes hold three columns or four, which only the scales can tell
         most = data[2] * 8 // 6

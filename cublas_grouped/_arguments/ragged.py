@@ -1,11 +1,12 @@
 """The arguments of `ragged_matmul`, and of the drop-ins that are built on it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from .._arrays.library import Call
-from .._formats import Quantization
-from .._problem import Cuts, Form, Nesting, Product, View
-from .._spec import NAMES, Spec
+from .._core.problem import Encoding, Form, Nesting, Product, View
+from .._core.spec import NAMES, Spec
+from .._quant.formats import Quantization
 from . import operands, options, overlap, product, quantized, sizes
 
 # By the operands' ranks. Ragged columns are run as the ragged rows of the transposed product.
@@ -25,17 +26,17 @@ def specify(
 ) -> Spec:
     if group_sizes is not None and offsets is not None:
         raise TypeError("Give exactly one of group_sizes and offsets, but both were given.")
-    options.check_precision(precision)
-    options.check_backend(backend)
-    cuts, result = Cuts.SIZES if offsets is None else Cuts.OFFSETS, options.result_type(out_dtype)
-    flips = options.flip(trans_a, "trans_a"), options.flip(trans_b, "trans_b")
+    options.check_settings(precision, backend)
+    encoding = Encoding.SIZES if offsets is None else Encoding.OFFSETS
+    result = options.result_type(out_dtype)
+    ops = options.matrix_op(trans_a, "trans_a"), options.matrix_op(trans_b, "trans_b")
     alpha = options.number(alpha, "alpha")
     spec = Spec(
-        NAMES[cuts], cuts, *flips, alpha, result.name if result else None, precision, backend
+        NAMES[encoding], encoding, *ops, alpha, result.name if result else None, precision, backend
     )
     if quantization is None:
         return spec
-    if spec.flip_b:
+    if spec.op_b:
         raise ValueError(
             f"trans_b is {trans_b!r}, but quantized weights cannot be transposed. "
             "Quantize the transposed ones."
@@ -44,14 +45,14 @@ def specify(
 
 
 def parse(
-    a: Any, b: Any, bias: Any, cuts: Any, first: Any, spec: Spec, out: Any = None, beta: Any = 0.0
+    arrays: Sequence[Any], spec: Spec, out: Any = None, beta: Any = 0.0
 ) -> tuple[Call, Product]:
-    """`cuts` are the sizes in any spelling, and `first` is the first group that has a matrix."""
+    a, b, bias, given_sizes, group_offset = arrays
     *stems, sizes_name = spec.names.split()
     names = product.Names._make((*stems, "alpha", "beta", stems[1] == "b" and not spec.format))
     call, a = operands.begin_with(a, names.a)
     b = stored_b = operands.read(call, b, names.b)
-    if quantization := spec.quantization:
+    if quantization := Quantization(spec.format, spec.k, spec.n) if spec.format else None:
         b = quantized.operand(stored_b, quantization, a, names)
     form = _FORMS.get((len(a.shape), len(b.shape)))
     if form is None:
@@ -60,23 +61,25 @@ def parse(
             "2 or 3 axes."
         )
     transposed = len(a.shape) > len(b.shape)
-    a, b = operands.matrices(a, names.a, spec.flip_a), operands.matrices(b, names.b, spec.flip_b)
+    a, b = operands.matrices(a, names.a, spec.op_a), operands.matrices(b, names.b, spec.op_b)
     if out is not None:
         out = operands.read(call, out, names.out, is_output=True)
     if bias is not None:
         bias = operands.read(call, bias, names.bias)
 
-    entries, kind, nesting = None, spec.cuts, None
+    entries, kind, nesting = None, spec.encoding, None
     if form is Form.BATCH:
-        groups = _batch_size(a, b, cuts, names, sizes_name)
-    elif cuts is None:
+        groups = _batch_size(a, b, given_sizes, names, sizes_name)
+    elif given_sizes is None:
         raise TypeError(_missing(spec, names, sizes_name))
     else:
         axis = _ragged_axis(a, b, names)
-        if first is None and spec.batches == 1:
-            groups, entries, kind = sizes.read(call, cuts, sizes_name, spec, axis)
+        if group_offset is None and spec.batches == 1:
+            groups, entries, kind = sizes.read(call, given_sizes, sizes_name, spec, axis)
         else:
-            groups, entries, kind, nesting, first = _nest(call, cuts, first, sizes_name, spec, axis)
+            groups, entries, kind, nesting, group_offset = _nest(
+                call, given_sizes, group_offset, sizes_name, spec, axis
+            )
     stack = () if form is Form.ROWS else (groups,)
     bias_shape = groups, a.shape[1] if transposed else b.shape[-1]
     result = options.result_type(spec.out_dtype)
@@ -86,9 +89,9 @@ def parse(
     if out is not None:
         inputs = [(names.a, a), (names.b, stored_b), (names.bias, bias), (sizes_name, entries)]
         overlap.check([(names.out, out)], inputs)
-    ragged.form, ragged.sizes, ragged.cuts = form, entries, kind
-    ragged.nesting, ragged.first = nesting, first
-    ragged.quantization, ragged.is_b_flipped = quantization, bool(quantization and spec.flip_b)
+    ragged.form, ragged.sizes, ragged.encoding = form, entries, kind
+    ragged.nesting, ragged.group_offset = nesting, group_offset
+    ragged.quantization, ragged.is_b_transposed = quantization, bool(quantization and spec.op_b)
     if transposed:
         ragged.is_transposed = True
         ragged.a, ragged.b, ragged.out = b.transposed(), a.transposed(), ragged.out.transposed()
@@ -112,28 +115,28 @@ def _ragged_axis(a: View, b: View, names: product.Names) -> sizes.Axis:
 
 
 def _nest(
-    call: Call, cuts: Any, first: Any, name: str, spec: Spec, axis: sizes.Axis
+    call: Call, given_sizes: Any, group_offset: Any, name: str, spec: Spec, axis: sizes.Axis
 ) -> tuple[int, View, int, Nesting, View | None]:
-    """As `sizes.read`, with the nesting and `first` of the product."""
+    """As `sizes.read`, with the nesting and `group_offset` of the product."""
     owners = spec.batches // spec.share  # of matrices
     held = None if axis.groups is None else axis.groups // owners
     batch = axis._replace(
-        length=axis.length // spec.batches, groups=held if first is None else None
+        length=axis.length // spec.batches, groups=held if group_offset is None else None
     )
-    listed, entries, kind = sizes.read(call, cuts, name, spec, batch)
+    listed, entries, kind = sizes.read(call, given_sizes, name, spec, batch)
     if held is None:
         held = listed if spec.held < 0 else spec.held
     operands.count_groups(spec.batches * listed, name)
-    if first is not None:
-        first = sizes.read_first(call, first, listed, spec.batches)
+    if group_offset is not None:
+        group_offset = sizes.read_group_offset(call, group_offset, listed, spec.batches)
     nesting = Nesting(
         spec.batches, spec.share, held, (1, owners) if spec.is_group_major else (held, 1)
     )
-    return held * owners, entries, kind, nesting, first
+    return held * owners, entries, kind, nesting, group_offset
 
 
-def _batch_size(a: View, b: View, cuts: Any, names: product.Names, sizes_name: str) -> int:
-    if cuts is not None:
+def _batch_size(a: View, b: View, given_sizes: Any, names: product.Names, sizes_name: str) -> int:
+    if given_sizes is not None:
         raise ValueError(
             f"{sizes_name} was given, but {names.a} and {names.b} both have 3 axes, which is a "
             "plain batch with no ragged axis. Leave it out."

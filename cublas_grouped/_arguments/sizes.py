@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from .._arrays import library_of, numpy
 from .._arrays.library import Call
-from .._problem import HOST, Cuts, View, clamped_offsets
-from .._spec import Spec
+from .._core.problem import HOST, MAX_GROUPS, Encoding, View, clamped_offsets
+from .._core.spec import Spec
 from . import operands, options
 
 
@@ -28,35 +28,35 @@ class Axis(NamedTuple):
 
 
 def read(call: Call, value: Any, name: str, spec: Spec, axis: Axis) -> tuple[int, View, int]:
-    """Returns the number of groups, the array, and its `Cuts`."""
+    """Returns the number of groups, the array, and its `Encoding`."""
     integers = _read_integers(call, value, name)
     has_rows = spec.batches > 1 and integers.shape[:-1] == (spec.batches,)
-    groups = _count_groups(integers.shape[has_rows:], name, spec.cuts == Cuts.OFFSETS, axis)
+    groups = _count_groups(integers.shape[has_rows:], name, spec.encoding == Encoding.OFFSETS, axis)
     if isinstance(integers, View):
-        return groups, integers, spec.cuts
+        return groups, integers, spec.encoding
     if not spec.clamps:
         for row in integers if has_rows else [integers]:
-            _check(row, name, spec.cuts, axis)
+            _check(row, name, spec.encoding, axis)
     if integers.dtype == object:  # past 64 bits
         integers = integers.clip(0, axis.length)
-    offsets = clamped_offsets(integers, spec.cuts, axis.length)
-    return groups, numpy.LIBRARY.view(np.ascontiguousarray(offsets)), Cuts.OFFSETS
+    offsets = clamped_offsets(integers, spec.encoding, axis.length)
+    return groups, numpy.LIBRARY.view(np.ascontiguousarray(offsets)), Encoding.OFFSETS
 
 
-def read_first(call: Call, value: Any, groups: int, batches: int) -> View:
+def read_group_offset(call: Call, value: Any, groups: int, batches: int) -> View:
     """`group_offset`, as one column with a row for each batch or for all."""
     name = "group_offset"
-    first = _read_integers(call, [value] if isinstance(value, Integral) else value, name)
-    if batches > 1 and first.shape == (batches, 1):  # from vmap
-        if isinstance(first, View):
-            return first
+    offset = _read_integers(call, [value] if isinstance(value, Integral) else value, name)
+    if batches > 1 and offset.shape == (batches, 1):  # from vmap
+        if isinstance(offset, View):
+            return offset
         if call.device == HOST:
-            return numpy.LIBRARY.view(first)
-    if first.shape not in ((), (1,)):
-        raise ValueError(f"{name} has shape {first.shape}, but must have shape (1,).")
-    if isinstance(first, View):
-        return replace(first, shape=(1, 1), strides=(0, 0))
-    return numpy.LIBRARY.view(np.full((1, 1), min(max(first.item(), 0), groups)))
+            return numpy.LIBRARY.view(np.ascontiguousarray(offset))
+    if offset.shape not in ((), (1,)):
+        raise ValueError(f"{name} has shape {offset.shape}, but must have shape (1,).")
+    if isinstance(offset, View):
+        return replace(offset, shape=(1, 1), strides=(0, 0))
+    return numpy.LIBRARY.view(np.full((1, 1), min(max(offset.item(), 0), groups)))
 
 
 def _read_integers(call: Call, value: Any, name: str) -> View | NDArray[Any]:
@@ -87,7 +87,7 @@ def _count_groups(shape: tuple[int, ...], name: str, are_offsets: bool, axis: Ax
 
 
 def _integers(values: Sequence[Any], name: str) -> NDArray[Any]:
-    count = options.length_of(values, name, options.MAX_GROUPS + 1)
+    count = options.length_of(values, name, MAX_GROUPS + 1)
     with suppress(TypeError, OverflowError):
         return np.fromiter(map(operator.index, values), np.int64, count)
     integers = []  # only to find what is wrong
@@ -99,7 +99,7 @@ def _integers(values: Sequence[Any], name: str) -> NDArray[Any]:
     return np.array(integers, dtype=object)  # they may be past 64 bits
 
 
-def _check(values: NDArray[Any], name: str, cuts: int, axis: Axis) -> None:
+def _check(values: NDArray[Any], name: str, encoding: int, axis: Axis) -> None:
     length, lines, owner, *_ = axis
     if (outside := (values < 0) | (values > length)).any():
         index = outside.argmax()
@@ -107,7 +107,7 @@ def _check(values: NDArray[Any], name: str, cuts: int, axis: Axis) -> None:
             f"{name}[{index}] is {values[index]}, but must be from 0 to the {length} {lines} of "
             f"{owner}."
         )
-    if cuts == Cuts.SIZES:
+    if encoding == Encoding.SIZES:
         if (total := values.astype(np.int64).sum()) > length:
             raise ValueError(f"{name} add up to {total}, but {owner} has only {length} {lines}.")
     elif (falls := values[1:] < values[:-1]).any():

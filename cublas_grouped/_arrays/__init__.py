@@ -14,6 +14,7 @@ _ADAPTERS = {
     ("jax", "Tracer"): "jax",
     ("cublas_grouped", "View"): "borrowed",
 }
+_PROTOCOLS = {"__dlpack__": "dlpack", "__cuda_array_interface__": "cuda_interface"}
 
 
 @lru_cache(maxsize=256)
@@ -21,7 +22,14 @@ def library_of(kind: Any) -> Library | None:
     """The adapter for instances of the class `kind`, if they are arrays."""
     bases = [(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__]
     names = [_ADAPTERS[base] for base in bases if base in _ADAPTERS]
-    if not names and not hasattr(kind, "__dlpack__"):
-        return None
-    module = import_module(f".{names[0] if names else 'dlpack'}", __name__)
-    return module.LIBRARY  # type: ignore[no-any-return]
+    names += [name for method, name in _PROTOCOLS.items() if hasattr(kind, method)]
+    return import_module(f".{names[0]}", __name__).LIBRARY if names else None
+
+
+def library_for(value: Any) -> Library | None:
+    """`__cuda_array_interface__` may also be an attribute of the instance alone."""
+    if (library := library_of(value.__class__)) is None and hasattr(
+        value, "__cuda_array_interface__"
+    ):
+        return import_module(".cuda_interface", __name__).LIBRARY  # type: ignore[no-any-return]
+    return library

@@ -3,11 +3,17 @@
 import threading
 from typing import Any
 
+from .._core.dtypes import DType, name_of, named
+from .._core.problem import View, contiguous_strides
 from .._cuda import driver
 from .._cuda.stream import Stream
-from .._dtypes import DType
-from .._problem import View
 from .library import Library
+
+
+def describe(x: Any) -> View:
+    """An array that has no memory yet. It is said to be on a GPU, where integers are not read."""
+    dtype, shape = named(name_of(x.dtype), x.dtype.itemsize), tuple(x.shape)
+    return View(True, 0, shape, contiguous_strides(shape, dtype.size), dtype, 0)
 
 
 class _Scratch:

@@ -7,11 +7,11 @@ from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_voi
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from .._core.dtypes import DType, named
+from .._core.errors import BackendError
+from .._core.problem import HOST, View, contiguous_strides
 from .._cuda import driver
 from .._cuda.stream import LEGACY_STREAM, Stream
-from .._dtypes import DType, named
-from .._errors import BackendError
-from .._problem import HOST, View, contiguous_strides
 from .library import Library, UnusableArray
 
 _HOST_DEVICES, _CUDA_DEVICES = (1, 3), (2, 13)  # plain and pinned; plain and managed

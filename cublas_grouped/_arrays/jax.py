@@ -13,12 +13,12 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
+from .._core.dtypes import DType, from_numpy
+from .._core.errors import BackendError
+from .._core.locks import new_lock
+from .._core.problem import HOST, View, contiguous_strides
 from .._cuda import driver
 from .._cuda.stream import LEGACY_STREAM, Stream
-from .._dtypes import DType, from_numpy
-from .._errors import BackendError
-from .._locks import new_lock
-from .._problem import HOST, View, contiguous_strides
 from . import borrowed, numpy
 from .library import Call, Library, Results, UnusableArray, Work
 
@@ -77,6 +77,9 @@ class Jax(Library):
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> tuple[Any, int]:
         return numpy.LIBRARY.empty(shape, dtype, device)
 
+    def concatenate(self, arrays: list[Any]) -> Any:
+        return jax.numpy.concatenate(arrays)
+
     def scratch(self, nbytes: int, stream: Stream) -> tuple[object, int]:
         try:
             return borrowed.LIBRARY.scratch(nbytes, stream)
@@ -110,15 +113,15 @@ class Jax(Library):
         with jax.ensure_compile_time_eval():  # concrete operands stay so under an enclosing jit
             if call.device != HOST:
                 return self._run_on_xla_stream(call, results, work)
-            _, (first, *_) = call.inputs[0]
+            first = next(arrays[0] for library, arrays in call.inputs if library is self)
             return list(jax.device_put(super().run(call, results, work), first.device))
 
     def _run_on_xla_stream(self, call: Call, results: Results, work: Work) -> list[Any]:
-        guest_streams = call.guest_streams()
+        foreign_streams = call.foreign_streams()
 
         def submit(stream: int, pointers: list[int]) -> None:
             with driver.context(call.device):
-                self._submit(call, work, pointers[:-1], stream, guest_streams)
+                self._submit(call, work, pointers[:-1], stream, foreign_streams)
 
         inputs = {id(x): x for library, arrays in call.inputs if library is self for x in arrays}
         types = [dtype.numpy for dtype in results.dtypes]

@@ -5,16 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from .._core.dtypes import EXACT, FLOAT32, Arithmetic, DType
+from .._core.errors import BackendError
+from .._core.pairs import Columns
+from .._core.problem import HOST, View
 from .._cuda import driver
-from .._cuda.device import probe
+from .._cuda.device import Device, probe
 from .._cuda.stream import Stream, order
-from .._dtypes import TYPES, DType
-from .._errors import BackendError
-from .._pairs import SIZES, Integers
-from .._problem import HOST, View, ceil_div
 
-_RESULT_ALIGNMENT = 128  # of those that share an allocation
-
+Extents = Sequence[int]
 Shapes = Sequence[tuple[int, ...]]
 Allocate = Callable[[], tuple[list[Any], Any]]  # gives new arrays, and their pointers
 Matcher = Callable[[Sequence[Any]], list[int] | None]  # gives pointers, if the layouts are known
@@ -33,59 +32,47 @@ class Results(NamedTuple):
     allocate: Allocate = lambda: ([], [])
 
 
-class Packing(NamedTuple):
-    """Matrices, one after another in one allocation."""
-
-    shapes: Shapes
-    dtypes: Sequence[DType]
-    sizes: Integers  # of an element
-    columns: Integers
-    starts: Integers
-    nbytes: int
-
-    @classmethod
-    def of(cls, rows: Integers, columns: Integers, kinds: Integers) -> "Packing":
-        shapes, sizes = list(zip(rows.tolist(), columns.tolist(), strict=True)), SIZES[kinds]
-        if (nbytes := (rows * columns) @ sizes.astype(float)) >= 2**62:
-            raise MemoryError(f"The results would take {nbytes:.3g} bytes.")
-        spans = ceil_div(rows * columns * sizes, _RESULT_ALIGNMENT) * _RESULT_ALIGNMENT
-        dtypes, ends = list(map(TYPES.__getitem__, kinds.tolist())), spans.cumsum()
-        return cls(shapes, dtypes, sizes, columns.copy(), ends - spans, int(ends[-1]))
-
-
 class Library(ABC):
     name: str
     has_stream = True  # one that other libraries' work can be ordered against
     is_mutable = True
-    binding = ""  # its module in _autodiff
+    binding = ""  # its module in _frameworks
 
     @abstractmethod
     def view(self, array: Any) -> View: ...
 
-    def entries(self, arrays: Sequence[Any], rank: int, device: int) -> bytes | None:
-        """The `_pairs.ENTRY` of each, far quicker than by `view`. None if any is unusual."""
+    def columns(self, arrays: Sequence[Any], rank: int) -> Columns | None:
+        """Far quicker than by `view`. None unless all are its own, ordinary, and alike in type."""
         return None
 
-    def matcher(self, arrays: Sequence[Any], free_axes: Sequence[int]) -> Matcher | None:
-        """Recognises arrays like these. Each of the first few may differ in one free axis."""
+    def matcher(self, arrays: Sequence[Any], free_axes: Sequence[int | None]) -> Matcher | None:
+        """Recognises arrays like these. Each may differ in its free axis."""
         return None
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> tuple[Any, int]:
         """A C-contiguous array, and its pointer. The device has to be current."""
 
-    def results(self, shapes: Shapes, dtypes: Sequence[DType], device: int) -> Results:
-        """Each in an allocation of its own."""
+    def matrices(self, rows: Extents, columns: Extents, dtype: DType, device: int) -> Allocate:
+        """As `empty`, for a list's results."""
+        return self._separate(list(zip(rows, columns, strict=True)), [dtype] * len(rows), device)
 
+    def _separate(self, shapes: Shapes, dtypes: Sequence[DType], device: int) -> Allocate:
         def allocate() -> tuple[list[Any], list[int]]:
             made = [self.empty(*each, device) for each in zip(shapes, dtypes, strict=True)]
             return [array for array, _ in made], [pointer for _, pointer in made]
 
-        return Results(shapes, dtypes, allocate)
+        return allocate
 
-    def packed_results(self, packing: Packing, device: int) -> Results:
-        """In one allocation, where the library can do that."""
-        return self.results(packing.shapes, packing.dtypes, device)
+    def results(self, shapes: Shapes, dtypes: Sequence[DType], device: int) -> Results:
+        if len(shapes) > 1 and len(shapes[0]) == 2 and dtypes.count(dtypes[0]) == len(dtypes):
+            rows, columns = zip(*shapes, strict=True)
+            return Results(shapes, dtypes, self.matrices(rows, columns, dtypes[0], device))
+        return Results(shapes, dtypes, self._separate(shapes, dtypes, device))
+
+    def concatenate(self, arrays: list[Any]) -> Any:
+        """Of vectors."""
+        raise NotImplementedError
 
     def scratch(self, nbytes: int, stream: Stream) -> tuple[object, int]:
         raise NotImplementedError
@@ -97,10 +84,16 @@ class Library(ABC):
         """Whether the library's own matmul would use it now."""
         return False
 
-    def uses_tf32(self, precision: str | None) -> bool:
+    def arithmetic(self, operand: DType, precision: str | None) -> Arithmetic:
         """The variable overrides every setting of NVIDIA's libraries, and so ours too."""
-        is_allowed = precision == "tf32" if precision else self.allows_tf32()
-        return is_allowed and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+        is_tf32 = operand is FLOAT32 and (precision == "tf32" if precision else self.allows_tf32())
+        if is_tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0":
+            return Arithmetic.TF32
+        return EXACT[operand]
+
+    def stream_of(self, view: View) -> int | None:
+        """That other libraries' work on the array has to be ordered against."""
+        return self.current_stream(view.device) if self.has_stream else None
 
     def is_tracing(self, matrices: Sequence[Any], integers: Sequence[Any]) -> bool:
         """Whether a call on these, of which some are its own, has to go through its `binding`."""
@@ -146,41 +139,41 @@ class Library(ABC):
         with driver.context(call.device):
             arrays, pointers = results.allocate()
             self._submit(
-                call, work, pointers, self.current_stream(call.device), call.guest_streams()
+                call, work, pointers, self.current_stream(call.device), call.foreign_streams()
             )
         return arrays
 
     def _submit(
-        self, call: "Call", work: Work, pointers: Any, handle: int, guest_streams: set[int]
+        self, call: "Call", work: Work, pointers: Any, handle: int, foreign_streams: set[int]
     ) -> None:
         stream = Stream(handle, probe(call.device), self)
-        guest_streams.discard(handle)
-        if guest_streams and stream.is_capturing():
+        foreign_streams.discard(handle)
+        if foreign_streams and stream.is_capturing():
             raise BackendError(
                 f"{self.name} is capturing a CUDA graph, but another library in this call is on a "
                 "different stream. Make the capturing stream current in both."
             )
-        for guest in guest_streams:
-            order(call.device, guest, handle)
-        for library, view in call.guests:
+        for other in foreign_streams:
+            order(call.device, other, handle)
+        for library, view in call.foreign:
             library.lend(view, stream)
         try:
             work(pointers, stream)
         finally:
             stream.finish()
-            for guest in guest_streams:
-                order(call.device, handle, guest)
+            for other in foreign_streams:
+                order(call.device, handle, other)
 
 
 class Call:
     """The libraries that a call's arrays come from. That of the first operand leads."""
 
-    __slots__ = ("device", "guests", "inputs", "library", "outputs")
+    __slots__ = ("device", "foreign", "inputs", "library", "outputs")
 
     def __init__(self, library: Library, device: int) -> None:
         self.library = library
         self.device = device
-        self.guests: list[tuple[Library, View]] = []  # GPU arrays that the lead does not own
+        self.foreign: list[tuple[Library, View]] = []  # GPU arrays that the lead does not own
         self.inputs: list[tuple[Library, Sequence[Any]]] = []  # what keeps their memory alive
         self.outputs: list[tuple[Library, Sequence[Any]]] = []  # likewise, for `out`
 
@@ -189,8 +182,10 @@ class Call:
             library.mark_written(arrays)
         return self.library.run(self, results, work)
 
-    def guest_streams(self) -> set[int]:
-        if not self.guests:
+    def foreign_streams(self) -> set[int]:
+        if not self.foreign:
             return set()
-        libraries = {library for library, _ in self.guests if library.has_stream}
-        return {library.current_stream(self.device) for library in libraries}
+        return {library.stream_of(view) for library, view in self.foreign} - {None}  # type: ignore[return-value]
+
+    def gpu(self) -> Device | None:
+        return None if self.device == HOST else probe(self.device)

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .._dtypes import DType, from_numpy
-from .._problem import HOST, View
+from .._core.dtypes import DType, from_numpy
+from .._core.problem import HOST, View
 from .library import Library, UnusableArray
 
 
@@ -21,6 +21,9 @@ class NumPy(Library):
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> tuple[Any, int]:
         array = np.empty(shape, dtype.numpy)
         return array, array.ctypes.data
+
+    def concatenate(self, arrays: list[Any]) -> Any:
+        return np.concatenate(arrays)
 
     def is_writable(self, view: View) -> bool:
         return bool(view.array.flags.writeable)

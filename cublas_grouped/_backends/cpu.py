@@ -7,20 +7,21 @@ from typing import Any
 import numpy as np
 
 from .._arrays import numpy
-from .._dtypes import accumulator
-from .._pairs import Pairs, Values
-from .._problem import HOST, Form, Nesting, Product, View
-from .._weights import Plain, Units, memory_of
-from . import convert_cpu
+from .._core.dtypes import accumulator
+from .._core.pairs import Pairs, Values
+from .._core.problem import HOST, Form, Nesting, Product, View
+from .._quant.forms import Plain, Repacked, memory_of
+from .common import Launch, convert_cpu, launch_of
 
 
-def run(product: Product, stream: None) -> None:
-    _multiply_each(_groups(product))
+def prepare(product: Product) -> Launch:
+    return launch_of(product, lambda product, _: _multiply_each(_groups(product)))
 
 
 def _groups(product: Product) -> Iterator[Product]:
     nesting = product.nesting or Nesting(1, 1, product.groups, (0, 1))
-    firsts = np.resize(product.first.numpy() if product.first else 0, nesting.batches).tolist()
+    offset = product.group_offset
+    firsts = np.resize(offset.numpy() if offset else 0, nesting.batches).tolist()
     length = product.length // nesting.batches
     for batch, (offsets, first) in enumerate(zip(product.host_offsets(), firsts, strict=True)):
         first = min(max(first, 0), len(offsets) - 1)
@@ -37,8 +38,8 @@ def _group(product: Product, index: int, start: int, stop: int) -> Product:
     if layout and part.has_sums:
         values = numpy.LIBRARY.view(np.empty((1, layout.k, layout.n), product.operand.numpy))
         memory = memory_of(product.b, layout).rows(index, index + 1)
-        convert_cpu.run(layout, Units(memory), Plain(values))
-        part.b = (values.transposed() if product.is_b_flipped else values).entry(0)
+        convert_cpu.run(layout, Repacked(memory), Plain(values))
+        part.b = (values.transposed() if product.is_b_transposed else values).entry(0)
     return part
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from .._errors import BackendError
+from .._core.errors import BackendError
 from . import install
 
 _KERNELS = Path(__file__).parent.parent / "_kernels"

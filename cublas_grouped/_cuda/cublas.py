@@ -8,8 +8,18 @@ from ctypes import byref, c_double, c_float, c_int, c_size_t, c_void_p
 from functools import cache
 from typing import Any, NamedTuple
 
-from .._dtypes import BFLOAT16, COMPLEX64, COMPLEX128, DOUBLES, FLOAT16, FLOAT32, FLOAT64, DType
-from .._errors import BackendError
+from .._core.dtypes import (
+    BFLOAT16,
+    COMPLEX64,
+    COMPLEX128,
+    DOUBLES,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    Arithmetic,
+    DType,
+)
+from .._core.errors import BackendError
 from . import driver, install
 
 _DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, COMPLEX64: 4, COMPLEX128: 5, BFLOAT16: 14}
@@ -20,15 +30,18 @@ _DEFAULT_ALGORITHM = -1
 
 
 class Types(NamedTuple):
-    operand: DType
+    arithmetic: Arithmetic
     result: DType
-    tf32: bool
+
+    @property
+    def operand(self) -> DType:
+        return self.arithmetic.operand
 
     @property
     def compute(self) -> int:
         if self.operand in DOUBLES:
             return _COMPUTE_64F
-        return _COMPUTE_32F_FAST_TF32 if self.tf32 else _COMPUTE_32F
+        return _COMPUTE_32F_FAST_TF32 if self.arithmetic is Arithmetic.TF32 else _COMPUTE_32F
 
     @property
     def scalar(self) -> type[c_float | c_double]:

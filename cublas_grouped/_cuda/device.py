@@ -1,10 +1,10 @@
 """A GPU as a plain value, so that the choice of a backend can be tested without one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
-from .._errors import BackendError
+from .._core.errors import BackendError
 from . import driver, install
 from .install import Component
 
@@ -16,7 +16,7 @@ class Device:
     compute_capability: tuple[int, int]
     multiprocessors: int
     multiprocessor_shared_bytes: int
-    cublas: Component
+    cublas: Callable[[], Component]  # the library is slow to load, and most calls never need it
     nvrtc: Component
 
     @property
@@ -25,43 +25,35 @@ class Device:
         return "H100" in self.name or "H200" in self.name
 
 
-def _runtime() -> Any:
-    if fault := install.driver().fault:
-        raise BackendError(fault)
-    from cuda.bindings import runtime
-
-    return runtime
-
-
-def _ask(function: str, *arguments: object) -> int:
-    status, value = getattr(_runtime(), function)(*arguments)
-    if status:
-        raise BackendError(f"{function} failed with {status.name}.")
-    return int(value)
+def _start() -> None:
+    if error := install.driver().error:
+        raise BackendError(error)
 
 
 def device_count() -> int:
-    return _ask("cudaGetDeviceCount")
+    _start()
+    return int(driver.call("cuDeviceGetCount"))
 
 
 def current_device() -> int:
-    return _ask("cudaGetDevice")
+    """As CUDA's runtime has it: that of the thread's context, or else the first."""
+    _start()
+    return int(driver.call("cuCtxGetDevice")) if int(driver.call("cuCtxGetCurrent")) else 0
 
 
 @cache
 def probe(index: int) -> Device:
     """Asks for single attributes: a full property query takes milliseconds."""
-    attributes = _runtime().cudaDeviceAttr
-    major, minor, multiprocessors, shared_bytes = (
-        _ask("cudaDeviceGetAttribute", attribute, index)
-        for attribute in (
-            attributes.cudaDevAttrComputeCapabilityMajor,
-            attributes.cudaDevAttrComputeCapabilityMinor,
-            attributes.cudaDevAttrMultiProcessorCount,
-            attributes.cudaDevAttrMaxSharedMemoryPerMultiprocessor,
-        )
-    )
-    limits = multiprocessors, shared_bytes
+    _start()
+
+    def ask(attribute: str) -> int:
+        number = getattr(driver.bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}")
+        return int(driver.call("cuDeviceGetAttribute", number, index))
+
+    def cublas() -> Component:
+        return install.for_gpu("cuBLAS", install.cublas())
+
     name = driver.call("cuDeviceGetName", 256, index).partition(b"\0")[0].decode()
-    libraries = install.for_gpu("cuBLAS", install.cublas()), install.nvrtc_for((major, minor))
-    return Device(index, name, (major, minor), *limits, *libraries)
+    capability = ask("COMPUTE_CAPABILITY_MAJOR"), ask("COMPUTE_CAPABILITY_MINOR")
+    limits = ask("MULTIPROCESSOR_COUNT"), ask("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
+    return Device(index, name, capability, *limits, cublas, install.nvrtc_for(capability))

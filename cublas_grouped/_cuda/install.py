@@ -15,7 +15,7 @@ _EXTRAS = (
 class Component:
     version: tuple[int, ...] | None = None
     path: str | None = None
-    fault: str | None = None  # why it cannot be used, and the remedy
+    error: str | None = None  # why it cannot be used, and the remedy
 
 
 def dotted(version: tuple[int, ...]) -> str:
@@ -24,14 +24,14 @@ def dotted(version: tuple[int, ...]) -> str:
 
 def _missing(name: str, error: Exception, remedy: str = _EXTRAS) -> Component:
     cause = str(error).partition("\n")[0].rstrip(".:")
-    return Component(fault=f"{name} could not be loaded ({cause}). {remedy}")
+    return Component(error=f"{name} could not be loaded ({cause}). {remedy}")
 
 
 def _found(name: str, version: tuple[int, ...], path: str, oldest: tuple[int, ...]) -> Component:
     if version >= oldest:
         return Component(version, path)
-    fault = f"{name} is {dotted(version)}, but {dotted(oldest)} or later is needed. {_EXTRAS}"
-    return Component(version, path, fault)
+    problem = f"{name} is {dotted(version)}, but {dotted(oldest)} or later is needed. {_EXTRAS}"
+    return Component(version, path, problem)
 
 
 def _load(library: str) -> str:
@@ -54,18 +54,18 @@ def driver() -> Component:
         return _missing("The NVIDIA driver", error, "Install driver 525 or later to use a GPU.")
     major, rest = divmod(bindings.cuDriverGetVersion()[1], 1000)
     needed = bindings.CUDA_VERSION // 1000
-    fault = None
+    problem = None
     if status:
-        fault = (
+        problem = (
             f"The NVIDIA driver offers no GPU ({status.name}). "
             "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
         )
     elif major < needed:
-        fault = (
+        problem = (
             f"The NVIDIA driver supports CUDA {major}, but cuda-bindings is for CUDA {needed}. "
             f"Update the driver, or change the extra. {_EXTRAS}"
         )
-    return Component((major, rest // 10), None, fault)
+    return Component((major, rest // 10), None, problem)
 
 
 @cache
@@ -96,15 +96,15 @@ def nvrtc() -> Component:
 def for_gpu(name: str, library: Component) -> Component:
     """A library of a later CUDA than the driver's loads, but can run nothing."""
     newest = driver().version
-    if library.fault or not (library.version and newest) or library.version[0] <= newest[0]:
+    if library.error or not (library.version and newest) or library.version[0] <= newest[0]:
         return library
-    fault = f"{name} is {dotted(library.version)}, but the driver supports only CUDA {newest[0]}."
-    return replace(library, fault=f"{fault} {_EXTRAS}")
+    problem = f"{name} is {dotted(library.version)}, but the driver supports only CUDA {newest[0]}."
+    return replace(library, error=f"{problem} {_EXTRAS}")
 
 
 def nvrtc_for(compute_capability: tuple[int, int]) -> Component:
     library = for_gpu("NVRTC", nvrtc())
-    if library.fault or not library.version:
+    if library.error or not library.version:
         return library
     from cuda.bindings import nvrtc as bindings
 
@@ -114,8 +114,8 @@ def nvrtc_for(compute_capability: tuple[int, int]) -> Component:
     remedy = "Upgrade nvidia-cuda-nvrtc."
     if compute_capability < min(targets):
         remedy = f"It needs CUDA 12. {_EXTRAS}"
-    fault = (
+    problem = (
         f"NVRTC {dotted(library.version)} cannot build for compute capability "
         f"{dotted(compute_capability)}. {remedy}"
     )
-    return replace(library, fault=fault)
+    return replace(library, error=problem)

@@ -22,7 +22,8 @@ class _Configuration(ctypes.Structure):
     """CUlaunchConfig"""
 
     _fields_ = (
-        ("grid", c_uint32 * 3),
+        ("blocks", c_uint32),
+        ("grid_y_and_z", c_uint32 * 2),
         ("block", c_uint32 * 3),
         ("shared_bytes", c_uint32),
         ("stream", c_void_p),
@@ -46,7 +47,8 @@ def _load(variant: Variant, device: Device, shared_bytes: int) -> c_void_p:
 class Launcher:
     """Launches a kernel with whatever its ctypes `parameters` hold by then. Not thread-safe.
 
-    A kernel that `starts_early` may overlap the one before it, and has to wait for it by itself.
+    With `use_pdl`, programmatic dependent launch, it may overlap the kernel before it, and has to
+    wait for that by itself.
     """
 
     def __init__(
@@ -57,21 +59,22 @@ class Launcher:
         blocks: int,
         threads: int,
         shared_bytes: int = 0,
-        starts_early: bool = False,
+        use_pdl: bool = False,
     ) -> None:
         names = driver.bindings().CUlaunchAttributeID
         overlap = _Attribute(names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
-        self._configuration = _Configuration(
-            (blocks, 1, 1),
+        self.configuration = _Configuration(
+            blocks,
+            (1, 1),
             (threads, 1, 1),
             shared_bytes,
             None,
             ctypes.pointer(overlap),
-            starts_early and device.compute_capability >= (9, 0),
+            use_pdl and device.compute_capability >= (9, 0),
         )
         self._parameters = parameters
         self._arguments = (
-            ctypes.byref(self._configuration),
+            ctypes.byref(self.configuration),
             _load(variant, device, shared_bytes),
             (c_void_p * len(parameters))(*map(ctypes.addressof, parameters)),
             None,
@@ -82,6 +85,6 @@ class Launcher:
         self.launch(stream.handle)
 
     def launch(self, stream: int) -> None:
-        self._configuration.stream = stream
+        self.configuration.stream = stream
         if status := self._launch(*self._arguments):
             raise driver.failure("cuLaunchKernelEx", status)

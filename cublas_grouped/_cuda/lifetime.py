@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from functools import cache
 from typing import Any
 
-from .._locks import new_lock
+from .._core.locks import new_lock
 from . import driver
 
 _lock = new_lock()

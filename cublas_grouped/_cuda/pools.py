@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 
-from .._locks import new_lock
+from .._core.locks import new_lock
 from . import driver
 
 

@@ -16,7 +16,7 @@ _MOST_SHARED = 4096  # nothing tells when a stream is gone, so its counters stay
 
 Bytes = bytes | memoryview
 
-_counters: dict[tuple[int, int], pools.Block] = {}
+_counters: dict[tuple[int, int | None], pools.Block] = {}
 
 
 def _query(function: str, stream: c_void_p) -> Any:
@@ -32,16 +32,6 @@ def identity(stream: int) -> int | None:
         return -1
     handle = c_void_p(stream)
     return None if _query("cuStreamIsCapturing", handle) else int(_query("cuStreamGetId", handle))
-
-
-def shared_counters(device: int, stream: int) -> int | None:
-    """See `Stream.counters`. None while the stream is capturing, or if it is one too many."""
-    if (number := identity(stream)) is None:
-        return None
-    block = _counters.get(key := (device, number))
-    if block is None and len(_counters) < _MOST_SHARED:
-        block = _counters.setdefault(key, pools.zeros(device).take(64))
-    return block.pointer if block else None
 
 
 class Owner(Protocol):
@@ -116,9 +106,12 @@ class Stream:
         Launches on one stream share them. A graph may run on any stream, so it gets its own,
         as does a launch on a stream that came too late for shared ones.
         """
-        if pointer := shared_counters(self.device.index, self.handle):
-            return pointer
+        number = -1 if self.handle == LEGACY_STREAM else identity(self.handle)
+        if block := _counters.get(key := (self.device.index, number)):
+            return block.pointer
         block = pools.zeros(self.device.index).take(64)
+        if number is not None and len(_counters) < _MOST_SHARED:
+            return _counters.setdefault(key, block).pointer
         self.hold(block)
         return block.pointer
 

@@ -6,7 +6,7 @@ from ctypes import c_uint32, c_uint64, c_void_p
 
 import numpy as np
 
-from .._pairs import Integers, Mask
+from .._core.pairs import Integers, Mask
 from . import driver
 
 MAP_BYTES = 128

@@ -9,7 +9,7 @@ using Wide = SumOf<Target>;  // a source is never wider, unless it is a sum to b
 
 constexpr u32 kThreads = 256, kTileElements = 2048;
 
-// Mirrored in _backends/structs.py.
+// Mirrored in structs.py.
 struct BlendJob {
   Strided target, source;  // a null source is zero
   Scalar scale;
@@ -20,14 +20,16 @@ struct BlendJob {
   u32 conjugates;  // the source
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads) blend(const BlendJob* jobs, u32 count) {
+// Without a table of `jobs`, there is `only` one.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    blend(const __grid_constant__ BlendJob only, const BlendJob* jobs, u32 count) {
   while (count > 1) {  // the last job that starts at or before this tile
     const u32 half = count / 2;
     const bool later = jobs[half].first_tile <= blockIdx.x;
     jobs += later ? half : 0;
     count = later ? count - half : half;
   }
-  const BlendJob job = *jobs;
+  const BlendJob job = jobs ? *jobs : only;
   const u32 shift = __ffs(job.tile_columns) - 1, tile_rows = kTileElements >> shift;
   const u32 across = ceil_div(job.columns, job.tile_columns), down = ceil_div(job.rows, tile_rows);
   const u32 tile = blockIdx.x - job.first_tile, plane = tile / across / down;

@@ -26,7 +26,7 @@ __device__ inline u32 code_of(float value) {
   return (signbit(value) ? kSign : 0) | (exponent - kLeast << Format::kMantissaBits) + steps;
 }
 
-// Of a block whose largest magnitude is `most`. Mirrored in _backends/convert_cpu.py.
+// Of a block whose largest magnitude is `most`. Mirrored in convert_cpu.py.
 __device__ inline float scale_of(float most) {
   const float largest = value_of(Format::kLargestCode);
   if constexpr (kSame<Format::Scale, float>) {
@@ -37,11 +37,11 @@ __device__ inline float scale_of(float most) {
   }
 }
 
-// Mirrored in _backends/structs.py.
+// Mirrored in structs.py.
 struct ConvertJob {
   u32 k, columns;
-  u32 run;      // the units of one block. Quantizing needs all of a scale's in one run.
-  u32* faults;  // lowered to the first group that has NaN or Inf
+  u32 run;         // the units of one block. Quantizing needs all of a scale's in one run.
+  u32* bad_group;  // lowered to the first group that has NaN or Inf
 };
 
 struct Unit {
@@ -60,7 +60,7 @@ struct Unit {
   }
 
   __device__ void require(bool is_finite) const {
-    if (!is_finite) atomicMin(job.faults, group);
+    if (!is_finite) atomicMin(job.bad_group, group);
   }
 
   // Each thread looks after one of `scales`.
@@ -207,7 +207,7 @@ struct Checkpoint {
 };
 
 // MOVES has a MOVE(code, word, shift, mask) for each run of a code's bits in a thread's words.
-struct Units : QuantizedWeights<Format> {
+struct Repacked : QuantizedWeights<Format> {
   __device__ void load(const Unit& unit) const {
     u32 words[Format::kBits], codes[2 * kPairs] = {};
     each_vector(unit, words, [](auto& stored, auto& held) { held = stored; });

@@ -1,4 +1,4 @@
-// The formats of quantized weights, and where they lie in memory. Mirrored in _formats.py.
+// The formats of quantized weights, and where they lie in memory. Mirrored in _quant/formats.py.
 //
 // A group's matrix is cut into slices of 64 columns, and a slice into units of 64 along k. A slice
 // is a header and then its units, end to end, so any run of them is one copy. A unit has 32 codes

@@ -1,7 +1,7 @@
 // Builds the pointer arrays of cuBLAS's grouped call from group sizes on the GPU. One warp.
 #include "groups.cuh"
 
-// Mirrored in _backends/structs.py.
+// Mirrored in structs.py.
 struct PointerJob {
   struct {
     i64 base, group_stride, step;  // in bytes; a step is along the ragged axis

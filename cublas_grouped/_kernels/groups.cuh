@@ -4,25 +4,25 @@
 // the rows after the last. Whatever the input holds, the segments cover the axis exactly once.
 //
 // In a build with NESTED=1, the axis is first cut into equal batches, each with sizes of its own,
-// and only some of their groups need have a matrix. With IN_TURNS=1, a launch has only some of the
-// matrices, and leaves the rows of the others alone.
+// and only some of their groups need have a matrix. With GROUP_RANGE=1, a launch has only some of
+// the matrices, and leaves the rows of the others alone.
 #pragma once
 #include "common.cuh"
 
 #ifndef NESTED
 #define NESTED 0
 #endif
-#ifndef IN_TURNS
-#define IN_TURNS 0
+#ifndef GROUP_RANGE
+#define GROUP_RANGE 0
 #endif
-constexpr bool kNested = NESTED, kInTurns = IN_TURNS;
+constexpr bool kNested = NESTED, kHasRange = GROUP_RANGE;
 
 struct Segment {
   int group;  // which matrix it has, or negative if none
   u32 start, length;
 };
 
-// Integers of any type. These structs are mirrored in _backends/structs.py.
+// Integers of any type. These structs are mirrored in structs.py.
 struct Integers {
   const char* data;
   i64 stride, batch_stride;  // in bytes
@@ -42,11 +42,11 @@ struct Integers {
   }
 };
 
-// Each batch has `held` matrices, for its groups from `first` on. `share` batches in a row have the
-// same ones.
+// Each batch has `held` matrices, for its groups from `group_offset` on. `share` batches in a row
+// have the same ones.
 struct Nesting {
-  Integers first;  // added to `first_from_host`
-  u32 first_from_host;
+  Integers group_offset;  // added to `host_group_offset`
+  u32 host_group_offset;
   u32 batches, share, held;
   u32 batch_step, group_step;  // between matrices
 };
@@ -59,7 +59,7 @@ struct GroupSizes {
   u16 are_sums;      // boundaries, as opposed to sizes
   u16 has_start;     // whether the first entry is where the first group starts
   Nesting nesting;
-  u32 turn_start, turn_matrices;  // the first turn also takes the rows that belong to no group
+  u32 range_start, range_length;  // a range from 0 also takes the rows that belong to no group
   u32 listed[66];                 // a few offsets from the host travel here, without an upload
 
   __device__ u32 batches() const { return kNested ? nesting.batches : 1; }
@@ -73,9 +73,9 @@ struct GroupSizes {
     const u32 group = in_batch(segment) - 1, batch = batch_of(segment);
     if (group >= groups) return -1;
     if (!kNested) return group;
-    const Integers& first = nesting.first;
-    const u64 bits = first.bytewise(first.data + batch * first.batch_stride);
-    const u32 held = group - first.clamp(bits, count - has_start) - nesting.first_from_host;
+    const Integers& offset = nesting.group_offset;
+    const u64 bits = offset.bytewise(offset.data + batch * offset.batch_stride);
+    const u32 held = group - offset.clamp(bits, count - has_start) - nesting.host_group_offset;
     if (held >= nesting.held) return -1;
     return batch / nesting.share * nesting.batch_step + held * nesting.group_step;
   }
@@ -91,9 +91,9 @@ struct SegmentWindow {
 
   __device__ Segment segment(const GroupSizes& sizes, u32 first, u32 slot) const {
     Segment segment{sizes.matrix_of(first + slot), bounds[slot], bounds[slot + 1] - bounds[slot]};
-    if (kInTurns && (segment.group >= 0 || sizes.turn_start > 0)) {
-      segment.group -= sizes.turn_start;
-      if (u32(segment.group) >= sizes.turn_matrices) segment.length = 0;
+    if (kHasRange && (segment.group >= 0 || sizes.range_start > 0)) {
+      segment.group -= sizes.range_start;
+      if (u32(segment.group) >= sizes.range_length) segment.length = 0;
     }
     return segment;
   }

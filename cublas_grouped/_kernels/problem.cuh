@@ -3,7 +3,7 @@
 #include "product.cuh"
 #include "scheduler.cuh"
 
-// Mirrored in _backends/structs.py.
+// Mirrored in structs.py.
 struct Problem {
   TileCounters* counters;
   Output out;

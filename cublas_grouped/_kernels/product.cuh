@@ -1,4 +1,4 @@
-// The arrays of a product, and how sums become results. Mirrored in _backends/structs.py.
+// The arrays of a product, and how sums become results. Mirrored in structs.py.
 //
 // Strides are in bytes. Those of an axis that an array lacks are zero.
 #pragma once
@@ -34,13 +34,12 @@ struct Output {
   }
 };
 
-// Writes `alpha * sums + beta * out + bias` to consecutive columns.
+// `alpha * sums + bias`, for consecutive columns.
 template <class Operand, class Result, class Sum, u32 kCount>
-__device__ void write_result(const Output& out, int group, u32 row, u32 column, Sum alpha,
-                             Vector<Sum, kCount> sums) {
-  auto& target = *reinterpret_cast<Vector<Result, kCount>*>(out.at(group, row, column));
+__device__ Vector<Sum, kCount> affine(const Output& out, int group, u32 column, Sum alpha,
+                                      Vector<Sum, kCount> sums) {
 #pragma unroll
-  for (u32 i = 0; i < kCount; ++i) sums[i] = alpha * sums[i];
+  for (u32 i = 0; i < kCount; ++i) sums[i] = rounded_product(alpha, sums[i]);
   if (out.bias && group >= 0) {
 #pragma unroll
     for (u32 i = 0; i < kCount; ++i) {
@@ -50,12 +49,27 @@ __device__ void write_result(const Output& out, int group, u32 row, u32 column, 
       sums[i] += conjugate_if(out.conjugated.bias, bias);
     }
   }
+  return sums;
+}
+
+template <class Sum, class Result>
+__device__ Sum plus_old(Sum sum, const Scalar& beta, Result old, bool conjugated) {
+  sum += beta.as<Sum>() * conjugate_if(conjugated, Sum(old));
+  return sum;
+}
+
+// Writes `alpha * sums + beta * out + bias` to consecutive columns.
+template <class Operand, class Result, class Sum, u32 kCount>
+__device__ void write_result(const Output& out, int group, u32 row, u32 column, Sum alpha,
+                             Vector<Sum, kCount> sums) {
+  auto& target = *reinterpret_cast<Vector<Result, kCount>*>(out.at(group, row, column));
+  sums = affine<Operand, Result>(out, group, column, alpha, sums);
   Vector<Result, kCount> results;
   if (!out.beta.is_zero<Sum>()) {
     results = target;
 #pragma unroll
     for (u32 i = 0; i < kCount; ++i) {
-      sums[i] += out.beta.as<Sum>() * conjugate_if(out.conjugated.out, Sum(results[i]));
+      sums[i] = plus_old(sums[i], out.beta, results[i], out.conjugated.out);
     }
   }
 #pragma unroll

@@ -58,8 +58,8 @@ class TileScheduler {
     }
   }
 
-  // In place of `claim` and `finish`, for even tiles in one queue: the workers take turns.
-  __device__ void take_turn() { ticket_ += workers_; }
+  // In place of `claim` and `finish`, for even tiles in one queue.
+  __device__ void claim_round_robin() { ticket_ += workers_; }
 
   // Called once a worker, after its last claim.
   __device__ void finish() { counters_->finish(workers_); }

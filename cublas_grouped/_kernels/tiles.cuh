@@ -11,7 +11,7 @@ struct alignas(16) Tile {
   u32 rows;  // 0 once there is no tile left
   u32 column;
   u32 k_start, k_length;
-  int partial;  // the slot for its sums if they are one piece of several, and otherwise -1
+  int partial;  // the slot for its sums if they are one split of several, and otherwise -1
   u32 columns : 16;
   u32 owns_weights : 1;  // no other tile reads its part of b
   u32 layout : 2;        // in a list, which Layout its pair has
@@ -33,12 +33,12 @@ __device__ void with_layout(u32 layout, Body body) {
   if constexpr (!kIsLast) with_layout<kLayouts, kFirst + 1>(layout, body);
 }
 
-// Mirrored in _backends/structs.py.
+// Mirrored in structs.py.
 struct Tiling {
   u32 tile_columns;
   u32 column_tiles;
   u32 row_step;          // parts start at multiples of this
-  u32 piece_length;      // a ragged k that is longer is split; a multiple of Pieces::kStep
+  u32 split_length;      // a ragged k that is longer is split; a multiple of KSplits::kStep
   u32 rows, columns, k;  // of one group's product; the ragged one is not used
   u32 heavy_length;      // segments that are longer go in the heavy queue
   u32 heavy_workers;     // how many workers start on that queue
@@ -99,16 +99,24 @@ struct Batch {
   }
 };
 
-// A long ragged k is split into nearly equal pieces, whose sums go to consecutive slots.
-struct Pieces {
+// A long ragged k is cut into nearly equal splits, whose sums go to consecutive slots.
+struct KSplits {
   static constexpr u32 kStep = 128;  // whole blocks of k for every kernel
 
   u32 count, first_slot;
 
-  // A split group is longer than a piece, so two slots for each piece's length keep groups apart.
-  __device__ Pieces(const Tiling& tiling, const Segment& segment)
-      : count(max(ceil_div(segment.length, tiling.piece_length), 1u)),
-        first_slot(segment.start / (tiling.piece_length / 2)) {}
+  // A split group is longer than `split_length`, so two slots for each such length keep groups
+  // apart.
+  __device__ KSplits(const Tiling& tiling, const Segment& segment)
+      : count(max(ceil_div(segment.length, tiling.split_length), 1u)),
+        first_slot(segment.start / (tiling.split_length / 2)) {}
+
+  // Leaves a tile only one of `count` splits of its k.
+  __device__ static void narrow(Tile& tile, u32 split, u32 count) {
+    const u32 length = round_up(ceil_div(tile.k_length, count), kStep);
+    tile.k_start += split * length;
+    tile.k_length = min(length, tile.k_length - split * length);
+  }
 };
 
 // Groups cut k, and each has an output matrix.
@@ -117,17 +125,17 @@ struct RaggedK {
   static constexpr bool kRaggedK = true, kRowsByGroup = false;
 
   __device__ static u32 count(const Tiling& tiling, const Segment& segment) {
-    return Batch<kTileRows>::count(tiling, segment) * Pieces(tiling, segment).count;
+    return Batch<kTileRows>::count(tiling, segment) * KSplits(tiling, segment).count;
   }
 
   __device__ static Tile at(const Tiling& tiling, const Segment& segment, u32 index) {
-    const Pieces pieces(tiling, segment);
-    const u32 tiles = Batch<kTileRows>::count(tiling, segment), piece = index / tiles;
-    const u32 length = round_up(ceil_div(segment.length, pieces.count), Pieces::kStep);
+    const KSplits splits(tiling, segment);
+    const u32 tiles = Batch<kTileRows>::count(tiling, segment), split = index / tiles;
     Tile tile = Batch<kTileRows>::at(tiling, segment, index % tiles);
-    tile.k_start = segment.start + piece * length;
-    tile.k_length = min(length, segment.length - piece * length);
-    if (pieces.count > 1) tile.partial = pieces.first_slot + piece;
+    tile.k_start = segment.start;
+    tile.k_length = segment.length;
+    KSplits::narrow(tile, split, splits.count);
+    if (splits.count > 1) tile.partial = splits.first_slot + split;
     return tile;
   }
 };

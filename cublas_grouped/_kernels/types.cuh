@@ -53,6 +53,10 @@ __device__ float unpack(u32 pair, u32 half) {
   return value;
 }
 
+// The compiler never fuses it with an addition, so it rounds alike in every kernel.
+__device__ inline float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+__device__ inline double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+
 template <class Real>
 struct alignas(2 * sizeof(Real)) Complex {
   Real real, imaginary;
@@ -64,13 +68,18 @@ struct alignas(2 * sizeof(Real)) Complex {
 
   __device__ void operator+=(Complex other) { real += other.real, imaginary += other.imaginary; }
   __device__ Complex operator*(Complex other) const {
-    return {real * other.real - imaginary * other.imaginary,
-            real * other.imaginary + imaginary * other.real};
+    return {fma(real, other.real, -rounded_product(imaginary, other.imaginary)),
+            fma(real, other.imaginary, rounded_product(imaginary, other.real))};
   }
 };
 
 using complex64 = Complex<float>;
 using complex128 = Complex<double>;
+
+template <class Real>
+__device__ Complex<Real> rounded_product(Complex<Real> a, Complex<Real> b) {
+  return a * b;
+}
 
 template <class T>
 constexpr bool kIsComplex = kSame<T, complex64> || kSame<T, complex128>;

@@ -2,8 +2,8 @@
 
 from importlib import import_module as _import_module
 
-from .._errors import BackendError as _BackendError
-from .._errors import require_version as _require_version
+from .._core.errors import BackendError as _BackendError
+from .._core.errors import require_version as _require_version
 
 __all__ = ["patch_pyg", "register_transformers"]
 

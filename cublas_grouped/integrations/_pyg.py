@@ -15,7 +15,8 @@ import torch_geometric
 from torch_geometric.index import index2ptr
 from torch_geometric.nn import HeteroDictLinear, HeteroLinear, RGCNConv
 
-from .._api import grouped_gemm, ragged_matmul
+from .._api.products import grouped_gemm, ragged_matmul
+from .._arrays import torch_private as private
 from ._routing import Routing, offsets_of
 
 
@@ -66,7 +67,7 @@ def _check_types(types: Any, count: int, may_wait: bool) -> None:
     message = f"type_vec has an entry outside the layer's {count} types."
     are_known = ((types >= 0) & (types <= min(count - 1, torch.iinfo(types.dtype).max))).all()
     if torch.compiler.is_compiling() or (types.is_cuda and not may_wait):
-        torch._assert_async(are_known, message)
+        private.assert_async(are_known, message)
     elif not are_known:
         raise IndexError(message)
 
@@ -87,8 +88,7 @@ def _hetero_dict_linear(self: Any, x_dict: dict[str, Any]) -> Any:
 
 def _has_hooks(layer: Any) -> bool:
     """Or is no plain layer any more. A lazy one has a hook too, until its first call."""
-    hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_hooks
-    return any(hooks) or type(layer) is not torch_geometric.nn.Linear
+    return private.has_hooks(layer) or type(layer) is not torch_geometric.nn.Linear
 
 
 def _rgcn(self: Any, x: Any, edge_index: Any, edge_type: Any = None) -> Any:

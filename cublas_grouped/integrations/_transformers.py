@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from transformers.integrations import finegrained_fp8, moe
 
-from .._api import ragged_matmul
+from .._api.products import ragged_matmul
+from .._arrays import torch_private as private
 from ._routing import Routing
 
 _NAME = "cublas_grouped"
@@ -59,7 +60,7 @@ def _unknown_part(experts: Any) -> str | None:
     for name, unused in _OTHER_FLAGS.items():
         if getattr(experts, name, unused) != unused:
             return name
-    for name in *experts._parameters, *experts._buffers, *experts._modules:
+    for name in private.members(experts):
         if name not in _KNOWN_PARTS:
             return str(name)
     weights = experts.down_proj

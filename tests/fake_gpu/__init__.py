@@ -16,10 +16,9 @@ def install():
     """For the rest of the process. Returns the driver."""
     import cupy
     from cuda.bindings import driver as driver_names
-    from cuda.bindings import runtime as runtime_names
 
-    from cublas_grouped._backends import group_pointers
-    from cublas_grouped._cuda import cublas, device, driver, install, launch
+    from cublas_grouped._backends.cublas import group_pointers
+    from cublas_grouped._cuda import cublas, driver, install, launch
 
     from . import memory
     from .cublas import Cublas
@@ -27,8 +26,8 @@ def install():
 
     gpu = Driver()
     Driver.cublas = Cublas(gpu)
-    bindings, runtime = Bindings(gpu, driver_names), Bindings(gpu, runtime_names)
-    driver.bindings, device._runtime = lambda: bindings, lambda: runtime
+    bindings = Bindings(gpu, driver_names)
+    driver.bindings = lambda: bindings
     driver.entry_point = lambda name, may_block=False: gpu.function(name)
     install.driver = install.cublas = lambda: install.Component((13, 1), "fake")
     launch.cubin, cublas._call = gpu.build, gpu.cublas.call

@@ -14,7 +14,7 @@ from cublas_grouped._cuda.compiler import Variant
 from . import kernels, memory, tensor_maps
 
 FIRST_CONTEXT = 4096
-ATTRIBUTES = {"Major": 9, "Minor": 0, "Count": 132, "Multiprocessor": 228 * 1024}
+ATTRIBUTES = {"MAJOR": 9, "MINOR": 0, "COUNT": 132, "MULTIPROCESSOR": 228 * 1024}
 
 
 class Launch(NamedTuple):
@@ -86,13 +86,13 @@ class Driver(threading.local):
 
     # Devices and contexts
 
-    def cudaGetDeviceCount(self):
+    def cuDeviceGetCount(self):
         return 2
 
-    def cudaGetDevice(self):
+    def cuCtxGetDevice(self):
         return self.device
 
-    def cudaDeviceGetAttribute(self, attribute, device):
+    def cuDeviceGetAttribute(self, attribute, device):
         return next(number for end, number in ATTRIBUTES.items() if attribute.name.endswith(end))
 
     def cuDeviceGetName(self, length, device):
@@ -104,7 +104,9 @@ class Driver(threading.local):
     def cuDevicePrimaryCtxRetain(self, device):
         return FIRST_CONTEXT + device
 
-    def cuCtxGetCurrent(self, answer):
+    def cuCtxGetCurrent(self, answer=None):
+        if answer is None:  # as the bindings have it
+            return self.contexts[-1]
         answer[0] = self.contexts[-1]
 
     def cuCtxSetCurrent(self, context):
@@ -127,6 +129,10 @@ class Driver(threading.local):
 
     def cuEventQuery(self, event):
         return 0 if self._events[value(event)] else 600  # CUDA_ERROR_NOT_READY
+
+    def cuPointerGetAttribute(self, attribute, pointer):
+        assert attribute.name.endswith("DEVICE_ORDINAL")
+        return memory.device_of(pointer)
 
     def cuMemHostAlloc(self, nbytes, flags):
         return memory.allocate(nbytes, None)

@@ -10,12 +10,12 @@ from functools import cache
 import numpy as np
 from checker import wide
 
-from cublas_grouped._backends import convert_cpu, structs
+from cublas_grouped._backends.common import convert_cpu, structs
+from cublas_grouped._core.dtypes import BY_NAME, UINT8
+from cublas_grouped._core.problem import HOST, View, contiguous_strides
 from cublas_grouped._cuda import compiler
-from cublas_grouped._dtypes import BY_NAME, UINT8
-from cublas_grouped._formats import Quantization
-from cublas_grouped._problem import HOST, View, contiguous_strides
-from cublas_grouped._weights import Checkpoint, Plain, Units
+from cublas_grouped._quant.formats import Quantization
+from cublas_grouped._quant.forms import Checkpoint, Plain, Repacked
 
 from . import memory
 from .tensor_maps import TensorMap
@@ -31,7 +31,7 @@ def _declaration(name):
 
 def parameters_of(name, macros):
     """The types that the kernel declares."""
-    kinds = {"TensorMap": TensorMap, "u32": ctypes.c_uint32, "Units": structs.QuantizedWeights}
+    kinds = {"TensorMap": TensorMap, "u32": ctypes.c_uint32, "Repacked": structs.QuantizedWeights}
     kinds["Weights"] = structs.QuantizedWeights if "FORMAT" in macros else TensorMap
     names = (macros.get(text, text).partition("<")[0] for text in _declaration(name))
     return [
@@ -126,25 +126,25 @@ class Kernels:
             ends = [0, *([] if sizes.has_start else [0]), *ends] + [0] * sizes.groups
             ends = np.maximum.accumulate(ends) if sizes.are_sums else np.cumsum(ends)
             ends = [*np.minimum(ends[: sizes.groups + 2], length).tolist(), length]
-            (first,) = self.integers(nesting.first, batch, 1, sizes.count - sizes.has_start)
+            (first,) = self.integers(nesting.group_offset, batch, 1, sizes.count - sizes.has_start)
             for segment in range(sizes.groups + 2):
                 matrix = segment - 1 if segment <= sizes.groups else -1
                 if is_nested and matrix >= 0:
-                    held = matrix - first - nesting.first_from_host
+                    held = matrix - first - nesting.host_group_offset
                     matrix = batch // nesting.share * nesting.batch_step + held * nesting.group_step
                     matrix = matrix if 0 <= held < nesting.held else -1
-                if "IN_TURNS" in self.macros and (matrix >= 0 or sizes.turn_start):
-                    matrix -= sizes.turn_start
-                    if not 0 <= matrix < sizes.turn_matrices:
+                if "GROUP_RANGE" in self.macros and (matrix >= 0 or sizes.range_start):
+                    matrix -= sizes.range_start
+                    if not 0 <= matrix < sizes.range_length:
                         continue
                 yield matrix, batch * length + ends[segment], batch * length + ends[segment + 1]
 
     def partials(self, problem, start, stop):
         """The slots of a group whose k is split."""
         tiling, partials = problem.tiling, problem.partials
-        count = ceil_div(stop - start, tiling.piece_length)
-        pointer = partials.data + start // (tiling.piece_length // 2) * partials.group_stride
-        assert tiling.piece_length % 128 == 0 and (pointer | partials.row_stride) % 16 == 0
+        count = ceil_div(stop - start, tiling.split_length)
+        pointer = partials.data + start // (tiling.split_length // 2) * partials.group_stride
+        assert tiling.split_length % 128 == 0 and (pointer | partials.row_stride) % 16 == 0
         strides = partials.group_stride, partials.row_stride, partials.column_stride
         return self.array(pointer, (count, tiling.rows, tiling.columns), strides, self.sum)
 
@@ -163,16 +163,16 @@ class Kernels:
             if k:
                 a, b = left(group, rows, k), right(group, range(tiling.columns), k)
                 sums = conjugate_if(flags.a, wide(a)) @ conjugate_if(flags.b, wide(b)).T
-            if form == "RaggedK" and len(k) > tiling.piece_length:
+            if form == "RaggedK" and len(k) > tiling.split_length:
                 slots = self.partials(problem, start, stop)
                 slots[0], slots[1:] = sums, 0
             else:
                 self.write(problem.out, group, rows.start, sums, bool(k), vector)
 
-    def sum_pieces(self, problem):
+    def sum_k_splits(self, problem):
         self.expect(3 * MULTIPROCESSORS, 256)
         for group, start, stop in self.segments(problem.sizes):
-            if group >= 0 and stop - start > problem.tiling.piece_length:
+            if group >= 0 and stop - start > problem.tiling.split_length:
                 sums = wide(self.partials(problem, start, stop)).sum(0)
                 self.write(problem.out, group, 0, sums, True, 4)
 
@@ -261,57 +261,95 @@ class Kernels:
 
     # ---- Lists
 
-    def pairs(self, listing, tile_rows, workers):
-        """In an order in which the kernel may do them. Also returns the table's other bytes."""
-        size = ctypes.sizeof(structs.Pair) * listing.pairs
-        length = ceil_div(size + 4 * listing.heads, 128) * 128
-        length = (
-            length + 256 * listing.pairs if "EPILOGUE" in self.macros else size + 4 * listing.heads
+    def table(self, listing):
+        """Its pairs, its heads' first tiles, its reductions, and the bytes of its tensor maps."""
+        parts = (
+            structs.Pair * listing.pairs,
+            ctypes.c_uint32 * listing.heads,
+            structs.Reduction * listing.reductions,
         )
+        *starts, end = np.cumsum([0, *map(ctypes.sizeof, parts)]).tolist()
+        maps = 256 * listing.pairs * ("EPILOGUE" in self.macros)
+        length = ceil_div(end, 128) * 128 + maps if maps else end
         table = bytes(listing)[structs.List.listed.offset :]
         if listing.uploaded:
             table = self.array(listing.uploaded, (length,), (1,), np.uint8).tobytes()
-        pairs = (structs.Pair * listing.pairs).from_buffer_copy(table)
+        read = (kind.from_buffer_copy(table, at) for kind, at in zip(parts, starts, strict=True))
+        return *read, table[length - maps : length]
+
+    def pairs(self, listing, tile_rows, workers):
+        """With their places, in an order in which the kernel may do them."""
+        pairs, firsts, _, _ = self.table(listing)
         tiles = [
-            ceil_div(pair.rows, tile_rows) * ceil_div(pair.columns, listing.tile_columns)
+            ceil_div(pair.rows, tile_rows)
+            * ceil_div(pair.columns, listing.tile_columns)
+            * max(pair.k_splits, 1)
             for pair in pairs[: listing.heads]
         ]
-        firsts = np.frombuffer(table, np.uint32, listing.heads, size).tolist()
         assert all(tiles) and [*firsts, listing.tiles] == np.cumsum([0, *tiles]).tolist()
+        assert self.macros.get("HAS_PARTIALS") or not any(pair.k_splits for pair in pairs)
         if listing.tiles > workers:
             self.expect_zeros(listing.counters)
         order = []
-        for index in range(listing.heads):
+        for index in reversed(range(listing.heads)):
             order.append(index)
-            while index := pairs[index].follower_and_layout % (1 << 30):
+            while index := pairs[index].follower:
                 order.append(index)
         assert sorted(order) == list(range(listing.pairs))
-        return [(index, pairs[index]) for index in order], table[length - 256 * listing.pairs :]
+        return [(index, pairs[index]) for index in order]
 
-    def pair(self, pair, left, right, vector):
-        sums, flags = np.zeros((pair.rows, pair.columns)), pair.out.conjugated
-        if k := range(pair.k):
-            a, b = left(0, range(pair.rows), k), right(0, range(pair.columns), k)
-            sums = conjugate_if(flags.a, wide(a)) @ conjugate_if(flags.b, wide(b)).T
-        self.write(pair.out, 0, 0, sums, bool(k), vector)
+    def partial_sums(self, listing, pair):
+        shape = pair.k_splits, pair.rows, pair.columns
+        pointer = listing.partials + pair.partials * self.sum.itemsize
+        return self.array(pointer, shape, contiguous_strides(shape, self.sum.itemsize), self.sum)
+
+    def product(self, pair, left, right):
+        if not (k := range(pair.k)):
+            return np.zeros((pair.rows, pair.columns))
+        a, b = left(0, range(pair.rows), k), right(0, range(pair.columns), k)
+        flags = pair.out.conjugated
+        sums = conjugate_if(flags.a, wide(a)) @ conjugate_if(flags.b, wide(b)).T
+        return wide(sums.astype(self.sum))
 
     def portable_list(self, listing):
         workers, *block = self.portable_block()
         self.expect(min(listing.tiles, workers), *block)
         assert listing.tile_columns == self.macros["TILE_COLUMNS"]
-        for _, pair in self.pairs(listing, self.macros["TILE_ROWS"], workers)[0]:
-            self.pair(pair, self.panel(pair.a), self.panel(pair.b), 16 // self.sum.itemsize)
+        for _, pair in self.pairs(listing, self.macros["TILE_ROWS"], workers):
+            known = self.macros["LAYOUTS"]
+            assert known & known - 1 == 0 or known >> pair.layout & 1
+            sums = self.product(pair, self.panel(pair.a), self.panel(pair.b))
+            if pair.k_splits:
+                assert not pair.follower and pair.rows * pair.columns < 1 << 32
+                slots = self.partial_sums(listing, pair)
+                slots[0], slots[1:] = sums, 0
+            else:
+                self.write(pair.out, 0, 0, sums, bool(pair.k), 1)
+
+    def reduce_list(self, listing):
+        pairs, _, reductions, _ = self.table(listing)
+        blocks = [ceil_div(pairs[x.pair].rows * pairs[x.pair].columns, 32) for x in reductions]
+        assert [x.first_block for x in reductions] == np.cumsum([0, *blocks[:-1]]).tolist()
+        self.expect(sum(blocks), 256)
+        summed = [i for job in reductions for i in range(job.pair, job.pair + job.links)]
+        assert sorted(summed) == [i for i, pair in enumerate(pairs) if pair.k_splits]
+        for job in reductions:
+            for i, pair in enumerate(pairs[job.pair : job.pair + job.links]):
+                assert pair.out.data == pairs[job.pair].out.data
+                assert i == 0 or scalar(pair.out.beta) == 1
+                sums = wide(self.partial_sums(listing, pair)).sum(0)
+                self.write(pair.out, 0, 0, sums, bool(pair.k), 1)
 
     def hopper_list(self, listing):
         blocks, *block = self.hopper_block()
         self.expect(min(2 * listing.tiles, blocks), *block)
         assert listing.tile_columns in (128, 256) and listing.uploaded % 64 == 0
-        pairs, rest = self.pairs(listing, 256, blocks // 2)
-        maps = (TensorMap * 2 * listing.pairs).from_buffer_copy(rest)
-        for index, pair in pairs:
-            layout, (a, b) = pair.follower_and_layout >> 30, maps[index]
+        maps = (TensorMap * 2 * listing.pairs).from_buffer_copy(self.table(listing)[-1])
+        for index, pair in self.pairs(listing, 256, blocks // 2):
+            layout, (a, b) = pair.layout, maps[index]
             assert self.macros["LAYOUTS"] >> layout & 1
-            self.pair(pair, self.boxes(a, layout & 1, 32), self.boxes(b, layout & 2, 64), 8)
+            sums = self.product(pair, self.boxes(a, layout & 1, 32), self.boxes(b, layout & 2, 64))
+            self.write(pair.out, 0, 0, sums, bool(pair.k), 8)
 
     # ---- The small kernels
 
@@ -319,9 +357,11 @@ class Kernels:
         strides = described.plane_stride, described.row_stride, described.column_stride
         return self.array(described.data, shape, strides, dtype, None if is_aligned else 1)
 
-    def blend(self, jobs, count):
-        table = self.array(jobs.value, (count.value * ctypes.sizeof(structs.BlendJob),), (1,), "B")
-        jobs = (structs.BlendJob * count.value).from_buffer_copy(table)
+    def blend(self, only, table, count):
+        jobs, kind = [only], structs.BlendJob * count.value
+        assert table.value or count.value == 1
+        if table.value:
+            jobs = kind.from_buffer_copy(self.array(table.value, (ctypes.sizeof(kind),), (1,), "B"))
         assert self.launch[4:6] == (256, 0) and jobs[0].first_tile == 0
         ends = [job.first_tile for job in jobs[1:]] + [self.launch.blocks]
         for job, end in zip(jobs, ends, strict=True):
@@ -352,11 +392,13 @@ class Kernels:
 
     def units(self, pointer, layout, groups):
         shape = groups, *layout.shape
-        return Units(_view(self.array(pointer, shape, contiguous_strides(shape, 1), np.uint8, 16)))
+        return Repacked(
+            _view(self.array(pointer, shape, contiguous_strides(shape, 1), np.uint8, 16))
+        )
 
     def weights(self, role, described, layout, groups):
         form, _, element = self.macros[role].rstrip(">").partition("<")
-        if form == "Units":
+        if form == "Repacked":
             assert (described.slices, described.units) == (layout.slices, layout.units)
             return self.units(described.data, layout, groups)
         dtype = BY_NAME.get(element, UINT8).numpy
@@ -383,7 +425,7 @@ class Kernels:
             self.weights("TARGET", target, layout, groups),
         )
         if (group := convert_cpu.run(layout, *forms)) is not None:
-            self.array(job.faults, (1,), (4,), np.uint32)[0] = group
+            self.array(job.bad_group, (1,), (4,), np.uint32)[0] = group
 
 
 def _view(array):

@@ -20,6 +20,10 @@ def free(pointer):
     del _blocks[pointer], _starts[bisect_right(_starts, pointer) - 1]
 
 
+def device_of(pointer):
+    return _blocks[_starts[bisect_right(_starts, pointer) - 1]][1]
+
+
 def device_bytes():
     return sum(len(block) for block, device in _blocks.values() if device is not None)
 

@@ -2,7 +2,7 @@
 //
 // Bits that are moved to their places in a wider type make a number that is too small by the
 // difference of the two biases, subnormals included. So the codes are stored such that a shift and
-// a mask place two at once, and one product mends the bias. _formats.py has the same moves.
+// a mask place two at once, and one product mends the bias. _quant/formats.py has the same moves.
 #pragma once
 #include "formats.cuh"
 #include "hopper/ptx.cuh"

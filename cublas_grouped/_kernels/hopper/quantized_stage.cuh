@@ -46,9 +46,9 @@ struct QuantizedStage {
 #pragma unroll 1
     for (u32 unit = 0; unit < units; ++unit) {
       const u32 lines = stage + kSlicesBytes + unit * rows_bytes(tile, row_step);
-      const u32 turn = (block_rank() + unit) % kClusterBlocks;
+      const u32 share = (block_rank() + unit) % kClusterBlocks;
 #pragma unroll 1
-      for (u32 row = turn * row_step; row < tile.rows; row += kClusterBlocks * row_step) {
+      for (u32 row = share * row_step; row < tile.rows; row += kClusterBlocks * row_step) {
         multicast_box(lines + row * kLineBytes, a, k + unit * kUnitK, tile.row + row, a_group, full,
                       kAllBlocks);
       }

@@ -1,4 +1,4 @@
-// The two shapes of a block. Defined by the build: TILE_ROWS. Mirrored in _backends/hopper.py.
+// The two shapes of a block. Defined by the build: TILE_ROWS. Mirrored in hopper/ragged.py.
 //
 // A tall tile's sums take most of a multiprocessor's registers. With short tiles, two blocks share
 // one, which doubles the warps that can decode weights.

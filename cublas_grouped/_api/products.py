@@ -1,0 +1,152 @@
+"""The public functions that compute."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+from .._arguments import options, ragged
+from .._arguments.blocks import Blocks
+from .._core.tracing import is_compiling
+from .._frameworks import call
+from .._ops import RAGGED
+from .._runtime import warm
+from . import lists
+from .plan import Plan
+from .quantized import QuantizedWeights
+
+Array = Any  # of CuPy, PyTorch, JAX, NumPy or any other DLPack producer
+Transpose = bool | Literal["H"]
+Precision = Literal["highest", "tf32"] | None
+Backend = Literal["auto", "cublas", "hopper", "portable", "cpu"]
+
+
+def grouped_gemm(
+    A_list: Iterable[Array] | Array,
+    B_list: Iterable[Array] | Array,
+    *,
+    out: Iterable[Array] | Array | None = None,
+    bias: Iterable[Array | None] | Array | None = None,
+    alpha: complex | Sequence[complex] = 1.0,
+    beta: complex | Sequence[complex] = 0.0,
+    trans_a: Transpose | Sequence[Transpose] = False,
+    trans_b: Transpose | Sequence[Transpose] = False,
+    out_dtype: Any = None,
+    precision: Precision = None,
+    backend: Backend = "auto",
+) -> list[Array] | Blocks:
+    """Computes `alpha * A @ B + beta * out + bias` for each pair, each with its own m, n and k.
+
+    Args:
+        A_list: Matrices of shape (m, k) or vectors, in any iterable. Or `Blocks`, or a 3-D array
+            taken along its first axis, or one matrix for all pairs.
+        B_list: Likewise, of shape (k, n).
+        out: As many arrays of the results' shapes to write into. They may overlap nothing, but the
+            very same one may stand again where `beta` is 1. Its products are added in order.
+        bias: As many vectors of shape (n,), or None for a pair without.
+        alpha: One number, or one for each pair.
+        beta: Likewise. Where it is zero `out` is not read, and anything else needs `out`.
+        trans_a: Whether A is stored as (k, m), once or for each pair. "H" also conjugates.
+        trans_b: Whether B is stored as (n, k), likewise.
+        out_dtype: The operands' promoted type, or float32 from 16-bit operands.
+        precision: For float32, "highest" or "tf32". None follows the array library's matmul.
+        backend: "auto", or the name of the one backend that may run the call.
+
+    Returns:
+        The entries of `out`, or else new C-contiguous arrays of the first operand's library. If
+        both operands are `Blocks`, so are they.
+
+    Raises:
+        TypeError, ValueError: For a bad argument, before anything is written.
+        BackendError: For a refusal, a missing CUDA library or a CUDA failure.
+    """
+    settings = alpha, beta, trans_a, trans_b, out_dtype, precision, backend
+    return lists.multiply((A_list, B_list, out, bias), settings)  # type: ignore[no-any-return]
+
+
+def plan(
+    A_list: Iterable[Array] | Array,
+    B_list: Iterable[Array] | Array,
+    *,
+    out: Iterable[Array] | Array | None = None,
+    bias: Iterable[Array | None] | Array | None = None,
+    alpha: complex | Sequence[complex] = 1.0,
+    beta: complex | Sequence[complex] = 0.0,
+    trans_a: Transpose | Sequence[Transpose] = False,
+    trans_b: Transpose | Sequence[Transpose] = False,
+    out_dtype: Any = None,
+    precision: Precision = None,
+    backend: Backend = "auto",
+) -> Plan:
+    """Checks, allocates and uploads all that `grouped_gemm` needs, and multiplies nothing yet.
+
+    The arguments and errors are those of `grouped_gemm`, except that JAX arrays are refused.
+
+    Returns:
+        A plan, whose `run()` multiplies what the operands hold then and returns the outputs.
+    """
+    settings = alpha, beta, trans_a, trans_b, out_dtype, precision, backend
+    return Plan((A_list, B_list, out, bias), settings)
+
+
+def ragged_matmul(
+    a: Array,
+    b: Array,
+    group_sizes: Sequence[int] | Array | None = None,
+    *,
+    offsets: Sequence[int] | Array | None = None,
+    out: Array | None = None,
+    bias: Array | None = None,
+    alpha: complex = 1.0,
+    beta: complex = 0.0,
+    trans_a: Transpose = False,
+    trans_b: Transpose = False,
+    out_dtype: Any = None,
+    precision: Precision = None,
+    backend: Backend = "auto",
+) -> Array:
+    """Computes `alpha * A @ B + beta * out + bias` for each group. The ranks pick the form.
+
+        a          b          groups cut  result     bias
+        (M, K)     (G, K, N)  M           (M, N)     (G, N)
+        (M, K)     (K, N)     K           (G, M, N)  (G, N)
+        (G, M, K)  (K, N)     N           (M, N)     (G, M)
+        (G, M, K)  (G, K, N)  nothing     (G, M, N)  (G, N)
+
+    Groups are consecutive and may be empty. Output that belongs to none becomes `beta * out`. Sizes
+    on the host are checked. Sizes on the GPU cannot be, so they are clamped to the ragged axis.
+
+    Args:
+        a: The left operand.
+        b: The right operand, or `QuantizedWeights`, which take the type of `a`.
+        group_sizes: G integers, in a sequence or an array on the host or the operands' GPU.
+        offsets: G + 1 boundaries, like a CSR pointer, in place of `group_sizes`.
+        out: An array of the result's shape to write into. It may overlap nothing.
+        bias: One vector for each group.
+        alpha: A number.
+        beta: Likewise. If it is zero `out` is not read, and anything else needs `out`.
+        trans_a: Whether to swap the last two axes of `a` first. "H" also conjugates.
+        trans_b: Likewise for `b`.
+        out_dtype: The operands' promoted type, or float32 from 16-bit operands.
+        precision: For float32, "highest" or "tf32". None follows the array library's matmul.
+        backend: "auto", or the name of the one backend that may run the call.
+
+    Returns:
+        `out`, or else a new C-contiguous array of the library of `a`, which PyTorch and JAX can
+        differentiate.
+
+    Raises:
+        TypeError, ValueError: For a bad argument, before anything is written.
+        BackendError: For a refusal, a missing CUDA library or a CUDA failure.
+    """
+    key, sizes, layout = None, offsets if group_sizes is None else group_sizes, None
+    if type(b) is QuantizedWeights:
+        b, layout = b._memory, b._layout
+    if (group_sizes is None or offsets is None) and not is_compiling():
+        settings = trans_b, trans_a, offsets is None, out_dtype, precision, backend, layout
+        result, key = warm.run((a, b, bias, sizes, out), alpha, beta, settings)
+        if result is not None:
+            return result
+    spec = ragged.specify(
+        group_sizes, offsets, alpha, trans_a, trans_b, out_dtype, precision, backend, layout
+    )
+    outs, beta = None if out is None else [out], options.number(beta, "beta")
+    return call(RAGGED, (a, b, bias, sizes, None), spec, outs, beta, key)[0]

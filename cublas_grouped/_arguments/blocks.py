@@ -1,0 +1,195 @@
+"""Many matrices in one buffer."""
+
+import math
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .._arrays import library_of
+from .._core.dtypes import DType
+from .._core.pairs import Columns, Integers
+from .._core.problem import MAX_EXTENT
+from .._core.tracing import never_compiled
+from . import operands
+
+
+class Blocks(Sequence[Any]):
+    """Matrices in one 1-D array, described by integer arrays. It stands wherever a list does.
+
+    An integer index gives a view. A slice or an integer array gives `Blocks` over the same buffer.
+
+    Args:
+        buffer: A 1-D array.
+        shapes: The rows and columns of each block, as (n, 2) integers on the host.
+        offsets: Where each starts, in elements. By default they follow one another with no gaps.
+        transposed: Whether each is stored by columns, rather than by rows.
+
+    Raises:
+        TypeError, ValueError: For a bad description, naming the block.
+    """
+
+    __module__ = "cublas_grouped"
+    __slots__ = ("_buffer", "_length", "_offsets", "_shapes", "_transposed")
+
+    @never_compiled
+    def __init__(
+        self, buffer: Any, shapes: Any, offsets: Any = None, *, transposed: bool = False
+    ) -> None:
+        buffer = operands.native(buffer, "buffer", may_be_written=True)
+        shapes = _integers(shapes, "shapes")
+        shapes = shapes.reshape(0, 2) if shapes.shape == (0,) else shapes
+        if shapes.shape[1:] != (2,):
+            raise ValueError(f"shapes has shape {shapes.shape}, but must have shape (n, 2).")
+        if not isinstance(transposed, (bool, np.bool_)):
+            raise TypeError(f"transposed is {transposed!r}, but must be False or True.")
+        if (is_bad := shapes.view(np.uint64) > MAX_EXTENT).any():
+            block = is_bad.argmax() // 2
+            raise ValueError(
+                f"Block {block} has shape {tuple(shapes[block].tolist())}, but each axis must be "
+                "from 0 to below 2^31."
+            )
+        if offsets is None:  # a block past the buffer is found before any sum can overflow
+            sizes = shapes[:, 0] * shapes[:, 1]
+            offsets = sizes.cumsum() - sizes
+        elif (offsets := _integers(offsets, "offsets")).shape != shapes.shape[:1]:
+            raise ValueError(
+                f"offsets has shape {offsets.shape}, but there are {len(shapes)} shapes."
+            )
+        self._buffer, self._shapes, self._offsets = buffer, shapes, offsets
+        self._transposed, self._length = bool(transposed), math.inf
+        self._check_within("")
+
+    def _check_within(self, owner: str) -> None:
+        """Against `_length`, which all blocks are known to fit in. A tensor may have shrunk."""
+        if len(shape := tuple(self._buffer.shape)) != 1:
+            raise ValueError(f"The buffer{owner} has shape {shape}, but must have one axis.")
+        if (length := shape[0]) >= self._length:
+            return
+        sizes = self._shapes[:, 0] * self._shapes[:, 1]
+        if (is_outside := (self._offsets < 0) | (self._offsets > length - sizes)).any():
+            block = is_outside.argmax()
+            raise ValueError(
+                f"Block {block}{owner} has {sizes[block]} elements from offset "
+                f"{self._offsets[block]}, but the buffer has {length}."
+            )
+        self._length = length
+
+    @staticmethod
+    @never_compiled
+    def pack(arrays: Iterable[Any]) -> "Blocks":
+        """Copies matrices of one library into a new buffer, in the type that they promote to."""
+        matrices = [operands.native(x, f"arrays[{i}]") for i, x in enumerate(arrays)]
+        library = library_of(matrices[0].__class__) if matrices else None
+        for i, x in enumerate(matrices):
+            if len(x.shape) != 2:
+                raise ValueError(f"arrays[{i}] has shape {tuple(x.shape)}, but must be a matrix.")
+            if library_of(x.__class__) is not library:
+                raise TypeError(f"arrays[{i}] is of another library than arrays[0]. Convert it.")
+        flat = [x.reshape(x.shape[0] * x.shape[1]) for x in matrices]
+        buffer = library.concatenate(flat) if library else np.empty(0)
+        return Blocks(buffer, [tuple(x.shape) for x in matrices])
+
+    @property
+    def buffer(self) -> Any:
+        return self._buffer
+
+    @property
+    def shapes(self) -> Integers:
+        """A read-only copy."""
+        return _read_only(self._shapes)
+
+    @property
+    def offsets(self) -> Integers:
+        """A read-only copy."""
+        return _read_only(self._offsets)
+
+    @property
+    def transposed(self) -> bool:
+        return self._transposed
+
+    @property
+    def dtype(self) -> Any:
+        return self._buffer.dtype
+
+    @property
+    @never_compiled
+    def mT(self) -> "Blocks":
+        """Every block transposed, over the same buffer."""
+        return self._with(self._shapes[:, ::-1], self._offsets, not self._transposed)
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    @never_compiled
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._block, self._offsets.tolist(), self._shapes.tolist())
+
+    @never_compiled
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            if np.ndim(index) == 0:
+                index = range(len(self))[operator.index(index)]
+                return self._block(int(self._offsets[index]), self._shapes[index].tolist())
+            index = np.asarray(index) if len(index) else np.zeros(0, int)
+            if index.ndim != 1:
+                raise IndexError(f"The index has shape {index.shape}, but must have one axis.")
+        return self._with(self._shapes[index], self._offsets[index], self._transposed)
+
+    def _with(self, shapes: Integers, offsets: Integers, transposed: bool) -> "Blocks":
+        return made(self._buffer, self._length, shapes, offsets, transposed)
+
+    def _block(self, offset: int, shape: list[int]) -> Any:
+        flat = self._buffer[offset : offset + shape[0] * shape[1]]
+        return flat.reshape(shape[::-1]).T if self._transposed else flat.reshape(shape)
+
+    def __repr__(self) -> str:
+        return f"Blocks({len(self)} blocks, in {self._buffer.shape[0]} elements of {self.dtype})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By the public constructor, so that every later release opens it."""
+        arguments = self._buffer, self.shapes, self.offsets
+        return partial(Blocks, transposed=self._transposed), arguments
+
+
+def made(buffer: Any, length: float, shapes: Any, offsets: Any, transposed: bool = False) -> Blocks:
+    """From a description that is known to fit in `length`, and that nobody else can change."""
+    blocks = object.__new__(Blocks)
+    blocks._buffer, blocks._length, blocks._transposed = buffer, length, transposed
+    blocks._shapes, blocks._offsets = shapes, offsets
+    return blocks
+
+
+def like(blocks: Blocks, buffer: Any) -> Blocks:
+    return made(buffer, blocks._length, blocks._shapes, blocks._offsets, blocks._transposed)
+
+
+def columns(
+    blocks: Blocks, pointer: int, step: int, dtype: DType, device: int, name: str
+) -> Columns:
+    """Of a buffer whose elements are `step` bytes apart."""
+    blocks._check_within(f" of {name}")
+    heights, widths = blocks._shapes.T
+    down, across = (step, heights * step) if blocks._transposed else (widths * step, step)
+    return Columns(blocks._offsets * step + pointer, heights, widths, down, across, dtype, device)
+
+
+def _integers(values: Any, name: str) -> Integers:
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be an array of integers on the host ({error}).") from None
+    if array.dtype == object and all(type(x) is int for x in array.flat):
+        array = array.clip(-1 << 62, 1 << 62).astype(np.int64)  # still too large for any buffer
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"{name} has type {array.dtype}, but must be integers.")
+    return array.astype(np.int64, order="C")
+
+
+@never_compiled
+def _read_only(array: Integers) -> Integers:
+    copy = array.copy()
+    copy.flags.writeable = False
+    return copy

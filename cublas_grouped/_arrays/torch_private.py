@@ -1,0 +1,58 @@
+"""Every private name of PyTorch that the package uses. docs/limits.md has the tested releases.
+
+Most are what torch.compile's own output calls. Their public twins take 2 to 10 times as long, which
+would be most of a warm call. The others have no twin.
+"""
+
+import sys
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+_guards = torch._C._dynamo.guards
+
+TensorGuards = _guards.TensorGuards
+empty_on_cpu = _guards._empty_strided_cpu
+is_functional = torch._is_functional_tensor
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_under_torch_func = torch._C._are_functorch_transforms_active
+has_modes = torch._C._len_torch_dispatch_stack  # guards overlook that of make_fx
+assert_async = torch._assert_async
+
+# A build for the CPU has none of these.
+empty_on_current_gpu: Any = getattr(_guards, "_empty_strided_cuda", None)
+current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+_HAS_PRECISIONS = hasattr(torch.backends.cuda.matmul, "fp32_precision")  # allow_tf32 may then raise
+
+
+def allows_tf32() -> bool:
+    if _HAS_PRECISIONS:
+        return bool(torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
+    return bool(torch._C._get_cublas_allow_tf32())
+
+
+def is_recording_operators() -> bool:
+    """As make_fx, fake tensors, selective checkpoints and torch.jit.trace do."""
+    return bool(has_modes() or torch._C._get_tracing_state())
+
+
+def is_in_forward_mode() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
+def is_collective(kind: type) -> bool:
+    """Whether it wraps a result that may still be on its way from other ranks."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    return module is not None and kind is module.AsyncCollectiveTensor
+
+
+def has_hooks(module: Any) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks or module._backward_hooks)
+
+
+def members(module: Any) -> tuple[str, ...]:
+    """The names of its own parameters, buffers and modules."""
+    return *module._parameters, *module._buffers, *module._modules

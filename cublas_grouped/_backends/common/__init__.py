@@ -1,0 +1,52 @@
+"""What a backend has to offer, and the helpers that several share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from ..._core.dtypes import DType
+from ..._core.pairs import Pairs, Values
+from ..._core.problem import Product
+from ..._cuda.device import Device
+from ..._cuda.stream import Stream
+
+# Takes `Product.arguments()` and a Stream, or on the host None. It serves every product with the
+# same types, layouts, fixed axes and alignment.
+Launch = Callable[..., None]
+
+# It has to `enqueue` its work, so that a `Plan` can repeat it.
+ListLaunch = Callable[[Values, Any], None]
+
+
+class Copy(NamedTuple):
+    role: str  # "a", "b", "bias" or "out"
+    dtype: DType
+    reason: str
+
+
+class RaggedMethod(Protocol):
+    """Only `prepare` may touch the GPU, which is current by then."""
+
+    READS_SIZES_BACK: bool
+
+    def unsupported_reason(self, product: Product, device: Device) -> str | None: ...
+
+    def copies(self, product: Product) -> list[Copy]:
+        """The operands that it would not use in place."""
+
+    def prepare(self, product: Product, device: Device) -> Launch: ...
+
+
+class ListMethod(Protocol):
+    def unsupported_reason(self, pairs: Pairs, device: Device) -> str | None: ...
+
+    def copies(self, pairs: Pairs, values: Values) -> list[tuple[int, Copy]]:
+        """Each with its pair's position in the list."""
+
+    def prepare(self, pairs: Pairs, device: Device, is_reused: bool) -> ListLaunch:
+        """`is_reused` says that host time spent now does not count."""
+
+
+def launch_of(product: Product, run: Callable[[Product, Stream], None]) -> Launch:
+    """For a backend that has nothing to prepare, and takes a whole product each time."""
+    template = product.bind(*product.arguments())  # which keeps no array alive
+    return lambda *arguments: run(template.bind(*arguments[:-1]), arguments[-1])

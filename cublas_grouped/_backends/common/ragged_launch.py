@@ -1,0 +1,158 @@
+"""What the ragged launches of our own kernels have in common: all but operands and tiles."""
+
+from abc import ABC, abstractmethod
+
+from ..._core.dtypes import DType, accumulator
+from ..._core.locks import new_lock
+from ..._core.problem import Product, View, ceil_div
+from ..._cuda.compiler import Variant
+from ..._cuda.device import Device
+from ..._cuda.launch import Launcher
+from ..._cuda.stream import Stream
+from . import Copy, Launch, staging
+from .sizes import group_sizes, macros
+from .structs import MOST_LISTED, Output, Problem, has_vectors, packer
+
+NEVER = 1 << 31  # longer than any axis
+SPLIT_STEP = 128  # `KSplits::kStep` in tiles.cuh
+_WAVES = 2  # of splits, to balance the load
+_SHORT_SPLIT = 768  # shorter ones cost more to add up than they balance, so come in one wave
+_SUM_THREADS, _SUM_BLOCKS_EACH = 256, 3
+
+_SCALARS = (f"out.{name}.{part}" for name in ("alpha", "beta") for part in ("real", "imaginary"))
+_pack_head = packer(Problem, "counters", "out.data", "out.bias", *_SCALARS).pack_into
+
+
+def strides_with_groups(view: View) -> tuple[int, ...]:
+    return (0, *view.strides)[-3:]
+
+
+def _set_strides(out: Output, *strides: int) -> None:
+    out.group_stride, out.row_stride, out.column_stride = strides
+
+
+def takes_vectors(out: View, count: int) -> bool:
+    group_stride, row_stride, column_stride = strides_with_groups(out)
+    row_starts = out.pointer | group_stride | row_stride
+    return bool(has_vectors(row_starts, out.shape[-1], column_stride, out.dtype.size, count))
+
+
+def sum_variant(operand: DType, result: DType, **macros: object) -> Variant:
+    return Variant.of("sum_k_splits", OPERAND=operand, RESULT=result, **macros)
+
+
+def split_length(share: int, least: int) -> int:
+    """Of k, if each of the splits in two waves would have that `share`."""
+    length = max(share * _WAVES if share < _SHORT_SPLIT else share, least)
+    return ceil_div(length, SPLIT_STEP) * SPLIT_STEP  # type: ignore[no-any-return]
+
+
+def split_count(workers: int, tiles: int, groups: int) -> int:
+    """That two waves hold. Each group's last is short, so a few more would wait for a third."""
+    splits = _WAVES * workers // tiles
+    return splits - min(_WAVES * groups, splits // 4)
+
+
+def epilogue_copies(product: Product) -> list[Copy]:
+    out, bias = product.out, product.bias
+    needed = staging.element_copy("out", out, out.dtype)
+    if bias:
+        dtype = bias.dtype if bias.dtype is out.dtype else product.operand
+        needed += staging.element_copy("bias", bias, dtype)
+    return needed
+
+
+def element_copies(product: Product) -> list[Copy]:
+    """For a kernel that takes any strides."""
+    needed = staging.element_copy("a", product.a, product.operand)
+    return needed + staging.element_copy("b", product.b, product.operand) + epilogue_copies(product)
+
+
+class RaggedLaunch(ABC):
+    """A kernel, with the arguments that its problems have in common already packed."""
+
+    def __init__(self, product: Product) -> None:
+        out, bias = product.out, product.bias
+        self._problem = problem = Problem(sizes=group_sizes(product))
+        self._tiling, self._sizes = problem.tiling, problem.sizes
+        self._entries, self._macros = self._sizes.entries, macros(product)
+        self._listed = memoryview(self._sizes.listed).cast("B")
+        self._lock = new_lock()
+        self._k_splits = 0
+
+        tiling, output = self._tiling, problem.out
+        (tiling.rows, tiling.columns), tiling.k = out.shape[-2:], product.a.shape[-1]
+        tiling.split_length = tiling.heavy_length = NEVER
+        _set_strides(output, *strides_with_groups(out))
+        output.has_vectors = takes_vectors(out, 4)
+        views = product.a, product.b, out, bias
+        output.conjugated = tuple(bool(view and view.conjugated) for view in views)
+        if bias:
+            output.bias_group_stride, output.bias_column_stride = bias.strides
+            output.bias_has_result_type = bias.dtype is out.dtype
+
+    @classmethod
+    def prepare(cls, product: Product, copies: list[Copy], device: Device) -> Launch:
+        return staging.prepare(lambda staged: cls(staged, device).launch, product, copies, device)  # type: ignore[call-arg]
+
+    def _split_long_groups(
+        self, product: Product, device: Device, workers: int, tiles: int, least: int
+    ) -> None:
+        """Lets a ragged k be split into `least` or more, if a group has too few `tiles`.
+
+        The number of splits follows from that of the `workers`, which so bounds the scratch memory.
+        """
+        if (count := split_count(workers, tiles, product.groups)) < 2:
+            return
+        self._k_splits, self._least_split = count, least
+        _, rows, columns = product.out.shape
+        size = accumulator(product.operand).size
+        pitch = ceil_div(columns, 4) * 4 * size
+        self._slot_bytes, self._partials = rows * pitch, self._problem.partials
+        _set_strides(self._partials, self._slot_bytes, pitch, size)
+        kernel = sum_variant(product.operand, product.out.dtype, **self._macros)
+        blocks = _SUM_BLOCKS_EACH * device.multiprocessors
+        self._sum = Launcher(kernel, device, [self._problem], blocks, _SUM_THREADS, use_pdl=True)
+
+    @abstractmethod
+    def _set_operands(self, length: int, a: int, b: int) -> Launcher:
+        """And whatever of the tiling depends on the ragged length."""
+
+    def launch(
+        self,
+        length: int,
+        a: int,
+        b: int,
+        out: int,
+        bias: int,
+        sizes: int | bytes,
+        group_offset: int | bytes,
+        alpha: complex,
+        beta: complex,
+        stream: Stream,
+    ) -> None:
+        partials, counters = 0, stream.counters()
+        if self._k_splits:
+            split = split_length(ceil_div(length, self._k_splits), self._least_split)
+            if split < length:
+                partials = stream.scratch((2 * length // split + 1) * self._slot_bytes)
+        if type(sizes) is bytes and len(sizes) > 4 * MOST_LISTED:
+            sizes = stream.upload(sizes)
+        with self._lock:
+            _pack_head(
+                self._problem, 0, counters, out, bias, alpha.real, alpha.imag, beta.real, beta.imag
+            )
+            self._sizes.length = length
+            if type(sizes) is bytes:
+                self._listed[: len(sizes)] = sizes
+            else:
+                self._entries.data = sizes
+            if type(group_offset) is bytes:
+                self._sizes.nesting.host_group_offset = int.from_bytes(group_offset, "little")
+            elif group_offset:
+                self._sizes.nesting.group_offset.data = group_offset
+            if self._k_splits:
+                self._tiling.split_length, self._partials.data = split, partials
+            self._set_operands(length, a, b).launch(stream.handle)
+            if partials:
+                self._sum.launch(stream.handle)

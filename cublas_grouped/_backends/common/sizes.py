@@ -1,0 +1,40 @@
+"""Describes a ragged product's sizes to a kernel."""
+
+from typing import Any
+
+from ..._core.problem import HOST, Encoding, Product, View
+from .structs import GroupSizes, Integers, Nesting
+
+
+def _integers(view: View | None) -> Integers:
+    """All but the address, of a vector or of one for each batch."""
+    if view is None or 0 in view.shape:
+        return Integers()
+    size, (batch_stride, stride) = view.dtype.size, (0, *view.strides)[-2:]
+    load_bytes = size if view.is_aligned(size) else 1
+    return Integers(0, stride, batch_stride, view.dtype.max_integer, size, load_bytes)
+
+
+def group_sizes(product: Product) -> GroupSizes:
+    """All but the entries and the addresses. The plain batch form has no entries."""
+    sizes, has_start = product.sizes, product.encoding == Encoding.OFFSETS
+    count = sizes.shape[-1] if sizes else 0
+    layout = GroupSizes(_integers(sizes), product.length, product.groups, count)
+    layout.are_sums, layout.has_start = product.encoding != Encoding.SIZES, has_start
+    if nesting := product.nesting:
+        offset = product.group_offset
+        on_gpu = _integers(offset if offset and offset.device != HOST else None)
+        layout.nesting = Nesting(
+            on_gpu, 0, nesting.batches, nesting.share, nesting.held, *nesting.steps
+        )
+        # Matrices past the last entry get empty groups, so that a ragged k writes them.
+        layout.groups = count - has_start + (nesting.held if offset else 0)
+    if product.group_range:
+        layout.range_start = product.group_range.start
+        layout.range_length = len(product.group_range)
+    return layout
+
+
+def macros(product: Product) -> dict[str, Any]:
+    switches = {"NESTED": product.nesting, "GROUP_RANGE": product.group_range}
+    return {name: 1 for name, is_on in switches.items() if is_on}

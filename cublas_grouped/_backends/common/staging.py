@@ -1,0 +1,138 @@
+"""Copies what a backend cannot use in place to scratch memory, and results back from there."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ..._core.dtypes import DType
+from ..._core.problem import ROLES, Form, Product, View, ceil_div
+from ..._cuda.device import Device
+from ..._cuda.stream import Stream
+from . import Copy, Launch, blend
+from .blend import Blend, Copier
+
+_OUT = ROLES.index("out")
+
+
+def leading_dimension(view: View) -> tuple[bool, int] | None:
+    """Whether the matrices are column-major, and their pitch in elements, if BLAS can read them."""
+    size = view.dtype.size
+    if view.is_aligned(size):
+        (rows, columns), (row_stride, column_stride) = view.shape[-2:], view.strides[-2:]
+        if column_stride == size and columns <= row_stride // size < 1 << 31:
+            return False, row_stride // size
+        if row_stride == size and rows <= column_stride // size < 1 << 31:
+            return True, column_stride // size
+    return None
+
+
+def element_copy(role: str, view: View, dtype: DType) -> list[Copy]:
+    """The copy, if any, after which `view` has aligned elements of `dtype`."""
+    if 0 in view.shape:
+        return []
+    if view.dtype is not dtype:
+        return [Copy(role, dtype, f"is cast from {view.dtype} to {dtype}")]
+    if not view.is_aligned(dtype.size):
+        return [Copy(role, dtype, "has elements that are not aligned to their size")]
+    return []
+
+
+def layout_copy(role: str, view: View, dtype: DType) -> list[Copy]:
+    """The copy, if any, that makes `view` an ordinary row- or column-major array of `dtype`."""
+    needed = element_copy(role, view, dtype)
+    if not needed and 0 not in view.shape and leading_dimension(view) is None:
+        reason = f"is neither row- nor column-major (byte strides {view.strides})"
+        return [Copy(role, dtype, reason)]
+    return needed
+
+
+def operand_copies(product: Product) -> list[Copy]:
+    a, b, dtype = product.a, product.b, product.operand
+    return layout_copy("a", a, dtype) + layout_copy("b", b, dtype)
+
+
+def _packed(product: Product, copy: Copy) -> tuple[View, int]:
+    """A layout that every kernel takes, and its bytes. Groups that are broadcast stay so."""
+    view, dtype = getattr(product, copy.role), copy.dtype
+    if len(view.shape) == 1:
+        nbytes = ceil_div(view.shape[0] * dtype.size, 16) * 16
+        return View(None, 0, view.shape, (dtype.size,), dtype, view.device), nbytes
+    if product.form is Form.K:  # a ragged axis is best not contiguous
+        column_major = copy.role == "a"
+    else:
+        column_major = copy.role == "b" and 0 < abs(view.strides[-2]) < abs(view.strides[-1])
+    *groups, lines, length = (view.transposed() if column_major else view).shape
+    pitch = ceil_div(length * dtype.size, 16) * 16
+    strides = (dtype.size, pitch) if column_major else (pitch, dtype.size)
+    nbytes = lines * pitch
+    if groups and view.strides[0]:
+        return View(None, 0, view.shape, (nbytes, *strides), dtype, view.device), groups[0] * nbytes
+    return View(None, 0, view.shape, (0,) * len(groups) + strides, dtype, view.device), nbytes
+
+
+def _ends(packed: View, original: View) -> tuple[View, View]:
+    """Of a copy. Of groups that are broadcast, one is enough."""
+    if len(packed.shape) == 3 and not packed.strides[0]:
+        return packed.entry(0), original.entry(0)
+    return packed, original
+
+
+def prepare(
+    launch_for: Callable[[Product], Launch], product: Product, copies: list[Copy], device: Device
+) -> Launch:
+    """Prepares the copies, and between them the launch for the product as it is after them."""
+    if not copies:
+        return launch_for(product)
+    staged, slots, before, after = replace(product), [], [], []
+    for copy in copies:
+        (packed, nbytes), original = _packed(product, copy), getattr(product, copy.role)
+        slot, axis = ROLES.index(copy.role), product.ragged_axes.get(copy.role)
+        packed.pointer = original.pointer & -256  # as aligned as scratch, and good for a tensor map
+        setattr(staged, copy.role, packed)
+        slots.append((slot, nbytes, 0) if axis is None else (slot, 0, packed.strides[axis]))
+        if slot == _OUT:
+            after.append(Copier(original, packed, axis, device).launch)
+        if slot != _OUT or product.beta:
+            before.append((slot, Copier(*_ends(packed, original), axis, device).launch))
+    multiply = launch_for(staged)
+
+    def launch(length: int, *given: Any) -> None:
+        arguments, stream = list(given), given[-1]
+        for slot, fixed_bytes, pitch in slots:
+            arguments[slot] = stream.scratch(fixed_bytes + length * pitch)
+        for slot, copy in before:
+            copy(length, arguments[slot], given[slot], stream.handle)
+        multiply(length, *arguments)
+        for copy in after:
+            copy(length, given[_OUT], arguments[_OUT], stream.handle)
+
+    return launch
+
+
+def run(
+    products: list[Product],
+    copies: list[list[Copy]],
+    stream: Stream,
+    launch: Callable[[list[Product], Stream], None],
+) -> None:
+    """Runs `launch` on the products, with each one's copies in their operands' place."""
+    jobs = [
+        (i, copy, *_packed(products[i], copy)) for i, some in enumerate(copies) for copy in some
+    ]
+    if not jobs:
+        return launch(products, stream)
+    pointer = stream.scratch(sum(nbytes for *_, nbytes in jobs))
+
+    staged, before, after = list(products), [], []
+    for i, copy, packed, nbytes in jobs:
+        original, packed.pointer = getattr(products[i], copy.role), pointer
+        pointer += nbytes
+        staged[i] = replace(staged[i], **{copy.role: packed})  # type: ignore[arg-type]
+        if copy.role == "out":
+            after.append(Blend(original, packed))
+            if not products[i].beta:
+                continue
+        before.append(Blend(*_ends(packed, original)))
+    blend.run(before, stream)
+    launch(staged, stream)
+    blend.run(after, stream)

@@ -1,0 +1,193 @@
+"""The kernels' parameters. Each class has the fields of the C struct of its name.
+
+The tests prove that with a `static_assert` on every offset and size.
+"""
+
+import struct
+from ctypes import (
+    Structure,
+    c_bool,
+    c_char,
+    c_double,
+    c_int64,
+    c_uint16,
+    c_uint32,
+    c_uint64,
+    sizeof,
+)
+from functools import cache
+from typing import Any
+
+MOST_LISTED = 66  # offsets from the host that travel as kernel parameters, without an upload
+LISTED_BYTES = 4032  # likewise, of a list's table
+
+
+def layout_number(a_is_k_major: Any, b_is_k_major: Any) -> Any:
+    """Of `Layout` in tiles.cuh, for one product or for arrays of them."""
+    return a_is_k_major + 2 * b_is_k_major
+
+
+def has_vectors(row_starts: Any, columns: Any, column_stride: Any, size: int, count: int) -> Any:
+    """Whether an `out`, or each of an array of them, can be stored `count` elements at a time.
+
+    `row_starts` is the bitwise or of its pointer and its outer strides.
+    """
+    return (row_starts % min(count * size, 16) | columns % count == 0) & (column_stride == size)
+
+
+_CODES = {c_bool: "?", c_uint32: "I", c_uint64: "Q", c_int64: "q", c_double: "d"}
+
+
+@cache
+def packer(kind: Any, *paths: str, is_whole: bool = False) -> struct.Struct:
+    """Packs some fields, in their order, far quicker than ctypes sets them. Others become zeros."""
+    text, end = "=", 0
+    for path in paths:
+        offset, field = 0, kind
+        for name in path.split("."):
+            offset, field = offset + getattr(field, name).offset, dict(field._fields_)[name]
+        code = _CODES.get(field, f"{sizeof(field)}s")  # a struct within it is given as bytes
+        text, end = f"{text}{offset - end}x{code}", offset + sizeof(field)
+    return struct.Struct(f"{text}{sizeof(kind) - end}x" if is_whole else text)
+
+
+def _of(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Scalar(Structure):
+    _fields_ = _of(c_double, "real imaginary")
+
+
+class Strided(Structure):
+    _fields_ = (("data", c_uint64), *_of(c_int64, "plane_stride row_stride column_stride"))
+
+
+class Matrices(Structure):
+    _fields_ = (("data", c_uint64), *_of(c_int64, "group_stride outer_stride k_stride"))
+
+
+class Conjugated(Structure):
+    _fields_ = _of(c_bool, "a b out bias")
+
+
+class Output(Structure):
+    _fields_ = (
+        *_of(c_uint64, "data bias"),
+        *_of(Scalar, "alpha beta"),
+        *_of(c_int64, "group_stride row_stride column_stride bias_group_stride bias_column_stride"),
+        *_of(c_uint16, "bias_has_result_type has_vectors"),
+        ("conjugated", Conjugated),
+    )
+
+
+class QuantizedWeights(Structure):
+    _fields_ = (("data", c_uint64), *_of(c_uint32, "slices units"))
+
+
+# ---- Ragged products
+
+
+class Integers(Structure):
+    _fields_ = (
+        ("data", c_uint64),
+        *_of(c_int64, "stride batch_stride"),
+        ("max_positive", c_uint64),
+        *_of(c_uint32, "width load_bytes"),
+    )
+
+
+class Nesting(Structure):
+    _fields_ = (
+        ("group_offset", Integers),
+        *_of(c_uint32, "host_group_offset batches share held batch_step group_step"),
+    )
+
+
+class GroupSizes(Structure):
+    _fields_ = (
+        ("entries", Integers),
+        *_of(c_uint32, "length groups count"),
+        *_of(c_uint16, "are_sums has_start"),
+        ("nesting", Nesting),
+        *_of(c_uint32, "range_start range_length"),
+        ("listed", c_uint32 * MOST_LISTED),
+    )
+
+
+class Tiling(Structure):
+    _fields_ = (
+        *_of(c_uint32, "tile_columns column_tiles row_step split_length"),
+        *_of(c_uint32, "rows columns k heavy_length heavy_workers"),
+    )
+
+
+class Problem(Structure):
+    _fields_ = (
+        ("counters", c_uint64),
+        *_of(Output, "out partials"),
+        ("tiling", Tiling),
+        ("sizes", GroupSizes),
+    )
+
+
+# ---- Lists
+
+
+class Pair(Structure):
+    _fields_ = (
+        *_of(Matrices, "a b"),
+        ("out", Output),
+        *_of(c_uint32, "rows columns k follower"),
+        ("partials", c_uint64),
+        *_of(c_uint32, "k_splits layout"),
+    )
+
+
+class Reduction(Structure):
+    _fields_ = _of(c_uint32, "pair links first_block")
+
+
+class List(Structure):
+    _fields_ = (
+        *_of(c_uint64, "counters uploaded partials"),
+        *_of(c_uint32, "pairs heads reductions tiles tile_columns"),
+        ("_padding", c_uint32 * 5),
+        ("listed", c_char * LISTED_BYTES),
+    )
+
+
+# ---- The small kernels
+
+
+class BlendJob(Structure):
+    _fields_ = (
+        *_of(Strided, "target source"),
+        ("scale", Scalar),
+        *_of(c_uint32, "rows columns tile_columns first_tile aligned conjugates"),
+    )
+
+
+class ConvertJob(Structure):
+    _fields_ = (*_of(c_uint32, "k columns run"), ("bad_group", c_uint64))
+
+
+class Plain(Structure):
+    _fields_ = (("array", Strided), ("alignment", c_uint32))
+
+
+class Checkpoint(Structure):
+    _fields_ = (
+        ("data", Strided),
+        ("byte_stride", c_int64),
+        ("scales", Strided),
+        ("bits", c_uint32),
+    )
+
+
+class Walk(Structure):
+    _fields_ = _of(c_int64, "base group_stride step")
+
+
+class PointerJob(Structure):
+    _fields_ = (("matrices", Walk * 3), *_of(c_uint64, "pointers offsets"), ("sizes", GroupSizes))

@@ -1,0 +1,243 @@
+"""Ragged products on the hopper kernel."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..._core.dtypes import Arithmetic, DType
+from ..._core.problem import Form, Product, View, ceil_div
+from ..._cuda.compiler import Variant
+from ..._cuda.device import Device
+from ..._cuda.launch import Launcher
+from ..._cuda.tensor_maps import TensorMap
+from ..common import Copy, Launch, ragged_launch, staging
+from ..common.ragged_launch import RaggedLaunch, strides_with_groups, takes_vectors
+from ..common.structs import Tiling, layout_number
+
+READS_SIZES_BACK = False
+
+TILE_COLUMNS, SLICE_COLUMNS, LINE_BYTES = 256, 64, 128
+THREADS, CLUSTER_BLOCKS = 384, 2
+_LEAST_SPLIT = 1024
+
+
+class Shape(NamedTuple):
+    """Of a block, as in hopper/shape.cuh."""
+
+    rows: int  # of a tile
+    blocks: int  # on each multiprocessor
+    row_steps: tuple[int, int]  # for groups of a few rows, and for longer ones
+
+    @property
+    def shared_bytes(self) -> int:
+        return (228 // self.blocks - 1) * 1024
+
+    def clusters(self, device: Device) -> int:
+        return device.multiprocessors // CLUSTER_BLOCKS * self.blocks
+
+    def launcher(self, kernel: Variant, device: Device, parameters: Sequence[Any]) -> Launcher:
+        grid = self.clusters(device) * CLUSTER_BLOCKS, THREADS, self.shared_bytes
+        return Launcher(kernel, device, parameters, *grid, use_pdl=True)
+
+
+TALL, SHORT = Shape(256, 1, (16, 32)), Shape(32, 2, (8, 16))
+
+
+def macros(
+    operand: DType, result: DType, layouts: set[int], overlapped: bool, shape: Shape = TALL
+) -> dict[str, object]:
+    """Those of roles.cuh."""
+    return {
+        "OPERAND": operand,
+        "TILE_ROWS": shape.rows,
+        "LAYOUTS": sum(1 << layout for layout in layouts),
+        "EPILOGUE": f"{'Overlapped' if overlapped else 'Direct'}Epilogue<{result}>",
+    }
+
+
+def variant(
+    operand: DType,
+    result: DType,
+    form: Form,
+    k_major: bool,
+    overlapped: bool,
+    shape: Shape = TALL,
+    **more: Any,
+) -> Variant:
+    """`k_major` is about b."""
+    layouts = {layout_number(form is not Form.K, k_major)}
+    return Variant.of(
+        "hopper_gemm",
+        FORM=form.value,
+        **macros(operand, result, layouts, overlapped, shape),
+        **more,
+    )
+
+
+def unsupported_type(arithmetic: Arithmetic) -> str | None:
+    if arithmetic.has_wgmma:
+        return None
+    return f"it multiplies float16, bfloat16 and TF32, not {arithmetic.operand}"
+
+
+def unsupported_reason(product: Product, device: Device) -> str | None:
+    if reason := unsupported_type(product.arithmetic):
+        return reason
+    if product.form is Form.K and product.arithmetic is Arithmetic.TF32:
+        return "wgmma takes TF32 only with k contiguous, which a ragged k cannot be"
+    if not product.has_sums:
+        return None
+    copied = [copy.role for copy in staging.operand_copies(product)]
+    a = product.a.transposed() if product.form is Form.K else product.a
+    for role, view in ("a", a), ("b", product.b):
+        if role in copied:
+            continue
+        name = product.name_of(role)
+        if view.strides[-1] != product.operand.size and (role == "a" or product.form is Form.K):
+            return (
+                "the rows of a are not contiguous"
+                if product.form is Form.BATCH
+                else f"{name} is contiguous along the ragged axis, where TMA cannot start a box"
+            )
+        if not suits_tma(view):
+            return (
+                f"{name} starts {view.pointer % 16} bytes past a multiple of 16 and has byte "
+                f"strides {view.strides}, but TMA needs multiples of 16, from 0 to below 2^40"
+            )
+    return None
+
+
+def suits_tma(view: View) -> bool:
+    outer = (*view.strides[:-2], max(view.strides[-2:]))
+    return view.pointer % 16 == 0 and all(0 <= s < 1 << 40 and s % 16 == 0 for s in outer)
+
+
+def copies(product: Product) -> list[Copy]:
+    """Only what is no ordinary matrix. An operand that merely does not suit TMA is refused."""
+    return staging.operand_copies(product) + ragged_launch.epilogue_copies(product)
+
+
+def prepare(product: Product, device: Device) -> Launch:
+    kind = _RaggedK if product.form is Form.K else _FixedK
+    return kind.prepare(product, copies(product), device)
+
+
+def overlaps_stores(product: Product) -> bool:
+    """Whether `out` suits the OverlappedEpilogue."""
+    return product.out.dtype.size == 2 and takes_vectors(product.out, 8) and not product.beta
+
+
+class Rows(TensorMap):
+    """The map of `a`, where k is fixed."""
+
+    def __init__(self, product: Product) -> None:
+        a, size = product.a, product.operand.size
+        groups, self._batch_rows = a.shape[:2] if product.form is Form.BATCH else (1, 0)
+        strides = strides_with_groups(a)[1::-1]
+        super().__init__(size, (a.shape[-1], 0, groups), strides, (LINE_BYTES // size, 0, 1))
+        self._has_sums = product.has_sums  # or else no map can be made
+
+    def count(self, length: int) -> int:
+        """Of one matrix of `a`, given the ragged length."""
+        return self._batch_rows or length
+
+    def point_at(self, pointer: int, rows: int, box_rows: int) -> None:
+        if self._has_sums:
+            self.shape[1], self.box[1] = rows, box_rows
+            self.encode(pointer)
+
+
+class RowTiles:
+    """How a product with a fixed k is cut, by the rows of `a`."""
+
+    def __init__(self, product: Product, shape: Shape, device: Device) -> None:
+        groups, columns, clusters = product.groups, product.out.shape[-1], shape.clusters(device)
+        self._wide, self._narrow = (
+            (width, ceil_div(columns, width)) for width in (TILE_COLUMNS, TILE_COLUMNS // 2)
+        )
+        self._queues, self._row_steps = (shape.rows, clusters // 2), shape.row_steps
+
+        # Half-wide tiles pay while they all fit in one wave, however the rows are grouped.
+        parts = clusters // self._narrow[1]
+        if product.form is Form.BATCH:
+            self._narrow_rows, self._few_rows = parts // groups * shape.rows, 16
+        else:
+            self._narrow_rows = parts if parts < groups else (parts - groups + 1) * shape.rows
+            self._few_rows = 8 * groups
+
+    def cut(self, rows: int, tiling: Tiling) -> None:
+        tiles = self._wide if rows > self._narrow_rows else self._narrow
+        tiling.tile_columns, tiling.column_tiles = tiles
+        tiling.heavy_length, tiling.heavy_workers = self._queues
+        # Each box costs the producer time, and each row past a group's end costs a load.
+        tiling.row_step = self._row_steps[rows > self._few_rows]
+
+
+class _Launch(RaggedLaunch):
+    """The layouts of the tensor maps are explained in hopper/stage.cuh."""
+
+    def __init__(
+        self, product: Product, device: Device, a: TensorMap, b: TensorMap, k_major: bool
+    ) -> None:
+        super().__init__(product)
+        assert product.form is not None
+        kind = product.operand, product.out.dtype, product.form, k_major, overlaps_stores(product)
+        kernel = variant(*kind, TALL, **self._macros)
+        self._launcher = TALL.launcher(kernel, device, (a.parameter, b.parameter, self._problem))
+        self._has_sums = product.has_sums  # or else no map can be made
+        self._set_for: tuple[int, int, int] | None = None
+
+    def _set_operands(self, length: int, a: int, b: int) -> Launcher:
+        if (length, a, b) != self._set_for:  # allocators tend to repeat addresses at each step
+            self._set_for = None
+            self._encode_maps(length, a, b)
+            self._set_for = length, a, b
+        return self._launcher
+
+    @abstractmethod
+    def _encode_maps(self, length: int, a: int, b: int) -> None: ...
+
+
+class _FixedK(_Launch):
+    def __init__(self, product: Product, device: Device) -> None:
+        b, size = product.b, product.operand.size
+        (groups, k, columns), block_k, k_major = b.shape, LINE_BYTES // size, b.strides[2] != size
+        self._a, self._tiles = Rows(product), RowTiles(product, TALL, device)
+        self._b = TensorMap(
+            size,
+            (k, columns, groups) if k_major else (columns, k, groups),
+            (b.strides[2 if k_major else 1], b.strides[0]),
+            (block_k, SLICE_COLUMNS if k_major else block_k, 1),
+        )
+        super().__init__(product, device, self._a, self._b, k_major)
+        if self._has_sums:
+            self._b.encode(b.pointer)
+
+    def _encode_maps(self, length: int, a: int, b: int) -> None:
+        rows = self._a.count(length)
+        self._tiles.cut(rows, self._tiling)
+        self._a.point_at(a, rows, self._tiling.row_step)
+        if self._has_sums:
+            self._b.move(b)
+
+
+class _RaggedK(_Launch):
+    def __init__(self, product: Product, device: Device) -> None:
+        (_, rows, columns), block_k = product.out.shape, LINE_BYTES // 2
+        self._a, self._b = (
+            TensorMap(2, (outer, block_k, 0), (step, step), (block_k, block_k, 1))
+            for outer, step in ((rows, product.a.strides[1]), (columns, product.b.strides[0]))
+        )
+        super().__init__(product, device, self._a, self._b, k_major=False)
+        tiling, clusters = self._tiling, TALL.clusters(device)
+        tiling.row_step = 16
+        tiling.heavy_length, tiling.heavy_workers = 2 * TALL.rows, 2 * clusters // 3
+        tiling.tile_columns, tiling.column_tiles = TILE_COLUMNS, ceil_div(columns, TILE_COLUMNS)
+        tiles = ceil_div(rows, TALL.rows) * tiling.column_tiles
+        self._split_long_groups(product, device, clusters, tiles, _LEAST_SPLIT)
+
+    def _encode_maps(self, length: int, a: int, b: int) -> None:
+        if self._has_sums:
+            self._a.shape[2] = self._b.shape[2] = length
+            self._a.encode(a)
+            self._b.encode(b)

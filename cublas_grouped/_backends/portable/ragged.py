@@ -1,0 +1,140 @@
+"""Ragged products on the portable kernel."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..._core.dtypes import DType
+from ..._core.problem import Form, Product, View, ceil_div
+from ..._cuda.compiler import Variant
+from ..._cuda.device import Device
+from ..._cuda.launch import Launcher
+from ..common import Copy, Launch, ragged_launch
+from ..common.ragged_launch import RaggedLaunch, strides_with_groups
+from ..common.structs import Matrices
+from . import tiles
+from .tiles import Tile
+
+READS_SIZES_BACK = False
+
+_SHORT_ROWS, _SHORT_COLUMNS = 16, 32  # narrow, so that even one group occupies many blocks
+_LEAST_SPLIT = 128
+
+
+class Reading(NamedTuple):
+    """How an operand is loaded."""
+
+    k_major: bool
+    load_bytes: int
+
+
+def is_k_major(outer_stride: Any, k_stride: Any, size: int) -> Any:
+    """Whether an operand, or each of an array of them, is best read along k."""
+    return (k_stride == size) | ((outer_stride != size) & (abs(k_stride) < abs(outer_stride)))
+
+
+def readings(product: Product) -> tuple[Reading, Reading]:
+    ragged_k = product.form is Form.K
+    a = _reading(product.a, product.form is Form.ROWS, ragged_k)
+    return a, _reading(product.b.transposed(), False, ragged_k)
+
+
+def _reading(view: View, ragged_outer: bool, ragged_k: bool) -> Reading:
+    """`view` has k last. Groups start anywhere, so a ragged axis is loaded an element at a time."""
+    size, (group_stride, outer_stride, k_stride) = view.dtype.size, strides_with_groups(view)
+    k_major = is_k_major(outer_stride, k_stride, size)
+    step, pitch = (k_stride, outer_stride) if k_major else (outer_stride, k_stride)
+    line_bytes = view.shape[-1 if k_major else -2] * size
+    if step == size and not (ragged_k if k_major else ragged_outer):
+        for load_bytes in 16, max(size, 4):
+            if (view.pointer | group_stride | pitch | line_bytes) % load_bytes == 0:
+                return Reading(k_major, load_bytes)
+    return Reading(k_major, size)
+
+
+def variant(
+    result: DType, form: Form, tile: Tile, a: Reading, b: Reading, **more: object
+) -> Variant:
+    return Variant.of(
+        "portable_gemm", FORM=form.value, **tile.macros(result), **more,
+        A_K_MAJOR=int(a.k_major), A_LOAD_BYTES=a.load_bytes,
+        B_K_MAJOR=int(b.k_major), B_LOAD_BYTES=b.load_bytes,
+    )  # fmt: skip
+
+
+def unsupported_reason(product: Product, device: Device) -> str | None:
+    return None
+
+
+def copies(product: Product) -> list[Copy]:
+    return ragged_launch.element_copies(product)
+
+
+def prepare(product: Product, device: Device) -> Launch:
+    return _Launch.prepare(product, copies(product), device)
+
+
+class _Kernel(NamedTuple):
+    launcher: Launcher
+    workers: int
+    tiling: tuple[int, int, int]  # the first fields of `Tiling`
+
+
+class _Launch(RaggedLaunch):
+    def __init__(self, product: Product, device: Device) -> None:
+        super().__init__(product)
+        self._a = Matrices(0, *strides_with_groups(product.a))
+        self._b = Matrices(0, *strides_with_groups(product.b.transposed()))
+        tiling, groups = self._tiling, product.groups
+        self._short_length, self._tiles = -1, 0
+        self._set_for: int | None = None
+        choose = partial(tiles.choose, product.arithmetic, device=device)
+        kernel = partial(self._kernel, product, readings(product), device)
+
+        if product.form is Form.K:
+            self._main = main = kernel(choose(tiling.rows, tiling.columns, None))
+            self._tiles = ceil_div(tiling.rows, main.tiling[2]) * main.tiling[1]
+            tiling.heavy_workers = main.workers
+            self._split_long_groups(product, device, main.workers, self._tiles, _LEAST_SPLIT)
+            return
+
+        # Short tiles are for short groups, and for too few tall tiles to occupy the GPU.
+        tall = choose(None, tiling.columns, tiling.k)
+        short = choose(_SHORT_ROWS, min(tiling.columns, _SHORT_COLUMNS), tiling.k)
+        column_tiles = ceil_div(tiling.columns, tall.columns)
+        few_rows = max(
+            2 * _SHORT_ROWS * groups, device.multiprocessors // 4 // column_tiles * tall.rows
+        )
+        if product.form is Form.ROWS:  # both now, so that no later length has to wait for one
+            self._main, self._short, self._short_length = kernel(tall), kernel(short), few_rows
+        else:
+            self._main = kernel(short if groups * tiling.rows <= few_rows else tall)
+
+    def _kernel(
+        self, product: Product, operands: tuple[Reading, Reading], device: Device, tile: Tile
+    ) -> _Kernel:
+        assert product.form is not None
+        workers = device.multiprocessors * tile.blocks
+        launcher = Launcher(
+            variant(
+                product.out.dtype, product.form, tile, operands[0], operands[1], **self._macros
+            ),
+            device,
+            (self._a, self._b, self._problem),
+            workers,
+            tile.threads,
+            tile.shared_bytes,
+            use_pdl=True,
+        )
+        column_tiles = ceil_div(self._tiling.columns, tile.columns)
+        return _Kernel(launcher, workers, (tile.columns, column_tiles, tile.rows))
+
+    def _set_operands(self, length: int, a: int, b: int) -> Launcher:
+        self._a.data, self._b.data = a, b
+        if length != self._set_for:
+            self._set_for, tiling = None, self._tiling
+            kernel = self._main if length > self._short_length else self._short
+            tiling.tile_columns, tiling.column_tiles, tiling.row_step = kernel.tiling
+            if self._tiles:  # a ragged k: tiles over an eighth of a worker's share go first
+                tiling.heavy_length = min(length * self._tiles // (8 * kernel.workers), length)
+            self._launcher, self._set_for = kernel.launcher, length
+        return self._launcher

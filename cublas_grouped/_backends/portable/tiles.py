@@ -1,0 +1,126 @@
+"""The portable kernel's tile shapes. None depends on the ragged length."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from ..._core.dtypes import COMPLEX, DOUBLES, Arithmetic, DType, accumulator
+from ..._cuda.device import Device
+
+_SCHEDULER_BYTES = 2176  # the rest of `Shared` in portable_gemm.cu
+_RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, by CUDA for each block
+_LEAST_STAGE_BYTES, _LARGE_STAGE_BYTES = 8 * 1024, 32 * 1024
+
+# Blocks on a multiprocessor, by the registers that a thread's sums take. More would spill.
+_BLOCKS = {128: 2, 64: 4, 32: 5, 16: 6}
+_WIDE_BLOCKS = {64: 3, 32: 5, 16: 5}  # where the operands take many registers too
+
+
+@dataclass(frozen=True)
+class Tile:
+    operand: DType
+    rows: int
+    columns: int
+    block_k: int
+    warps: tuple[int, int, int]  # down, across, and along k
+    stages: int
+    blocks: int  # on a multiprocessor; it limits the registers
+    math: str  # a class in portable/warp_tile.cuh
+
+    def __hash__(self) -> int:
+        return self.rows + self.columns  # a list looks its kernel up by the tile, at every call
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps[0] * self.warps[1] * self.warps[2]
+
+    @property
+    def shared_bytes(self) -> int:
+        """As `Shared` lays it out."""
+        stages = self.stages * (self.rows + self.columns) * self.block_k * self.operand.size
+        sums = self.warps[2] * self.rows * (self.columns + 8) * accumulator(self.operand).size
+        return max(stages, sums) + _SCHEDULER_BYTES
+
+    def resident(self, device: Device) -> int:
+        """The blocks that a multiprocessor really holds."""
+        block_bytes = self.shared_bytes + _RESERVED_BYTES
+        return min(self.blocks, device.multiprocessor_shared_bytes // block_bytes)
+
+    def macros(self, result: DType) -> dict[str, object]:
+        """Those of portable/block_tile.cuh."""
+        down, across, in_k = self.warps
+        return dict(
+            OPERAND=self.operand, RESULT=result, MATH=self.math,
+            TILE_ROWS=self.rows, TILE_COLUMNS=self.columns, BLOCK_K=self.block_k,
+            WARPS_DOWN=down, WARPS_ACROSS=across, WARPS_IN_K=in_k, STAGES=self.stages,
+            BLOCKS=self.blocks, SHARED_BYTES=self.shared_bytes,
+        )  # fmt: skip
+
+
+def _power_of_two(extent: int, least: int, most: int) -> int:
+    return max(min(1 << (extent - 1).bit_length(), most), least)
+
+
+def _warps(height: int, width: int, warps: int, area: int) -> tuple[int, int, int]:
+    """Halves the longer side down to `area`, and 32 a side. The warps left over divide k."""
+    down = across = 1
+    while down * across < warps:
+        rows, columns = height // down, width // across
+        if max(rows, columns) <= 32 and rows * columns <= area:
+            break
+        if rows > columns:
+            down *= 2
+        else:
+            across *= 2
+    return down, across, warps // (down * across)
+
+
+def _math(arithmetic: Arithmetic, device: Device) -> str:
+    if arithmetic.has_wgmma:
+        return "TensorCores"
+    return "Float64Cores" if arithmetic.operand in DOUBLES or device.is_like_h100 else "FloatUnits"
+
+
+@lru_cache(maxsize=256)
+def choose(
+    arithmetic: Arithmetic, rows: int | None, columns: int, k: int | None, device: Device
+) -> Tile:
+    """The ragged axis is given as None."""
+    operand = arithmetic.operand
+    math, is_complex = _math(arithmetic, device), operand in COMPLEX
+    in_float64 = math == "Float64Cores"
+
+    height, width = _power_of_two(rows or 128, 16, 128), _power_of_two(columns, 16, 128)
+    if is_complex:  # its sums take twice the registers
+        height = min(height, 64)
+        width = min(width, 32 if height == 64 else 64)
+    elif in_float64 and min(height, width) >= 64:
+        height = width = 64
+    elif math == "FloatUnits" and height == width == 128:
+        width = 64
+    # 16-bit operands may have to be loaded synchronously, which takes more warps to hide.
+    has_eight_warps = operand.size == 2 and height == width == 128
+    warps = _warps(height, width, 8 if has_eight_warps else 4, 512 if is_complex else 1024)
+
+    # Narrow tiles wait on memory, which is best read in whole cache lines.
+    step_bytes = (height + width) * operand.size  # in a stage, for each k
+    block_k = 64 if operand.size == 2 and k is not None and not has_eight_warps else 32
+    block_k = 16 if operand.size == 16 else block_k
+    while block_k * step_bytes < _LEAST_STAGE_BYTES:
+        block_k *= 2
+    least_k = max(warps[2] * (16 if operand.size == 2 else 8), 16)
+    block_k = _power_of_two(k or block_k, least_k, block_k)
+
+    sums = height * width * warps[2] // 128 * (2 if in_float64 else 1)
+    blocks = (_BLOCKS if math == "TensorCores" else _WIDE_BLOCKS)[max(sums, 16)]
+    if is_complex:
+        blocks = 3
+    elif height == width == 64:  # with a ragged k, each further block is one more split to add up
+        blocks = 3 if k is None else 4
+
+    # Other blocks hide a block's waits better than more stages do.
+    is_large = block_k * step_bytes >= _LARGE_STAGE_BYTES
+    stages = 2 if (is_large if k is None else k <= 2 * block_k) else 4
+    tile = Tile(operand, height, width, block_k, warps, stages, blocks, math)
+    while tile.stages > 2 and tile.resident(device) < min(blocks, 4):
+        tile = replace(tile, stages=tile.stages - 1)
+    return replace(tile, blocks=tile.resident(device))

@@ -1,0 +1,61 @@
+"""What the choice of a backend assumes about speed. All was measured on an H100."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+from .._core.dtypes import COMPLEX, DOUBLES, Arithmetic
+from .._cuda.device import Device
+
+# Seconds on the host.
+CUBLAS_CALL, CUBLAS_GROUP = 230e-6, 10e-6
+LIST_CALL, LIST_PAIR = 30e-6, 4e-6  # for a plain list
+LIST_PLAN = {True: 150e-6, False: 400e-6}  # up to which planning cannot pay, with and without wgmma
+HIDDEN_WORK = 100e6  # multiply-adds in float64, that the GPU does in the host's time for one pair
+
+# Seconds on the GPU.
+CUBLAS_GAP = 5e-6  # between two products
+LAUNCH = 8e-6  # for a further kernel, in its start and its last wave
+
+# For one multiprocessor: bytes a second, and for each kind of arithmetic cuBLAS's FLOP a second
+# with the share of that which the portable kernel reaches.
+_BANDWIDTH = 22e9
+_RATES = {
+    "16 bits": (5.0e12, 0.55),
+    "16 bits, unaligned": (1.0e12, 1.05),
+    "tf32": (2.4e12, 0.55),
+    "tf32, unaligned": (0.8e12, 1.05),
+    "float32": (0.36e12, 1.15),
+    "float64": (0.43e12, 0.9),
+}
+_UNTUNED_SHARE = 0.5
+
+
+class Rates(NamedTuple):
+    """Seconds of the whole GPU."""
+
+    element: float  # to read or write one
+    cublas: float  # for one multiply-add
+    portable: float
+
+
+@cache
+def of(arithmetic: Arithmetic, is_aligned: bool, device: Device) -> Rates:
+    operand = arithmetic.operand
+    if arithmetic.has_wgmma:
+        kind = ("16 bits" if operand.size == 2 else "tf32") + ("" if is_aligned else ", unaligned")
+    else:
+        kind = "float64" if operand in DOUBLES else "float32"
+    rate, share = _RATES[kind]
+    if not device.is_like_h100:
+        share = min(share, _UNTUNED_SHARE)
+    seconds = (8 if operand in COMPLEX else 2) / rate / device.multiprocessors
+    return Rates(operand.size / _BANDWIDTH / device.multiprocessors, seconds, seconds / share)
+
+
+def portable_latency(k: Any, arithmetic: Arithmetic) -> Any:
+    """Seconds from a tile's start to its end, on a GPU that has little else to do."""
+    return 1.6e-6 + k * (1.5e-9 * arithmetic.operand.size if arithmetic.has_wgmma else 14e-9)
+
+
+def hopper_latency(k: Any, arithmetic: Arithmetic) -> Any:
+    return 2e-6 + k * (arithmetic.operand.size * 4e-9)

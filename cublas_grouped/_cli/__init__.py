@@ -1,0 +1,1 @@
+"""The commands of `python -m cublas_grouped`."""

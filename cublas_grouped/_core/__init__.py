@@ -1,0 +1,1 @@
+"""What to compute, as plain values: no framework, and no CUDA."""

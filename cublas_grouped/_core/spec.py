@@ -1,0 +1,53 @@
+"""All of a call but its arrays, checked. It holds only plain values, which frameworks can trace."""
+
+from typing import NamedTuple
+
+from .problem import Encoding
+
+TRANSPOSE, CONJUGATE = 1, 2  # the bits of `op_a` and `op_b`
+BACKENDS = ("hopper", "portable", "cublas", "cpu")  # as "auto" prefers them
+
+
+class Spec(NamedTuple):
+    """Of a ragged product."""
+
+    names: str  # what errors call a, b, out, bias and the sizes, with spaces between
+    encoding: int = Encoding.SIZES
+    op_a: int = 0
+    op_b: int = 0
+    alpha: complex = 1.0
+    out_dtype: str | None = None
+    precision: str | None = None
+    backend: str = "auto"
+    clamps: bool = False  # sizes on the host too, rather than check them
+
+    # The ragged axis may be cut into equal batches, each with a row of sizes or all with the same.
+    # An axis of groups then has the matrices of all batches.
+    batches: int = 1
+    share: int = 1  # how many batches in a row have the same matrices; 1 if the result has them
+    is_group_major: bool = False  # that axis runs over groups and then batches
+    held: int = -1  # the matrices of a batch, if the result has them and not one for each size
+
+    # With a format, `b` is the memory of quantized weights.
+    format: str | None = None
+    k: int = 0
+    n: int = 0
+
+
+class ListSpec(NamedTuple):
+    """Of a list, with an entry for each pair."""
+
+    ops_a: tuple[int, ...]
+    ops_b: tuple[int, ...]
+    alphas: tuple[complex, ...]
+    out_dtype: str | None = None
+    precision: str | None = None
+    backend: str = "auto"
+
+    def of(self, pair: int) -> Spec:
+        """For one pair as a plain batch."""
+        own = self.ops_a[pair], self.ops_b[pair], self.alphas[pair]
+        return Spec(NAMES[0], 0, *own, self.out_dtype, self.precision, self.backend)
+
+
+NAMES = {Encoding.SIZES: "a b out bias group_sizes", Encoding.OFFSETS: "a b out bias offsets"}

@@ -1,0 +1,42 @@
+"""Keeps torch.compile away from what it cannot read, without importing PyTorch."""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class _Loaded:
+    """sys.modules as attributes. torch.compile would copy the dictionary as imports change it."""
+
+
+_loaded = _Loaded()
+_loaded.__dict__ = sys.modules
+
+
+def is_compiling() -> bool:
+    """Whether torch.compile is reading this code. It must not get as far as a pointer."""
+    compiler = getattr(getattr(_loaded, "torch", None), "compiler", None)
+    return compiler is not None and compiler.is_dynamo_compiling()
+
+
+def is_tensor(value: Any) -> bool:
+    """Ask this first: in PyTorch 2.4 torch.compile cannot probe a tensor for an attribute."""
+    return isinstance(value, getattr(getattr(_loaded, "torch", None), "Tensor", ()))
+
+
+def never_compiled(function: _Function) -> _Function:
+    """For a function that has no operator. It costs a graph break."""
+    disabled: list[_Function] = []
+
+    @wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" not in sys.modules:
+            return function(*args, **kwargs)
+        if not disabled:
+            disabled.append(sys.modules["torch"].compiler.disable(function))
+        return disabled[0](*args, **kwargs)
+
+    return cast(_Function, wrapper)
