@@ -291,6 +291,7 @@ def test_a_cache_that_cannot_be_written(cache):
     assert compiler.cubin(*SMALL).startswith(b"\x7fELF")
 
 
+@pytest.mark.exhaustive
 def test_processes_share_an_empty_cache(cache):
     script = (
         "from cublas_grouped._cuda.compiler import *;"

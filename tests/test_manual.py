@@ -28,7 +28,13 @@ def test_snippets_run(page, on_gpu):
     assert python(f"{script}\nprint(cg.__version__)").endswith(f"{cg.__version__}\n")
 
 
-@pytest.mark.parametrize("command", "".join(snippets("api.md", "sh")).splitlines())
+COMMANDS = [
+    pytest.param(line, marks=[pytest.mark.exhaustive] * ("--quantize" in line))
+    for line in "".join(snippets("api.md", "sh")).splitlines()
+]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
 def test_commands_run(command):
     assert "µs a call" in run(*shlex.split(command)[1:])
 
