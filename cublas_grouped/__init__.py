@@ -1,20 +1,26 @@
 """Grouped GEMM: many matrix products of different sizes in one call."""
 
-from ._api.introspection import capabilities, explain
+from ._api.capabilities import capabilities
+from ._api.explain import explain
 from ._api.plan import Plan
 from ._api.products import grouped_gemm, plan, ragged_matmul
 from ._api.quantized import QuantizedWeights, quantize
+from ._api.routed import gather_matmul, moe
 from ._arguments.blocks import Blocks
+from ._core.activation import Activation
 from ._core.errors import BackendError
 
 __all__ = [
+    "Activation",
     "BackendError",
     "Blocks",
     "Plan",
     "QuantizedWeights",
     "capabilities",
     "explain",
+    "gather_matmul",
     "grouped_gemm",
+    "moe",
     "plan",
     "quantize",
     "ragged_matmul",

@@ -1,7 +1,6 @@
 """A mixture-of-experts layer that trains in JAX, on the GPU if there is one."""
 
 import jax
-import jax.numpy as jnp
 
 import cublas_grouped as cg
 
@@ -11,15 +10,7 @@ Parameters = dict[str, jax.Array]
 
 def layer(parameters: Parameters, tokens: jax.Array) -> jax.Array:
     weights, choices = jax.lax.top_k(jax.nn.softmax(tokens @ parameters["router"]), TOP)
-
-    # Sort the (token, expert) pairs by expert. The sizes are traced, so one program serves all.
-    order = jnp.argsort(choices.ravel())
-    sizes = jnp.bincount(choices.ravel(), length=EXPERTS)
-    x = tokens[order // TOP]
-
-    x = jax.nn.relu(cg.ragged_matmul(x, parameters["up"], sizes))
-    x = cg.ragged_matmul(x, parameters["down"], sizes)
-    return (x[jnp.argsort(order).reshape(choices.shape)] * weights[..., None]).sum(1)
+    return cg.moe(tokens, parameters["up"], parameters["down"], choices, weights, activation="relu")
 
 
 @jax.jit

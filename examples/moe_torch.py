@@ -15,15 +15,7 @@ class MixtureOfExperts(torch.nn.Module):
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         weights, choices = self.router(tokens).softmax(-1).topk(self.top)
-
-        # Sort the (token, expert) pairs by expert. Nothing here makes the host wait for the GPU.
-        experts, order = choices.flatten().sort(stable=True)
-        offsets = torch.searchsorted(experts, torch.arange(len(self.up) + 1, device=tokens.device))
-        x = tokens[order // self.top]
-
-        x = cg.ragged_matmul(x, self.up, offsets=offsets).relu()
-        x = cg.ragged_matmul(x, self.down, offsets=offsets)
-        return (x[order.argsort().view_as(choices)] * weights[..., None]).sum(1)
+        return cg.moe(tokens, self.up, self.down, choices, weights, activation="relu")
 
 
 def main() -> None:

@@ -209,7 +209,7 @@ def test_explain_names_each_copy(gpu_runner):
 
 
 def test_explain_takes_only_our_functions():
-    with pytest.raises(TypeError, match="must be grouped_gemm, plan or ragged_matmul"):
+    with pytest.raises(TypeError, match="must be one of grouped_gemm, plan, "):
         cg.explain(np.matmul)
 
 

@@ -14,6 +14,9 @@ OPTIONS = (
     "out=None, bias=None, alpha=1.0, beta=0.0, trans_a=False, trans_b=False, out_dtype=None, "
     "precision=None, backend='auto'"
 )
+GATHER_OPTIONS = (
+    "alpha=1.0, beta=0.0, trans_b=False, out_dtype=None, precision=None, backend='auto'"
+)
 JAX_OPTIONS = "precision=None, preferred_element_type=None, group_offset=None, out_sharding=None"
 
 # Lines may be added here, and keywords with defaults at the ends. Nothing else may change.
@@ -22,10 +25,15 @@ PUBLIC = {
         "grouped_gemm": f"(A_list, B_list, *, {OPTIONS})",
         "plan": f"(A_list, B_list, *, {OPTIONS})",
         "ragged_matmul": f"(a, b, group_sizes=None, *, offsets=None, {OPTIONS})",
+        "gather_matmul": f"(a, b, ids, *, bias=None, out=None, {GATHER_OPTIONS})",
+        "moe": (
+            "(x, w_in, w_out, expert_ids, expert_weights, *, activation='swiglu', bias_in=None, "
+            "bias_out=None, trans_b=False, first_expert=0, precision=None, backend='auto')"
+        ),
         "explain": "(function, /, *args, **kwargs)",
         "capabilities": "(device=None)",
         "quantize": "(b, format)",
-        **dict.fromkeys(["BackendError", "Blocks", "Plan", "QuantizedWeights"]),
+        **dict.fromkeys(["Activation", "BackendError", "Blocks", "Plan", "QuantizedWeights"]),
         **dict.fromkeys(["compat", "integrations"]),
     },
     cg.Blocks: {
@@ -34,6 +42,9 @@ PUBLIC = {
         "index": "(self, value, start=0, stop=None)",
         **dict.fromkeys(["buffer", "shapes", "offsets", "transposed", "dtype", "mT"]),
     },
+    cg.Activation: dict.fromkeys(
+        ["function", "gated", "interleaved", "alpha", "limit", "limit_after", "shift"]
+    ),
     cg.Plan: {"run": "(self)"},
     cg.QuantizedWeights: {
         "dequantize": "(self, dtype=None)",
@@ -44,6 +55,8 @@ PUBLIC = {
     compat: {
         "gmm": "(a, b, batch_sizes, trans_b=False, *, trans_a=False, c=None)",
         "segment_matmul": "(inputs, ptr, other, bias=None)",
+        "segment_mm": "(a, b, seglen_a)",
+        "gather_mm": "(a, b, *, idx_b)",
         "grouped_matmul": "(inputs, others, biases=None)",
         "grouped_mm": "(mat_a, mat_b, *, offs=None, bias=None, out_dtype=None)",
         "ragged_dot": f"(lhs, rhs, group_sizes, {JAX_OPTIONS})",

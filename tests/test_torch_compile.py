@@ -131,3 +131,10 @@ def test_reduce_overhead():
         x, w = leaves([(8000, 16), (3, 16, 16)], "cuda")
         assert_same_step(compiled, step, x, w, torch.tensor(sizes, device="cuda"))
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def test_an_integer_alpha_that_changes(device):
+    x, w = torch.ones(4, 3, device=device), torch.ones(1, 3, 2, device=device)
+    torch.compiler.reset()
+    compiled = torch.compile(cg.ragged_matmul, fullgraph=True, backend="aot_eager")
+    assert [compiled(x, w, [4], alpha=alpha)[0, 0] for alpha in (1, 2, 3)] == [3, 6, 9]

@@ -1,6 +1,8 @@
 """Tensors that stand for others: mapped, meta, functional, collective and sharded ones."""
 
 import itertools
+import os
+import sys
 from functools import partial
 
 import pytest
@@ -13,7 +15,7 @@ from cublas_grouped import compat
 
 torch = pytest.importorskip("torch")
 
-ROWS = [16] * 3 + [32] * 5
+ROWS, IDS = [16] * 3 + [32] * 5, [0] * 3 + [1] * 5
 
 
 def layer(device):
@@ -79,6 +81,8 @@ def test_a_slice_under_functionalize(device):
     x, w, _ = layer(device)
     y = torch.func.functionalize(lambda x: cg.ragged_matmul(x[1:], w, [2, 5]))(x)
     assert y[:, 0].tolist() == ROWS[1:]
+    y = torch.func.functionalize(lambda x: cg.gather_matmul(x[1:], w, IDS[1:]))(x)
+    assert y[:, 0].tolist() == ROWS[1:]
 
 
 @pytest.mark.parametrize("role", ["a", "b", "sizes", "dy"])
@@ -104,6 +108,20 @@ def test_results_of_collectives_are_waited_for(device, role, monkeypatch):
         assert leaf.grad[:, 0, 0].tolist() == [3, 5]
 
 
+@pytest.mark.parametrize("role", ["a", "ids", "dy"])
+def test_gather_matmul_waits_for_them_too(device, role, monkeypatch):
+    from torch.distributed import _functional_collectives as collectives
+
+    x, w, _ = layer(device)
+    tensors = {"a": x, "ids": torch.tensor(IDS, device=device), "dy": x[:, :8]}
+    values = tensors[role]
+    monkeypatch.setattr(collectives, "wait_tensor", lambda tensor: tensor.copy_(values))
+    tensors[role] = collectives.AsyncCollectiveTensor(torch.zeros_like(values))
+    y = cg.gather_matmul(tensors["a"], w.requires_grad_(), tensors["ids"])
+    y.backward(tensors["dy"])
+    assert y[:, 0].tolist() == ROWS and w.grad[:, 0, 0].tolist() == [3, 5]
+
+
 def check_dtensors(device, rank, ranks, store):
     """Every way to shard each operand, against the whole tensors."""
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
@@ -121,6 +139,8 @@ def check_dtensors(device, rank, ranks, store):
     assert y.placements == (Shard(1),) and y.full_tensor()[:, 0].tolist() == ROWS
     assert cg.ragged_matmul(place(x)[1:], place(w), [2, 5]).full_tensor()[:, 0].tolist() == ROWS[1:]
     assert cg.grouped_gemm([place(x, 0)], [place(w[1])])[0].full_tensor().eq(32).all()
+    with pytest.raises(TypeError, match="b is a DTensor"):
+        cg.gather_matmul(x, place(w), IDS)
     try:
         cg.plan([place(x)[1:]], [w[0]])
     except TypeError as error:
@@ -143,6 +163,8 @@ def check_dtensors(device, rank, ranks, store):
             got = step(lambda a, b, c=None, f=multiply: f(a, b, bias=c), inputs[:count])
             torch.testing.assert_close([x.full_tensor() for x in got], list(expected))
     torch.distributed.destroy_process_group()
+    sys.stdout.flush()
+    os._exit(0)  # gloo's threads may abort an interpreter that shuts down
 
 
 @pytest.mark.skipif(torch.__version__ < "2.5", reason="DTensor is not public yet")

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from layers import assert_close, step
 
+import cublas_grouped as cg
 from cublas_grouped import integrations
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -117,6 +118,11 @@ class TinyConfig:
         raise AttributeError(name)
 
 
+def built(module, name, config):
+    kind = getattr(import_module(module), name)
+    return kind(config, *[0] * ("layer_idx" in inspect.signature(kind.__init__).parameters))
+
+
 def filled(experts):
     """With inputs for it."""
     for parameter in experts.parameters():
@@ -139,9 +145,7 @@ def with_our_hook(config, run):
 
 @pytest.mark.parametrize(("module", "name"), list(experts_classes()))
 def test_every_experts_class(module, name, products):
-    kind, config = getattr(import_module(module), name), TinyConfig()
-    more = [0] * ("layer_idx" in inspect.signature(kind.__init__).parameters)
-    experts, *inputs = filled(kind(config, *more))
+    experts, *inputs = filled(built(module, name, config := TinyConfig()))
     expected = step(experts, *inputs)
     got, said = with_our_hook(config, lambda: step(experts, *inputs))
     assert_close(got, expected, 1e-4)
@@ -189,3 +193,30 @@ def test_fp8_experts_are_left_to_transformers(scheme, monkeypatch):
     )
     got, (said,) = with_our_hook(config, lambda: experts(None, None, None))
     assert got == {"dynamic": "kernels", "static": "own loop"}[scheme] and "FP8" in said
+
+
+@pytest.mark.parametrize(
+    ("model", "activation"),
+    [
+        ("mixtral", "swiglu"),
+        ("gpt_oss", cg.Activation(interleaved=True, alpha=1.702, limit=1, shift=1)),
+        ("deepseek_v4", cg.Activation(limit=1)),
+        ("step3p7", cg.Activation(limit=1, limit_after=True)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_moe_is_a_models_own_experts(model, activation):
+    found = [each.values for each in experts_classes() if each.values[0].endswith(f"_{model}")]
+    if not found:
+        pytest.skip(f"this release has no {model}")
+    experts, *inputs = filled(built(*found[0], TinyConfig()))
+    experts.limit = 1.0
+
+    def ours(x, ids, weights):
+        options = {"activation": activation, "trans_b": not experts.is_transposed}
+        if experts.has_bias:
+            options |= {"bias_in": experts.gate_up_proj_bias, "bias_out": experts.down_proj_bias}
+        return cg.moe(x, experts.gate_up_proj, experts.down_proj, ids, weights, **options)
+
+    ours.parameters = experts.parameters
+    assert_close(step(ours, *inputs), step(experts, *inputs), 1e-4)

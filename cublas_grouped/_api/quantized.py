@@ -17,7 +17,7 @@ FormatName = Literal["fp8_e4m3", "fp6_e3m2", "mxfp4"]
 
 
 class QuantizedWeights:
-    """Frozen weights that `ragged_matmul` takes as `b`. See `quantize` and `from_packed`."""
+    """Frozen weights for `ragged_matmul`, `gather_matmul` and `moe`. See `quantize`."""
 
     __module__ = "cublas_grouped"
     __slots__ = ("_dtype", "_layout", "_memory")
@@ -122,6 +122,11 @@ def quantize(b: Any, format: FormatName) -> QuantizedWeights:
     """
     call, layout, source = quantized.values(b, format)
     return _made(layout, source.values.dtype.name, convert.repack(call, layout, source))
+
+
+def unpacked(b: Any) -> tuple[Any, Quantization | None]:
+    """The array in `b`, and its layout if it is quantized."""
+    return (b._memory, b._layout) if isinstance(b, QuantizedWeights) else (b, None)
 
 
 def _made(layout: Quantization, dtype: str, memory: Any) -> QuantizedWeights:

@@ -20,7 +20,8 @@ def inspect(array: Any, name: str) -> tuple[Library, View]:
     if library is None:
         if type(array).__name__ == "QuantizedWeights":
             raise TypeError(
-                f"{name} is quantized, as only b of ragged_matmul may be. Pass its dequantize()."
+                f"{name} is quantized, as only a stack of weights on the right may be. Pass its "
+                "dequantize()."
             )
         raise TypeError(
             f"{name} is of type {type(array).__name__}, but must be a CuPy, PyTorch, JAX or NumPy "
@@ -30,6 +31,11 @@ def inspect(array: Any, name: str) -> tuple[Library, View]:
         return library, library.view(array)
     except UnusableArray as reason:
         raise TypeError(f"{name} {reason}") from None
+
+
+def is_traced(array: Any) -> bool:
+    library = library_for(array)
+    return bool(library and library.is_tracing((), [array]))
 
 
 def has_shape(value: Any) -> bool:

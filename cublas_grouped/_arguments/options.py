@@ -28,6 +28,8 @@ def number(value: Any, name: str) -> complex:
             f"{name} is of type {type(value).__name__}, but must be a number on the host."
         )
     try:
+        if isinstance(value, int):  # of which torch.compile may have made a symbol
+            return float(value)
         return complex(value) if value.imag else float(value.real)
     except OverflowError:
         raise ValueError(f"{name} is too large for float64.") from None

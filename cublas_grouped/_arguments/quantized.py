@@ -4,13 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from .._arrays.library import Call
-from .._core.dtypes import COMPLEX, TYPES, UINT8, DType
+from .._core.dtypes import COMPLEX, REAL_NAMES, UINT8, DType
 from .._core.problem import HOST, MAX_EXTENT, View, contiguous_strides
 from .._quant.formats import FORMATS, FP6, FP8, MXFP4, Format, Quantization
 from .._quant.forms import Checkpoint, Plain, stand_in
 from . import operands, options, product
 
-_REAL = tuple(dtype.name for dtype in TYPES if dtype not in COMPLEX)
 _BYTES = "uint8", "int8"
 _DATA_TYPES = {FP8: (*_BYTES, "float8_e4m3fn"), FP6: _BYTES, MXFP4: (*_BYTES, "float4_e2m1fn_x2")}
 _DATA_SHAPES = {FP8: "(G, N, K)", FP6: "(G, K, ceil(6 N / 8))", MXFP4: "(G, N, K / 32, 16)"}
@@ -38,7 +37,7 @@ def values(b: Any, format: Any) -> tuple[Call, Quantization, Plain]:
         raise ValueError(
             f"b has shape {view.shape}, but must be (G, K, N). For one matrix, pass b[None]."
         )
-    _check_type(view, "b", _REAL)
+    _check_type(view, "b", REAL_NAMES)
     operands.count_groups(view.shape[0], "b")
     return call, Quantization(name, *view.shape[1:]), Plain(operands.matrices(view, "b", 0))
 
@@ -47,7 +46,7 @@ def checkpoint(data: Any, scales: Any, format: Any) -> tuple[Call, Quantization,
     kind, (call, data) = _format(format), begin(data, "data")
     scales = operands.read(call, scales.detach() if hasattr(scales, "detach") else scales, "scales")
     _check_type(data, "data", _DATA_TYPES[kind])
-    _check_type(scales, "scales", ("uint8", "float8_e8m0fnu") if kind is MXFP4 else _REAL[:3])
+    _check_type(scales, "scales", ("uint8", "float8_e8m0fnu") if kind is MXFP4 else REAL_NAMES[:3])
     layout = _layout_of(kind, data.shape, scales.shape)
     if layout is None:
         raise ValueError(
@@ -81,7 +80,7 @@ def _layout_of(
 def value_type(dtype: Any) -> DType:
     result = options.result_type(dtype, "dtype")
     if result is None or result in COMPLEX:
-        raise TypeError(f"dtype is {dtype!r}, but must be one of {_REAL}.")
+        raise TypeError(f"dtype is {dtype!r}, but must be one of {REAL_NAMES}.")
     return result
 
 

@@ -29,17 +29,17 @@ class Axis(NamedTuple):
 
 def read(call: Call, value: Any, name: str, spec: Spec, axis: Axis) -> tuple[int, View, int]:
     """Returns the number of groups, the array, and its `Encoding`."""
-    integers = _read_integers(call, value, name)
-    has_rows = spec.batches > 1 and integers.shape[:-1] == (spec.batches,)
-    groups = _count_groups(integers.shape[has_rows:], name, spec.encoding == Encoding.OFFSETS, axis)
-    if isinstance(integers, View):
-        return groups, integers, spec.encoding
+    values = _read_integers(call, value, name)
+    has_rows = spec.batches > 1 and values.shape[:-1] == (spec.batches,)
+    groups = _count_groups(values.shape[has_rows:], name, spec.encoding == Encoding.OFFSETS, axis)
+    if isinstance(values, View):
+        return groups, values, spec.encoding
     if not spec.clamps:
-        for row in integers if has_rows else [integers]:
+        for row in values if has_rows else [values]:
             _check(row, name, spec.encoding, axis)
-    if integers.dtype == object:  # past 64 bits
-        integers = integers.clip(0, axis.length)
-    offsets = clamped_offsets(integers, spec.encoding, axis.length)
+    if values.dtype == object:  # past 64 bits
+        values = values.clip(0, axis.length)
+    offsets = clamped_offsets(values, spec.encoding, axis.length)
     return groups, numpy.LIBRARY.view(np.ascontiguousarray(offsets)), Encoding.OFFSETS
 
 
@@ -62,7 +62,8 @@ def read_group_offset(call: Call, value: Any, groups: int, batches: int) -> View
 def _read_integers(call: Call, value: Any, name: str) -> View | NDArray[Any]:
     """A view only of those on the GPU."""
     if library_of(value.__class__) is None and isinstance(value, Sequence):
-        return _integers(value, name)
+        options.length_of(value, name, MAX_GROUPS + 1)
+        return integers(value, name)
     library, view = operands.inspect(value, name)
     if not view.dtype.max_integer:
         raise TypeError(f"{name} has type {view.dtype}, but must be integers. Cast it to int32.")
@@ -86,17 +87,16 @@ def _count_groups(shape: tuple[int, ...], name: str, are_offsets: bool, axis: Ax
     return operands.count_groups(shape[0] - are_offsets, name)
 
 
-def _integers(values: Sequence[Any], name: str) -> NDArray[Any]:
-    count = options.length_of(values, name, MAX_GROUPS + 1)
+def integers(values: Sequence[Any], name: str) -> NDArray[Any]:
     with suppress(TypeError, OverflowError):
-        return np.fromiter(map(operator.index, values), np.int64, count)
-    integers = []  # only to find what is wrong
+        return np.fromiter(map(operator.index, values), np.int64, len(values))
+    found = []  # only to find what is wrong
     for index, value in enumerate(values):
         try:
-            integers.append(operator.index(value))
+            found.append(operator.index(value))
         except TypeError:
             raise TypeError(f"{name}[{index}] is {value!r}, but must be an integer.") from None
-    return np.array(integers, dtype=object)  # they may be past 64 bits
+    return np.array(found, dtype=object)  # they may be past 64 bits
 
 
 def _check(values: NDArray[Any], name: str, encoding: int, axis: Axis) -> None:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .._core.dtypes import EXACT, FLOAT32, Arithmetic, DType
+from .._core.dtypes import EXACT, FLOAT32, UINT8, Arithmetic, DType
 from .._core.errors import BackendError
 from .._core.pairs import Columns
 from .._core.problem import HOST, View
@@ -73,6 +73,15 @@ class Library(ABC):
     def concatenate(self, arrays: list[Any]) -> Any:
         """Of vectors."""
         raise NotImplementedError
+
+    def upload(self, data: bytes, device: int) -> Any:
+        """As a vector of bytes. Nothing waits for the GPU, and a graph keeps the data."""
+
+        def work(pointers: Any, stream: Stream) -> None:
+            if data:
+                stream.upload(data, to=pointers[0])
+
+        return Call(self, device).run(self.results([(len(data),)], [UINT8], device), work)[0]
 
     def scratch(self, nbytes: int, stream: Stream) -> tuple[object, int]:
         raise NotImplementedError

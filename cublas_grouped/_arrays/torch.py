@@ -60,6 +60,12 @@ def needs_operator(array: Any) -> bool:
     return bool(array.is_meta or private.is_functional(array))
 
 
+def is_eager(arrays: Sequence[Any]) -> bool:
+    """Whether autograd is all that there is between a call and its kernels."""
+    is_traced = torch.compiler.is_dynamo_compiling() or private.is_recording_operators()
+    return not (is_traced or private.is_under_torch_func() or any(map(needs_operator, arrays)))
+
+
 class PyTorch(Library):
     name = "PyTorch"
     binding = "torch"

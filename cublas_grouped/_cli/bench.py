@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._api import introspection, products, quantized
+from .._api import products, quantized
+from .._api.capabilities import capabilities
+from .._api.explain import explain
 from .._core.dtypes import BY_NAME, COMPLEX, FLOAT32, DType
 from .._core.errors import BackendError
 from .._quant.formats import FORMATS
@@ -142,7 +144,7 @@ def _flat(results: Any, xp: Any) -> Any:
 
 
 def report(options: argparse.Namespace) -> Iterator[str]:
-    backends = [name for name in introspection.capabilities().backends if name != "cpu"]
+    backends = [name for name in capabilities().backends if name != "cpu"]
     xp: Any = import_module("cupy") if backends else np
     wait = xp.cuda.Device().synchronize if backends else lambda: None
     dtype = BY_NAME.get(options.dtype, FLOAT32)
@@ -160,7 +162,7 @@ def report(options: argparse.Namespace) -> Iterator[str]:
                 refused.append(f"{name} did not run: {str(error).rpartition(f'{backend}: ')[2]}")
                 continue
             if backend == "auto":
-                told = introspection.explain(call.func, *call.args, **call.keywords)
+                told = explain(call.func, *call.args, **call.keywords)
                 name = f"auto ({told.backend}){suffix}"
             calls[name], errors[name] = call, float(difference and difference / abs(expected).max())
     seconds, width = _measure(calls, wait), max(map(len, calls)) + 2

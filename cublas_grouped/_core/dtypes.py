@@ -47,6 +47,7 @@ COMPLEX = (COMPLEX64, COMPLEX128)
 TYPES = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64, *COMPLEX)  # all that can be multiplied
 BY_NAME = {dtype.name: dtype for dtype in TYPES}
 TYPE_NAMES = "float16, bfloat16, float32, float64, complex64 or complex128"
+REAL_NAMES = "float16", "bfloat16", "float32", "float64"
 CASTABLE = "float16", "bfloat16", "float32"  # by autocast
 DOUBLES = (FLOAT64, COMPLEX128)
 

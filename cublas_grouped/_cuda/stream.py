@@ -76,10 +76,10 @@ class Stream:
         self._workspace = self._workspace or self.scratch(nbytes)
         return self._workspace
 
-    def upload(self, *parts: Bytes) -> int:
-        """Copies the parts to scratch memory, end to end and asynchronously."""
+    def upload(self, *parts: Bytes, to: int = 0) -> int:
+        """Copies the parts end to end and asynchronously, by default to scratch memory."""
         nbytes = sum(map(len, parts))
-        block, pointer = pools.pinned.take(nbytes), self.scratch(nbytes)
+        block, pointer = pools.pinned.take(nbytes), to or self.scratch(nbytes)
         pinned = memoryview((c_char * block.nbytes).from_address(block.pointer)).cast("B")
         for part in parts:
             pinned[: len(part)], pinned = part, pinned[len(part) :]

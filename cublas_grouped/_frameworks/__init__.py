@@ -5,9 +5,11 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+from .._arguments import options
 from .._arrays import library_of
-from .._core.tracing import is_compiling
-from .._ops.operation import Arrays, Operation
+from .._arrays.library import Library
+from .._core.tracing import is_compiling, is_tensor
+from .._ops.operation import Arrays, Operation, Step
 
 
 def call(
@@ -33,12 +35,40 @@ def call(
     return operation.run(arrays, spec, out, beta, key)
 
 
+def compose(step: Step, arrays: Arrays, spec: Any) -> Any:
+    """As `call`, for a step whose first three arrays are those of a ragged product."""
+    if is_compiling():
+        from . import torch_steps
+
+        return torch_steps.compose(step, arrays, spec)
+    if library := _tracing_library(arrays, ()):
+        return _binding(f"{library.binding}_steps").compose(step, arrays, spec)
+    return step.run(lambda operation, *rest: operation.run(*rest), arrays, spec)
+
+
+def autocast(matrices: Arrays, out_dtype: Any) -> Arrays:
+    """For steps, which leave their arrays' types alone."""
+    if is_compiling() or (
+        all(x is None or is_tensor(x) for x in matrices) and binding_for(matrices)
+    ):
+        from . import torch
+
+        result = options.result_type(out_dtype)
+        return [torch.autocast(x, result.name if result else None) for x in matrices]
+    return matrices
+
+
 def binding_for(matrices: Arrays, integers: Arrays = ()) -> Any:
     """The module that has to take a call on these arrays, if any."""
+    library = _tracing_library(matrices, integers)
+    return library and _binding(library.binding)
+
+
+def _tracing_library(matrices: Arrays, integers: Arrays) -> Library | None:
     for kind in {*map(type, matrices), *map(type, integers)}:
         library = library_of(kind)
         if library and library.is_tracing(matrices, integers):
-            return _binding(library.binding)
+            return library
     return None
 
 

@@ -21,12 +21,13 @@ from . import require_own, xla
 
 require_version("JAX", jax.__version__, (0, 10), "under jit, grad or vmap ")
 
+OWN = "a JAX array under a JAX transformation"
 dequantize = xla.dequantize
 
 
 def call(operation: Operation, arrays: Arrays, spec: Any, *unused: object) -> Sequence[Any]:
     """Integers on the host are checked now, and become constants. So does JAX's precision."""
-    require_own(jax.Array, "a JAX array under a JAX transformation", operation, arrays, spec)
+    require_own(jax.Array, OWN, operation, arrays, spec)
     own = list(map(_on_device, arrays))
     described = [given if x is None else describe(x) for x, given in zip(own, arrays, strict=True)]
     _, checked, spec = operation.check(described, spec)
@@ -34,10 +35,27 @@ def call(operation: Operation, arrays: Arrays, spec: Any, *unused: object) -> Se
         x if isinstance(y, View) or y is None else jnp.asarray(y, jnp.int32)
         for x, y in zip(own, checked, strict=True)
     ]
-    precision = spec.precision or ("tf32" if adapter.LIBRARY.allows_tf32() else "highest")
     count = len(arrays) - operation.integers
     arrays[count:] = [x if x is None else jnp.atleast_1d(x) for x in arrays[count:]]
-    return FRAMEWORK.apply(operation, arrays, spec._replace(precision=precision))
+    return FRAMEWORK.apply(operation, arrays, with_precision(spec))
+
+
+def with_precision(spec: Any) -> Any:
+    default = "tf32" if adapter.LIBRARY.allows_tf32() else "highest"
+    return spec._replace(precision=spec.precision or default)
+
+
+def alike(arrays: Arrays) -> list[Any]:
+    """None is sharded, since XLA cannot partition a callback. Under shard_map all vary alike."""
+    leaves, tree = jax.tree.flatten(list(arrays))
+    types = list(map(jax.typeof, leaves))
+    varying = frozenset().union(*(each.manual_axis_type.varying for each in types))
+    for i, each in enumerate(types):
+        if any(each.sharding.spec):
+            leaves[i] = jax.sharding.reshard(leaves[i], jax.P())
+        if missing := varying - each.manual_axis_type.varying:
+            leaves[i] = jax.lax.pcast(leaves[i], tuple(sorted(missing, key=str)), to="varying")
+    return tree.unflatten(leaves)  # type: ignore[no-any-return]
 
 
 def stand_in(x: Any, out_dtype: str | None) -> Any:
@@ -63,14 +81,7 @@ class _Jax:
     def apply(self, operation: Operation, arrays: Arrays, spec: Any) -> Sequence[Any]:
         """A primitive takes its arrays without those that are absent. `tree` puts those back."""
         arrays, spec = operation.row_major(arrays, spec)
-        leaves, tree = jax.tree.flatten(list(arrays))
-        types = list(map(jax.typeof, leaves))
-        varying = frozenset().union(*(each.manual_axis_type.varying for each in types))
-        for i, each in enumerate(types):
-            if any(each.sharding.spec):  # XLA cannot partition a callback
-                leaves[i] = jax.sharding.reshard(leaves[i], jax.P())
-            if missing := varying - each.manual_axis_type.varying:  # under shard_map
-                leaves[i] = jax.lax.pcast(leaves[i], tuple(sorted(missing, key=str)), to="varying")
+        leaves, tree = jax.tree.flatten(alike(arrays))
         return _PRIMITIVES[operation].bind(*leaves, tree=tree, spec=spec) if leaves else []
 
     def cast(self, x: Any, dtype: Any) -> Any:

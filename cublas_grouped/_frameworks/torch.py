@@ -8,7 +8,7 @@ import torch
 
 from .._arguments import options
 from .._arrays import torch_private as private
-from .._arrays.torch import needs_operator
+from .._arrays.torch import is_eager, needs_operator
 from .._core.dtypes import CASTABLE, name_of
 from .._ops import OPERATIONS
 from .._ops.operation import Arrays, Operand, Operation
@@ -16,13 +16,13 @@ from .._ops.vmap import Batched
 from .._runtime import warm
 from . import require_own, torch_operators
 
-_OWN = "a PyTorch tensor like the others"
+OWN = "a PyTorch tensor like the others"
 
 
 def call(
     operation: Operation, arrays: Arrays, spec: Any, kept: Sequence[str], key: object = None
 ) -> Sequence[Any]:
-    require_own(torch.Tensor, _OWN, operation, arrays, spec)
+    require_own(torch.Tensor, OWN, operation, arrays, spec)
     if private.is_any_autocast_enabled():
         count = len(arrays) - operation.integers
         types = {name_of(x.dtype) for x in arrays[:count] if x is not None}
@@ -31,12 +31,6 @@ def call(
     elif key and is_eager(arrays) and torch.is_grad_enabled():
         _remember(key, operation, arrays, spec)
     return FRAMEWORK.apply(operation, arrays, spec)
-
-
-def is_eager(arrays: Arrays) -> bool:
-    """Whether autograd is all that there is between a call and its kernels."""
-    is_traced = torch.compiler.is_dynamo_compiling() or private.is_recording_operators()
-    return not (is_traced or private.is_under_torch_func() or any(map(needs_operator, arrays)))
 
 
 def _remember(key: object, operation: Operation, example: Arrays, spec: Any) -> None:
@@ -113,6 +107,12 @@ class _Eager(_PyTorch):
 FRAMEWORK, _EAGER = _PyTorch(), _Eager()
 
 
+def describe(x: Any) -> Operand:
+    """A gradient is made in its operand's layout, or autograd would copy it to that."""
+    steps = x.stride()
+    return Operand(x.shape, x.dtype, steps[-2:-1] == (1,) and steps[-1] != 1)
+
+
 def _save(ctx: Any, operation: Operation, spec: Any, arrays: Arrays, results: Arrays) -> None:
     tensors, others = list(arrays), {}
     wanted, described = [False] * len(arrays), list[Any]([None] * len(arrays))
@@ -122,9 +122,7 @@ def _save(ctx: Any, operation: Operation, spec: Any, arrays: Arrays, results: Ar
         if not isinstance(x, torch.Tensor):
             tensors[i], others[i] = None, _copy(x)
         elif i < len(arrays) - operation.integers:
-            # A gradient is made in its operand's layout, or autograd would copy it to that.
-            steps, wanted[i] = x.stride(), x.requires_grad
-            described[i] = Operand(x.shape, x.dtype, steps[-2:-1] == (1,) and steps[-1] != 1)
+            described[i], wanted[i] = describe(x), x.requires_grad
     needed, are_differentiable = operation.dependencies(wanted)
     ctx.save_for_backward(*[x if is_needed else None for x, is_needed in zip(tensors, needed)])  # noqa: B905
     ctx.call = operation, spec, others, described, wanted

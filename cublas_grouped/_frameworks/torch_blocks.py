@@ -9,9 +9,10 @@ import torch
 from .._arguments import blocks
 from .._arguments.blocks import Blocks
 from .._arguments.options import MatrixOp
+from .._arrays.torch import is_eager
 from .._core.spec import TRANSPOSE, ListSpec, Spec
 from .._ops import rule
-from .torch import FRAMEWORK, autocast, is_eager
+from .torch import FRAMEWORK, autocast
 
 Multiply = Callable[[list[Any], tuple[Any, ...]], Blocks]  # takes a list's arrays and settings
 

@@ -96,7 +96,7 @@ class Ragged(Operation):
         (dy,), ops, gradients = dys, (spec.op_a, spec.op_b), [None] * 5
         ranks = len(operands[LEFT].shape), len(operands[RIGHT].shape)
         if wanted[ADDEND]:
-            gradients[ADDEND] = self._bias_gradient(
+            gradients[ADDEND] = self.bias_gradient(
                 framework, dy, values, ranks, operands[ADDEND], spec
             )
         dy = rule.narrowed(framework, dy, operands[LEFT], operands[RIGHT])
@@ -114,7 +114,7 @@ class Ragged(Operation):
                 gradients[side] = y.mT if is_transposed else y
         return gradients
 
-    def _bias_gradient(
+    def bias_gradient(
         self, framework: Framework, dy: Any, values: Arrays, ranks: Any, bias: Any, spec: Spec
     ) -> Any:
         """A sum over each group is a product with ones. Rows of 16 bytes suit every kernel."""

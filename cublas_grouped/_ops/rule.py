@@ -28,7 +28,7 @@ def gradient(
 ) -> tuple[Any, Any, int, int, complex]:
     """The a, b, op_a, op_b and alpha that give an operand's, as it is before its `own` op."""
     conjugate = CONJUGATE * framework.conjugates
-    others ^= TRANSPOSE ^ conjugate ^ own
+    others = others ^ TRANSPOSE ^ conjugate ^ own
     if isinstance(alpha, complex) and (own ^ conjugate) & CONJUGATE:
         alpha = alpha.conjugate()
     if (side == RIGHT) != own & TRANSPOSE:

@@ -1,13 +1,14 @@
 """Drop-ins for other libraries' grouped products.
 
-Each has its original's signature and meaning, and takes arrays of every supported library. None of
-the originals follows autocast, so it casts only operands that the original would refuse.
+Each has its original's signature and meaning, and takes arrays of every supported library. Only
+DGL's originals follow autocast. For the others it casts only operands that they would refuse.
 """
 
 from collections.abc import Sequence as _Sequence
 from typing import Any as _Any
 
 from .._api import lists as _lists
+from .._api import routed as _routed
 from .._arguments import options as _options
 from .._core.dtypes import CASTABLE as _ALL
 from .._core.problem import Encoding as _Encoding
@@ -17,12 +18,14 @@ from .._ops import RAGGED as _RAGGED
 from . import _dot_general
 
 __all__ = [
+    "gather_mm",
     "gmm",
     "grouped_matmul",
     "grouped_mm",
     "ragged_dot",
     "ragged_dot_general",
     "segment_matmul",
+    "segment_mm",
 ]
 
 
@@ -75,6 +78,18 @@ def grouped_matmul(
         for ours, theirs in ("A_list", "inputs"), ("B_list", "others"), ("bias", "biases"):
             message = message.replace(ours, theirs)
         raise type(error)(message) from None
+
+
+def segment_mm(a: _Any, b: _Any, seglen_a: _Any) -> _Any:
+    """`dgl.ops.segment_mm`: each run of `seglen_a[g]` rows of `a` times `b[g]`."""
+    _dot_general.check_rank(a, "a", 2)
+    _dot_general.check_rank(b, "b", 3)
+    return _call(_RAGGED, (a, b, None, seglen_a, None), _Spec("a b out bias seglen_a"))[0]
+
+
+def gather_mm(a: _Any, b: _Any, *, idx_b: _Any) -> _Any:
+    """`dgl.ops.gather_mm`: `a[i] @ b[idx_b[i]]` for each i. An id outside `b` gives zeros."""
+    return _routed.gather(a, b, idx_b, "idx_b", None, None, 0.0, (1.0, False, None, None, "auto"))
 
 
 def grouped_mm(

@@ -1,0 +1,210 @@
+"""How a call would run. Nothing is computed."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .._arguments import blocks, list_arrays, lists, operands, options, ragged, vectors
+from .._arguments.routed import bias_type, gathering, layer, stack_shape
+from .._arrays.library import Call
+from .._backends import select
+from .._core.dtypes import BY_NAME, DType, from_numpy
+from .._core.pairs import OUT, ROLE_NAMES
+from .._core.problem import HOST, Product, View, contiguous_strides
+from .._core.spec import BACKENDS, Spec
+from .._frameworks import binding_for
+from . import products, routed
+from .quantized import unpacked
+
+_LIST_NAMES = dict(zip(("a", "b", "out", "bias"), ROLE_NAMES, strict=True))
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    backend: str
+    refused: dict[str, str]
+    copies: list[str]
+    syncs: bool
+    _helpers: tuple[str, ...] = ()  # other backends that get some pairs of a list
+
+    def __repr__(self) -> str:
+        lines = [f"backend: {self.backend}", *(f"also:    {text}" for text in self._helpers)]
+        lines += [f"syncs:   {'yes' if self.syncs else 'no'}"]
+        lines += [f"copies:  {copy}" for copy in self.copies or ["none"]]
+        lines += [f"refused: {name}: {reason}" for name, reason in self.refused.items()]
+        return "\n".join(lines)
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Says how `function(*args, **kwargs)` would run, or raises what it would raise.
+
+    Returns:
+        An object with `backend` (its name), `refused` (each refusing backend's reason), `copies`
+        (a description of each operand copy) and `syncs` (whether the host would wait for the GPU).
+    """
+    if not any(function is ours for ours in _EXPLAINED):
+        names = ", ".join(ours.__name__ for ours in _EXPLAINED)
+        raise TypeError(f"function is {function!r}, but must be one of {names}.")
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    arguments = dict(bound.arguments)
+    if explainer := _EXPLAINED[function]:
+        return explainer(**arguments)
+    given = [arguments.pop(name) for name in ("A_list", "B_list", "out", "bias")]
+    return _explain_list(given, tuple(arguments.values()), function is products.plan)
+
+
+def _as_run(given: list[Any], out_dtype: Any) -> list[Any]:
+    """The matrices, or their lists, as a framework would pass them on."""
+    arrays = [x for some in given for x in list_arrays.arrays_in(some)]
+    if given[OUT] is not None or not (binding := binding_for(arrays)):
+        return given
+    result = options.result_type(out_dtype)
+    stand_in = partial(binding.stand_in, out_dtype=result and result.name)
+
+    def replaced(x: Any) -> Any:
+        if isinstance(x, blocks.Blocks):
+            return blocks.like(x, stand_in(x.buffer))
+        return list(map(stand_in, x)) if isinstance(x, list) else stand_in(x)
+
+    return list(map(replaced, given))
+
+
+def _explain_ragged(a: Any, b: Any, out: Any, bias: Any, beta: Any, **rest: Any) -> Explanation:
+    b, layout = unpacked(b)
+    spec = ragged.specify(**rest, quantization=layout)
+    a, b, _, bias = _as_run([a, b, out, bias], spec.out_dtype)
+    sizes = rest["offsets"] if rest["group_sizes"] is None else rest["group_sizes"]
+    return _explain_product(*ragged.parse((a, b, bias, sizes, None), spec, out, beta), spec.backend)
+
+
+def _explain_product(
+    call: Call, product: Product, backend: str, names: Sequence[str] = "ab"
+) -> Explanation:
+    name = select.for_ragged(product, call.gpu(), backend).at(product.length)
+    refused = select.refused([product], call.gpu())
+    if 0 in product.out.shape:
+        return Explanation(name, refused, [], False)
+    if call.device == HOST:
+        copies = [f"{names[1]} is dequantized to {product.operand}, a group at a time"]
+        return Explanation(name, refused, copies if product.quantization else [], False)
+    method = select.method(name, product)
+    called = dict(zip("ab", names, strict=True))
+    roles = [(product.name_of(copy.role), copy.reason) for copy in method.copies(product)]
+    copies = [f"{called.get(role, role)} {reason}" for role, reason in roles]
+    reads_back = method.READS_SIZES_BACK and product.has_sizes_on_gpu
+    return Explanation(name, refused, copies, reads_back or _waits_for_foreign(call))
+
+
+def _explain_gather(
+    a: Any, b: Any, ids: Any, bias: Any, out: Any, beta: Any, **settings: Any
+) -> Explanation:
+    b, layout = unpacked(b)
+    a, b, _, bias = _as_run([a, b, out, bias], settings["out_dtype"])
+    checked = gathering((a, b, bias), ids, "ids", tuple(settings.values()), layout)
+    routed.check_output(checked, out, beta)
+    a, b, bias, ids, spec = checked
+    if out is not None:
+        spec = spec._replace(out_dtype=operands.inspect(out, "out")[1].dtype.name)
+    call, rows = _begin(a, "a", ids=ids)
+    product = _explain_sorted(call, rows.shape, rows.dtype, b, bias, spec)
+    copies = ["a is sorted by its ids", *product.copies, "the result is put back in their order"]
+    return replace(product, copies=copies)
+
+
+def _explain_moe(
+    x: Any, w_in: Any, w_out: Any, bias_in: Any, bias_out: Any, **rest: Any
+) -> Explanation:
+    (w_in, first), (w_out, second) = unpacked(w_in), unpacked(w_out)
+    x, w_in, _, *others = _as_run([x, w_in, None, w_out, bias_in, bias_out], None)
+    checked = layer((x, w_in, *others), (first, second), *rest.values())
+    weights = _as_run([checked.weights, None, None], "float64")[0]
+    call, _ = _begin(checked.x, "x", expert_ids=checked.ids, expert_weights=weights)
+    slots, dtype, products = math.prod(checked.ids.shape), BY_NAME[checked.dtype], []
+    for b, bias, spec in (
+        (checked.w_in, checked.bias_in, checked.spec_in),
+        (checked.w_out, checked.bias_out, checked.spec_out),
+    ):
+        if bias is not None:
+            bias = _temporary(call, bias.shape, BY_NAME[bias_type(bias, checked.dtype)])
+        shape = slots, stack_shape(b, "", spec)[1]
+        products.append(_explain_sorted(call, shape, dtype, b, bias, spec))
+    up, down = products
+    how = "a function, and so unfused" if callable(checked.activation) else "a pass of its own"
+    copies = [
+        "x is copied for each slot, sorted by expert",
+        *up.copies,
+        f"h is stored for the activation, which is {how}",
+        *down.copies,
+        "each slot's result is stored for the weighted sum",
+    ]
+    helpers = (f"{down.backend}, for w_out",) * (down.backend != up.backend)
+    return Explanation(
+        up.backend, down.refused | up.refused, copies, up.syncs | down.syncs, helpers
+    )
+
+
+def _begin(first: Any, name: str, **others: Any) -> tuple[Call, View]:
+    """Those on the host are uploaded, and so are no part of the call."""
+    call, view = operands.begin_with(first, name)
+    for name, other in others.items():
+        if operands.inspect(other, name)[1].device != HOST:
+            operands.read(call, other, name)
+    return call, view
+
+
+def _temporary(call: Call, shape: tuple[int, ...], dtype: DType) -> View:
+    return View(True, 0, tuple(shape), contiguous_strides(shape, dtype.size), dtype, call.device)
+
+
+def _explain_sorted(
+    call: Call, shape: tuple[int, ...], dtype: DType, b: Any, bias: Any, spec: Spec
+) -> Explanation:
+    """The product of rows that are yet to be sorted."""
+    groups = operands.read(call, b, spec.names.split()[1]).shape[0]
+    offsets = np.zeros(groups + 1, np.int64)
+    if call.device != HOST:
+        offsets = _temporary(call, offsets.shape, from_numpy(offsets.dtype))  # type: ignore[assignment]
+    _, product = ragged.parse((_temporary(call, shape, dtype), b, bias, offsets, None), spec)
+    product.arithmetic = call.library.arithmetic(product.operand, spec.precision)
+    return _explain_product(call, product, spec.backend, spec.names.split()[:2])
+
+
+def _explain_list(given: list[Any], settings: tuple[Any, ...], is_plan: bool) -> Explanation:
+    given, _ = vectors.as_matrices(list_arrays.gather(given), *settings[2:4])
+    listing = lists.parse(given if is_plan else _as_run(given, settings[4]), settings, is_plan)
+    device, (by_types, _), requested = listing.call.gpu(), lists.check(listing), settings[-1]
+    parts = select.for_list(by_types, device, requested, is_plan)
+    refused = select.refused(by_types, device)
+    names = BACKENDS if requested == "auto" else [requested]
+    name = next((name for name in names if name not in refused), names[0])
+    if device is None or not parts:
+        return Explanation(name, refused, [], False)
+    name, _ = max(parts, key=lambda part: part[1].totals[1])
+    copies = [
+        f"{_LIST_NAMES[copy.role]}[{position}] {copy.reason}"
+        for backend, pairs in parts
+        for position, copy in select.GPU_BACKENDS[backend].lists.copies(pairs, listing.values)
+    ]
+    helpers = [
+        f"{backend}, for {len(pairs)} of the pairs" for backend, pairs in parts if backend != name
+    ]
+    return Explanation(name, refused, copies, _waits_for_foreign(listing.call), tuple(helpers))
+
+
+def _waits_for_foreign(call: Call) -> bool:
+    return any(not library.has_stream for library, _ in call.foreign)
+
+
+_EXPLAINED: dict[Callable[..., Any], Callable[..., Explanation] | None] = {
+    products.grouped_gemm: None,
+    products.plan: None,
+    products.ragged_matmul: _explain_ragged,
+    routed.gather_matmul: _explain_gather,
+    routed.moe: _explain_moe,
+}

@@ -1,0 +1,105 @@
+"""Arrays that the first operand's library has to compute with, whichever library they are of."""
+
+import operator
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from .._arrays import library_for, numpy
+from .._arrays.library import Results, UnusableArray
+from .._arrays.namespaces import namespace_of
+from .._core.dtypes import name_of
+from .._core.problem import HOST, MAX_EXTENT
+from .._core.tracing import is_compiling, is_tensor
+from . import operands, sizes
+
+_LAST_FIRST_ID = 1 << 30  # so that no group's id is near the end of int32
+
+
+def leader(array: Any, name: str) -> Any:
+    """As one of the four libraries that have a namespace."""
+    array = operands.native(array, name)
+    if not is_tensor(array) and library_for(array) is numpy.LIBRARY:
+        operands.inspect(array, name)  # which refuses a mask
+    try:
+        return namespace_of(array).plain(array)
+    except UnusableArray as reason:
+        raise TypeError(f"{name} {reason}") from None
+
+
+def matrix(array: Any, name: str, first: Any, may_be_on_host: bool = False) -> Any:
+    """It has to be on the device of `first`."""
+    array = leader(array, name)
+    device, wanted = namespace_of(array).device(array), namespace_of(first).device(first)
+    if device is None or wanted is None or (may_be_on_host and device == HOST):
+        return array
+    if device != wanted:
+        raise ValueError(
+            f"{name} is on {operands.place(device)} but the first operand is on "
+            f"{operands.place(wanted)}. Move them to one device."
+        )
+    return array
+
+
+def integers(value: Any, name: str, first: Any) -> Any:
+    """An array of any integer type, on the host or beside `first`, or nested sequences."""
+    if not is_tensor(value) and library_for(value) is None and isinstance(value, Sequence):
+        if isinstance(value, range) and value[MAX_EXTENT:]:
+            raise ValueError(f"{name} has too many entries: each axis must be below 2^31.")
+        entries = np.array(value, dtype=object)
+        return _narrow(sizes.integers(entries.ravel().tolist(), name).reshape(entries.shape))
+    array = matrix(value, name, first, may_be_on_host=True)
+    if not name_of(array.dtype).startswith(("int", "uint")):
+        raise TypeError(
+            f"{name} has type {name_of(array.dtype)}, but must be integers. Cast it to int32."
+        )
+    return array
+
+
+def first_id(value: Any, first: Any) -> Any:
+    """`first_expert`, or None for 0. One that is traced or on the GPU stays an array."""
+    name = "first_expert"
+    if not isinstance(value, (int, Integral)):
+        if not operands.has_shape(value):
+            raise TypeError(f"{name} is {value!r}, but must be an integer.")
+        value = integers(value, name, first)
+        if value.ndim:
+            raise ValueError(f"{name} has shape {tuple(value.shape)}, but must be one integer.")
+        if not isinstance(value, np.ndarray):
+            return value
+    if not 0 <= operator.index(value) <= _LAST_FIRST_ID:
+        raise ValueError(f"{name} is {value}, but must be from 0 to 2^30.")
+    return operator.index(value) or None
+
+
+def beside(first: Any, array: Any, name: str) -> Any:
+    """In the library of `first` and on its device. It is copied only if it is not."""
+    ns, own = namespace_of(first), namespace_of(array)
+    if own is ns:
+        if ns.device(first) is None or ns.device(array) != HOST or ns.device(first) == HOST:
+            return array
+        if is_compiling() or operands.is_traced(array):  # PyTorch's ids, which cannot be read
+            return array.to(first.device)
+    try:
+        _, view = operands.inspect(array, name)
+    except TypeError as error:
+        raise TypeError(f"{error} It is of another library than the first operand.") from None
+    if view.device == HOST:
+        values = view.numpy()
+        return ns.from_host(_narrow(values) if view.dtype.max_integer else values.copy(), first)
+    with own.working_on(array):
+        array = own.exportable(array)
+        copy = ns.from_dlpack(array)
+    if ns.device(copy) is not None:  # the other library's stream has to wait for the copy
+        call, _ = operands.begin_with(copy, name)
+        operands.read(call, array, name)
+        call.run(Results(), lambda *_: None)
+    return copy
+
+
+def _narrow(ids: Any) -> Any:
+    """To int32, in which an id that does not fit still names no group."""
+    wide = ids if ids.dtype == object else ids.astype(np.int64)
+    return np.asarray(np.clip(wide, -1, MAX_EXTENT), np.int32, order="C")

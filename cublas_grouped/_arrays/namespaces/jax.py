@@ -1,0 +1,63 @@
+"""JAX's array functions."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from numpy.typing import NDArray
+
+from ..._core.problem import HOST
+from ..jax import LIBRARY
+from .numpy import Namespace
+
+
+class Jax(Namespace):
+    xp = jnp
+
+    @property
+    def index_type(self) -> str:  # type: ignore[override]
+        return "int64" if jax.config.jax_enable_x64 else "int32"
+
+    def device(self, x: Any) -> int | None:
+        if LIBRARY.is_tracing([x], ()):
+            return None
+        return HOST if x.device.platform == "cpu" else int(x.device.local_hardware_id)
+
+    def working_on(self, x: Any) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def plain(self, x: Any) -> Any:
+        """Products gather what is sharded. A sort would refuse it."""
+        return jax.sharding.reshard(x, jax.P()) if any(jax.typeof(x).sharding.spec) else x
+
+    def from_host(self, values: NDArray[Any], like: Any) -> Any:
+        return jax.device_put(values, None if self.device(like) is None else like.device)
+
+    def from_dlpack(self, x: Any) -> Any:
+        return jnp.from_dlpack(x, copy=True)
+
+    def cast(self, x: Any, name: str) -> Any:
+        return x.astype(jax.dtypes.canonicalize_dtype(name))
+
+    def sort(self, keys: Any) -> tuple[Any, Any]:
+        order = jnp.argsort(keys, stable=True)
+        return self.rows(keys, order), order
+
+    def inverse(self, permutation: Any) -> Any:
+        places = self.arange(len(permutation), permutation)
+        return permutation.at[permutation].set(places, unique_indices=True)
+
+    def rows(self, x: Any, permutation: Any, repeats: int = 1) -> Any:
+        """With indices that repeat, its transpose would add with atomics."""
+        repeated = jnp.repeat(x, repeats, 0) if repeats > 1 else x
+        return repeated.at[permutation].get(unique_indices=True)
+
+    def sigmoid(self, x: Any) -> Any:
+        return jax.nn.sigmoid(x)
+
+    def erfc(self, x: Any) -> Any:
+        return jax.lax.erfc(x)
+
+
+NAMESPACE = Jax()

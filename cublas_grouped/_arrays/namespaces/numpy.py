@@ -1,0 +1,79 @@
+"""NumPy's array functions. The other libraries override those that they spell otherwise."""
+
+import math
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._core.dtypes import BY_NAME
+from ..._core.problem import HOST
+
+
+class Namespace:
+    xp: Any = np  # for what all spell alike
+    index_type = "int64"  # the widest that there is
+
+    def device(self, x: Any) -> int | None:
+        """None if it has no one device, or none yet."""
+        return HOST
+
+    def working_on(self, x: Any) -> AbstractContextManager[object]:
+        return np.errstate(all="ignore")  # Inf and NaN are values, as they are on a GPU
+
+    def plain(self, x: Any) -> Any:
+        """One of its own arrays, as the other methods need it."""
+        return np.asarray(x)
+
+    def from_host(self, values: NDArray[Any], like: Any) -> Any:
+        """On the device of `like`. The values are C-contiguous, and nobody else's."""
+        return values
+
+    def exportable(self, x: Any) -> Any:
+        """In a form that every library's `from_dlpack` takes. Not all take any strides."""
+        return x.copy()
+
+    def from_dlpack(self, x: Any) -> Any:
+        """A copy of another library's GPU array."""
+        raise NotImplementedError
+
+    def cast(self, x: Any, name: str) -> Any:
+        return x.astype(BY_NAME[name].numpy if name in BY_NAME else name, copy=False)
+
+    def empty_like(self, x: Any) -> Any:
+        """C-contiguous."""
+        return self.xp.empty(x.shape, x.dtype)
+
+    def arange(self, count: int, like: Any) -> Any:
+        return self.xp.arange(count, dtype=like.dtype)
+
+    def sort(self, keys: Any) -> tuple[Any, Any]:
+        """The sorted keys, and where each came from. Equal ones keep their order."""
+        order = self.xp.argsort(keys, kind="stable")
+        return self.rows(keys, order), order
+
+    def inverse(self, permutation: Any) -> Any:
+        result = self.xp.empty_like(permutation)
+        result[permutation] = self.arange(len(permutation), permutation)
+        return result
+
+    def rows(self, x: Any, permutation: Any, repeats: int = 1) -> Any:
+        """Permutes them into a C-contiguous array, as if each stood there `repeats` times."""
+        return self.take(x, permutation // repeats if repeats > 1 else permutation)
+
+    def take(self, x: Any, indices: Any) -> Any:
+        return x.take(indices, 0)
+
+    def multiply(self, x: Any, wide: Any) -> Any:
+        """In the type of `wide`."""
+        return x.astype(wide.dtype, copy=False) * wide
+
+    def sigmoid(self, x: Any) -> Any:
+        return 1 / (1 + self.xp.exp(-x))
+
+    def erfc(self, x: Any) -> Any:
+        return np.vectorize(math.erfc, [x.dtype])(x)
+
+
+NAMESPACE = Namespace()

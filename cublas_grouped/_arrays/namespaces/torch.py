@@ -1,0 +1,78 @@
+"""PyTorch's array functions."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from ..._core.problem import HOST
+from .. import torch_private as private
+from ..library import UnusableArray
+from ..torch import LIBRARY, is_eager
+from .numpy import Namespace
+
+
+class PyTorch(Namespace):
+    xp = torch
+
+    def device(self, x: Any) -> int | None:
+        return None if x.is_meta else x.device.index if x.is_cuda else HOST
+
+    def working_on(self, x: Any) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def plain(self, x: Any) -> Any:
+        if type(x).__name__ == "DTensor":
+            raise UnusableArray("is a DTensor, but each rank has to pass its to_local().")
+        if is_eager([x]):
+            with torch.no_grad():
+                LIBRARY.view(x.resolve_neg())  # which refuses what no kernel could read
+        return x
+
+    def from_host(self, values: NDArray[Any], like: Any) -> Any:
+        dtype = getattr(torch, values.dtype.name)
+        if like.is_cuda and values.size and not private.is_recording_operators():
+            data = LIBRARY.upload(values.tobytes(), like.get_device())
+            return data.view(dtype).view(values.shape)
+        bits = torch.from_numpy(values.view(f"int{8 * values.itemsize}"))  # it knows no bfloat16
+        return bits.view(dtype).to(like.device)
+
+    def exportable(self, x: Any) -> Any:
+        return x.detach().resolve_conj().contiguous()
+
+    def from_dlpack(self, x: Any) -> Any:
+        return torch.from_dlpack(x).clone()
+
+    def cast(self, x: Any, name: str) -> Any:
+        """With a `to` that does nothing, PyTorch 2.11 compiles a step's gradient to zeros."""
+        dtype = getattr(torch, name)
+        return x if x.dtype == dtype else x.to(dtype)
+
+    def empty_like(self, x: Any) -> Any:
+        return x.new_empty(x.shape)
+
+    def arange(self, count: int, like: Any) -> Any:
+        return torch.arange(count, dtype=like.dtype, device=like.device)
+
+    def sort(self, keys: Any) -> tuple[Any, Any]:
+        return keys.sort(stable=True)  # type: ignore[no-any-return]
+
+    def inverse(self, permutation: Any) -> Any:
+        return permutation.scatter(0, permutation, self.arange(permutation.shape[0], permutation))
+
+    def take(self, x: Any, indices: Any) -> Any:
+        """In PyTorch 2.4, vmap takes no narrow indices."""
+        return x.index_select(0, indices.long() if private.is_under_torch_func() else indices)
+
+    def multiply(self, x: Any, wide: Any) -> Any:
+        return x * wide
+
+    def sigmoid(self, x: Any) -> Any:
+        return x.sigmoid()
+
+    def erfc(self, x: Any) -> Any:
+        return x.erfc()
+
+
+NAMESPACE = PyTorch()

@@ -1,0 +1,57 @@
+"""A step's own gradient, for autograd. torch.compile and torch.func trace through both passes."""
+
+from typing import Any
+
+import torch
+
+from .._arrays import torch_private as private
+from .._ops import RAGGED
+from .._ops.operation import Arrays, Step
+from . import require_own
+from .torch import FRAMEWORK, OWN, describe
+
+
+def compose(step: Step, arrays: Arrays, spec: Any) -> Any:
+    require_own(torch.Tensor, OWN, RAGGED, (*arrays[:3], None, None), spec)
+    if not (torch.is_grad_enabled() and _may_need_gradients([x for x in arrays if x is not None])):
+        return step.run(FRAMEWORK.apply, arrays, spec)
+    operands = [None if x is None else describe(x) for x in arrays]
+    # It is made out here and passed in, so that a gradient of the gradient can reach its source.
+    kept = step.kept(arrays[0])
+    kept = None if kept.dtype == arrays[0].dtype else kept
+    return _Step.apply(_Call(step, spec, operands), kept, *arrays)
+
+
+def _may_need_gradients(tensors: Arrays) -> bool:
+    """torch.func's tensors hide that, but its functionalize takes no autograd function."""
+    if any(x.requires_grad for x in tensors):
+        return True
+    return bool(private.is_under_torch_func()) and (
+        torch.compiler.is_dynamo_compiling() or not any(map(private.is_functional, tensors))
+    )
+
+
+class _Call:
+    """No tuple, since torch.func would look inside."""
+
+    def __init__(self, step: Step, spec: Any, operands: list[Any]) -> None:
+        self.step, self.spec, self.operands = step, spec, operands
+
+
+class _Step(torch.autograd.Function):  # type: ignore[misc]
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(call: _Call, kept: Any, *arrays: Any) -> Any:
+        return call.step.run(FRAMEWORK.apply, arrays, call.spec)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.call, kept, first, *others = inputs
+        ctx.save_for_backward(first if kept is None else kept, *others)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
+        call, arrays, wanted = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[2:]
+        gradients = call.step.gradients(FRAMEWORK, dy, arrays, call.operands, wanted, call.spec)
+        return None, None, *gradients, *[None] * (len(arrays) - len(gradients))

@@ -1,0 +1,325 @@
+"""`moe` and `gather_matmul` in PyTorch: gradients, memory, autocast and its transformations."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from arrays import convert, to_numpy
+from checker import BF16, F16, roundoff
+from experts import ACTIVATIONS, FLOATS, error, inputs, slope
+
+import cublas_grouped as cg
+from cublas_grouped import compat
+
+torch = pytest.importorskip("torch")
+assert_close = torch.testing.assert_close
+compiles_whole = pytest.mark.skipif(torch.__version__ < "2.6", reason="it breaks the graph")
+
+
+def tensors(arrays, device, wanted=FLOATS):
+    return {
+        name: convert(x, "torch", device == "cuda").requires_grad_(name in wanted)
+        for name, x in arrays.items()
+    }
+
+
+def step(function, given, **options):
+    """The result, and each gradient by name."""
+    y = function(**given, **options)
+    leaves = {name: x for name, x in given.items() if getattr(x, "requires_grad", False)}
+    gradients = torch.autograd.grad(y, list(leaves.values()), like(y))
+    return {"y": y.detach(), **dict(zip(leaves, gradients, strict=True))}
+
+
+def like(y):
+    values = torch.arange(y.numel(), device=y.device).cos().bfloat16()
+    return values.view(y.shape).to(y.dtype)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_gradients_are_the_definitions(device, name):
+    activation, rng = ACTIVATIONS[name], np.random.default_rng(1)
+    arrays = inputs("float64", gated=activation.gated)
+    got = step(cg.moe, tensors(arrays, device), activation=activation)
+    dy = to_numpy(like(got["y"]))
+    for each in FLOATS:
+        direction = rng.normal(size=arrays[each].shape)
+        expected = slope(arrays, each, direction, dy, activation=activation)
+        assert (got[each].cpu().numpy() * direction).sum() == pytest.approx(expected, 1e-6), each
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize("wide", [(), ("expert_weights", "bias_in", "bias_out")], ids=str)
+def test_gradients_in_16_bits(device, dtype, wide):
+    arrays = inputs(dtype, (64,), 64, 32)
+    arrays |= {name: arrays[name].astype("float32") for name in wide}
+    given = tensors(arrays, device)
+    got = step(cg.moe, given)
+    exact = step(cg.moe, {k: x.double() if k in FLOATS else x for k, x in given.items()})
+    for name in FLOATS:
+        assert got[name].dtype == given[name].dtype
+        assert error(to_numpy(got[name]), to_numpy(exact[name])) < 1.5 * roundoff(dtype), name
+
+
+@pytest.mark.parametrize(
+    ("wanted", "count"),
+    [
+        (("x",), 2),
+        (("w_in",), 2),
+        (("w_out",), 1),
+        (("bias_out",), 1),
+        (("expert_weights",), 2),
+        (FLOATS, 7),
+    ],
+    ids=str,
+)
+def test_only_gradients_that_are_needed_are_computed(wanted, count, products):
+    whole = step(cg.moe, tensors(inputs(), "cpu"))
+    products.clear()
+    got = step(cg.moe, tensors(inputs(), "cpu", wanted))
+    assert len(products) == 2 + count
+    assert_close(got, {name: whole[name] for name in got}, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_what_is_kept_for_the_backward_pass(device, is_compiled):
+    tokens, hidden, inner, top_k = 50, 64, 8, 4
+    given, kept = tensors(inputs(BF16, (tokens,), hidden, inner, top_k), device), {}
+
+    def pack(x):
+        kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        (torch.compile(cg.moe, dynamic=False) if is_compiled else cg.moe)(**given)
+    for x in given.values():
+        kept.pop(x.untyped_storage().data_ptr(), None)
+    h, routing = tokens * top_k * 2 * inner * 2, tokens * top_k * 8 + 6 * 8
+    assert 0 <= sum(kept.values()) - h - routing <= is_compiled * routing
+
+
+def test_padding_gets_zeros_whatever_it_holds(device):
+    arrays = inputs()
+    ids = arrays["expert_ids"]
+    ids[0] = -1
+    clean, is_padding = step(cg.moe, tensors(arrays, device)), (ids < 0) | (ids > 4)
+    arrays["expert_weights"][is_padding] = arrays["x"][0] = arrays["w_out"][2] = np.nan
+    assert_close(step(cg.moe, tensors(arrays, device)), clean, rtol=0, atol=0)
+    assert not clean["expert_weights"].cpu()[is_padding].any() and not clean["x"][0].any()
+
+
+@pytest.mark.parametrize("shape", [{"tokens": (0,)}, {"top_k": 0}, {"inner": 0}], ids=str)
+def test_nothing_to_do_still_gives_gradients(device, shape):
+    got = step(cg.moe, given := tensors(inputs(**shape), device))
+    assert all(got[name].shape == given[name].shape for name in FLOATS)
+    assert not got["x"].any() and not got["w_in"].any()
+
+
+def test_a_function_with_parameters(device):
+    given = tensors(inputs(gated=False), device)
+    prelu = torch.nn.PReLU(init=0.0).to(device)
+    assert_close(step(cg.moe, given, activation=prelu), step(cg.moe, given, activation="relu"))
+    frozen = {name: x.detach() for name, x in given.items()}
+
+    def loss():
+        return cg.moe(**frozen, activation=prelu).sum()
+
+    (gradient,), low = torch.autograd.grad(loss(), prelu.weight), loss()
+    prelu.weight.data += 1
+    assert_close(gradient[0], loss() - low, rtol=1e-4, atol=1e-4)
+
+
+def test_gradients_of_gradients(device):
+    given = tensors(inputs("float64", (3,), 2, 1, 2), device)
+    ids = given.pop("expert_ids")
+
+    def layer(*arrays):
+        return cg.moe(expert_ids=ids, **dict(zip(given, arrays, strict=True)))
+
+    assert torch.autograd.gradgradcheck(layer, list(given.values()), nondet_tol=1e-12)
+
+
+def test_gradients_of_gradients_pass_the_rounded_h(device):
+    def penalty(given):
+        (dx,) = torch.autograd.grad(cg.moe(**given).sum(), given["x"], create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), given["bias_in"])[0]
+
+    given = tensors(inputs(F16), device)
+    exact = penalty({k: x.double() if k in FLOATS else x for k, x in given.items()})
+    assert error(to_numpy(penalty(given)), to_numpy(exact)) < 0.01
+
+
+def test_a_weights_gradient_has_its_layout(device):
+    given = tensors(inputs(), device)
+    expected = step(cg.moe, given)
+    stored = {name: given[name].mT.contiguous() for name in ("w_in", "w_out")}
+    linear = step(cg.moe, given | stored, trans_b=True)
+    views = step(cg.moe, given | {name: w.mT for name, w in stored.items()})
+    for name in stored:
+        assert linear[name].is_contiguous() and views[name].mT.is_contiguous()
+        assert_close((linear[name].mT, views[name]), (expected[name],) * 2)
+
+
+def test_frozen_quantized_experts(device, format):
+    given = tensors(inputs(hidden=64, inner=32), device)
+    packed = {name: cg.quantize(given[name], format) for name in ("w_in", "w_out")}
+    dense = {name: w.dequantize() for name, w in packed.items()}
+    assert_close(step(cg.moe, given | packed), step(cg.moe, given | dense), rtol=1e-4, atol=1e-4)
+
+
+def test_autocast(device):
+    given = tensors(inputs(), device)
+    with torch.autocast(device, torch.bfloat16):
+        got = step(cg.moe, given)
+        assert cg.explain(cg.moe, **given).backend
+        a, b, ids = given["x"], given["w_in"], given["expert_ids"][:, 0]
+        assert compat.gather_mm(a, b, idx_b=ids).dtype == torch.bfloat16
+        assert compat.segment_mm(a, b, [1] * 5).dtype == torch.bfloat16
+
+    def cast(**arrays):
+        narrow = {k: arrays[k].bfloat16() for k in FLOATS if k != "expert_weights"}
+        return cg.moe(**arrays | narrow)
+
+    assert_close(got, step(cast, given), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)]
+)
+@pytest.mark.parametrize(
+    ("dtype", "activation"),
+    [("float16", ACTIVATIONS["gpt-oss"]), ("float32", "swiglu"), ("float32", lambda h: h[:, :8])],
+    ids=["gpt-oss", "swiglu", "function"],
+)
+@compiles_whole
+def test_compiled_whole_and_once_for_any_tokens(device, backend, dtype, activation):
+    def layer(**given):
+        return cg.moe(**given, activation=activation, first_expert=1)
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend=backend)
+    for tokens in 11, 13, 17:
+        given = tensors(inputs(dtype, (tokens,)), device)
+        with torch.compiler.set_stance("fail_on_recompile" if tokens == 17 else "default"):
+            assert_close(step(compiled, given), step(layer, given), rtol=4e-3, atol=4e-3)
+
+
+@compiles_whole
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_compiled_with_numbers_that_change(device, dynamic):
+    torch.compiler.reset()
+    given = tensors(inputs(), device)
+    compiled = torch.compile(cg.moe, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    for n in 1, 2, 3:
+        options = {"activation": cg.Activation(alpha=n, limit=n / 4, shift=n), "first_expert": n}
+        assert_close(step(compiled, given, **options), step(cg.moe, given, **options))
+
+
+@compiles_whole
+def test_compiled_with_other_spellings(device):
+    def layer(x, ids, weights, w_in, w_out):
+        return cg.moe(x, w_in, w_out, ids, weights, activation=cg.Activation("gelu", limit=1))
+
+    given = tensors(inputs(hidden=64, inner=32, biases=False), device)
+    x, w_in, w_out, weights, ids = given.values()
+    torch.compiler.reset()
+    arguments = x, ids.cpu(), weights, cg.quantize(w_in, "mxfp4"), w_out
+    whole = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert_close(whole(*arguments), layer(*arguments))
+    arguments = x, ids.tolist(), weights, w_in, w_out
+    assert_close(torch.compile(layer, backend="aot_eager")(*arguments), layer(*arguments))
+
+
+def test_vmap_of_grad(device):
+    given = tensors(inputs(tokens=(3, 4)), device)
+    per_token = {name: given.pop(name).detach() for name in ("x", "expert_ids", "expert_weights")}
+
+    def loss(parameters, tokens):
+        return cg.moe(**parameters, **tokens).square().sum()
+
+    got = torch.vmap(torch.func.grad(loss), (None, 0))(given, per_token)
+    for i in range(3):
+        one = loss(given, {name: x[i] for name, x in per_token.items()})
+        assert_close(
+            [x[i] for x in got.values()], list(torch.autograd.grad(one, [*given.values()]))
+        )
+
+
+def test_checkpoints_meta_tensors_and_results_changed_in_place(device):
+    given = tensors(inputs(), device)
+    expected = step(cg.moe, given)
+    again = partial(torch.utils.checkpoint.checkpoint, cg.moe, use_reentrant=False)
+    assert_close(step(again, given), expected)
+    assert_close(step(lambda **arrays: cg.moe(**arrays).add_(0), given), expected)
+    meta = step(cg.moe, {name: x.to("meta") for name, x in given.items()})
+    assert [x.shape for x in meta.values()] == [x.shape for x in expected.values()]
+
+
+def test_a_gradient_cannot_pass_another_library():
+    arrays = inputs()
+    given = tensors(arrays, "cpu")
+    with pytest.raises(TypeError, match="w_out is of type ndarray"):
+        cg.moe(**given | {"w_out": arrays["w_out"]})
+    with pytest.raises(TypeError, match="x is of type ndarray"):
+        cg.moe(**arrays | {"w_in": given["w_in"]})
+    with pytest.raises(TypeError, match="expert_weights needs a gradient"):
+        cg.moe(**arrays | {"expert_weights": given["expert_weights"]})
+
+
+def test_a_view_into_freed_storage(device):
+    given = tensors(inputs(), device, ())
+    for name in "x", "expert_ids", "expert_weights":
+        whole = given[name].repeat(2, 1)
+        view = whole[11:]
+        whole.untyped_storage().resize_(0)
+        with pytest.raises(TypeError, match=f"{name} is a Tensor with no memory"):
+            cg.moe(**given | {name: view})
+
+
+def gathering(device, dtype=torch.float64):
+    torch.manual_seed(0)
+    shapes = {"a": (7, 3), "b": (3, 3, 2), "bias": (3, 2)}
+    given = {k: torch.randn(shape, dtype=dtype).to(device) for k, shape in shapes.items()}
+    ids = torch.tensor([2, 0, -1, 2, 3, 0, 2], device=device)
+    return {name: x.requires_grad_() for name, x in given.items()} | {"ids": ids}
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+def test_gradients_of_gather_matmul(device, dtype):
+    *leaves, ids = gathering(device, dtype).values()
+
+    def product(a, b, bias):
+        return cg.gather_matmul(a, b.mT, ids, bias=bias, alpha=0.5, trans_b="H").mul_(2)
+
+    assert torch.autograd.gradcheck(product, leaves)
+    assert torch.autograd.gradgradcheck(product, leaves)
+
+
+@compiles_whole
+def test_gather_matmul_compiled(device):
+    torch.compiler.reset()
+    given = gathering(device)
+    compiled = torch.compile(cg.gather_matmul, fullgraph=True, backend="aot_eager")
+    assert_close(step(compiled, given), expected := step(cg.gather_matmul, given))
+    out = torch.ones_like(expected["y"])
+    with pytest.raises(TypeError, match="a needs a gradient"):
+        cg.gather_matmul(**given, out=out)
+    with torch.no_grad():
+        compiled(**given, out=out, beta=2)
+    assert_close(out, expected["y"] + 2)
+
+
+@pytest.mark.gpu("portable")
+def test_a_graph_follows_the_routing_and_bits_repeat():
+    given = tensors(inputs(BF16, (512,), 128, 64), "cuda")
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(cg.moe, given)
+    with torch.cuda.graph(graph, stream=stream):
+        got = step(cg.moe, given)
+    for _ in range(3):
+        given["expert_ids"].random_(-1, 6)
+        graph.replay()
+        assert_close(got, step(cg.moe, given), rtol=0, atol=0)
