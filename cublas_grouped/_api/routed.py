@@ -8,7 +8,7 @@ import numpy as np
 from .._arguments import companions, operands, options, overlap, ragged, routed
 from .._arrays.namespaces import namespace_of
 from .._core.activation import Activation
-from .._core.tracing import is_compiling, is_tensor, never_compiled
+from .._core.tracing import is_compiling, never_compiled
 from .._frameworks import autocast, call, compose
 from .._ops import RAGGED
 from .._ops.routed import Gather, layer
@@ -164,8 +164,11 @@ def _gather_into(out: Any, beta: Any, checked: routed.Gathering, routing: Routin
 
 
 def _breaks_the_graph(*arrays: Any) -> bool:
-    """torch.compile can follow only tensors."""
-    return is_compiling() and not all(x is None or is_tensor(x) for x in arrays)
+    if not is_compiling():
+        return False
+    from .._frameworks.torch_steps import can_compile
+
+    return not can_compile(arrays)
 
 
 @never_compiled

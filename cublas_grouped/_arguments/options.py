@@ -103,8 +103,10 @@ def per_pair(value: Any, name: str, count: int, read: Callable[[Any, str], Any])
         return read(value, name)
     check_length(length_of(value, name), name, count)
     entries = value.tolist() if is_array else value
-    with suppress(TypeError, ValueError):
+    try:  # before PyTorch 2.11, torch.compile cannot read `suppress`
         return [read(entry, name) for entry in entries]
+    except (TypeError, ValueError):
+        pass
     return [read(entry, f"{name}[{i}]") for i, entry in enumerate(entries)]  # to name the entry
 
 

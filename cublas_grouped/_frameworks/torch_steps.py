@@ -10,6 +10,12 @@ from .._ops.operation import Arrays, Step
 from . import require_own
 from .torch import FRAMEWORK, OWN, describe
 
+_TRACES_STEPS = bool(torch.__version__ >= "2.11")  # earlier compilers may fail inside them
+
+
+def can_compile(arrays: Arrays) -> bool:
+    return _TRACES_STEPS and all(x is None or isinstance(x, torch.Tensor) for x in arrays)
+
 
 def compose(step: Step, arrays: Arrays, spec: Any) -> Any:
     require_own(torch.Tensor, OWN, RAGGED, (*arrays[:3], None, None), spec)
