@@ -8,6 +8,8 @@ from checker import BF16, C64, F16, F32, F64, assert_exact, wide
 import cublas_grouped as cg
 from cublas_grouped import compat
 from cublas_grouped._arguments import companions
+from cublas_grouped._arrays.namespaces import namespace_of
+from cublas_grouped._ops.routing import route
 
 IDS = np.array([3, 0, -1, 3, 1, 4, 0, 0, 3])  # of four matrices
 
@@ -88,6 +90,14 @@ def test_ids_from_the_host_are_read_before_the_call_returns():
     uploaded = companions.beside(first, ids.T, "ids")
     ids[...] = 1
     assert uploaded.get().tolist() == [[2, -1], [2**31 - 1, 0]]
+
+
+def test_rows_of_a_group_keep_their_order(library, on_gpu):
+    """A weight's gradient adds them in that order, and so has the same bits every time."""
+    ids = np.random.default_rng(0).integers(4, size=(500, 1))
+    given = convert(ids, library, on_gpu)
+    order = route(namespace_of(given), given, 4).order
+    assert order.tolist() == sorted(range(500), key=lambda row: ids[row, 0])
 
 
 @pytest.mark.parametrize("shape", [(0, 16, 4, 8), (9, 0, 4, 8), (9, 16, 0, 8), (9, 16, 4, 0)])

@@ -67,12 +67,24 @@ def test_what_is_kept_for_the_backward_pass():
     assert 0 <= kept - h - sum(x.nbytes for k, x in floats.items() if k != "bias_in") <= 2 * routing
 
 
-def scatters(jaxpr):
+def parameters(jaxpr, primitive, name):
     for equation in jaxpr.eqns:
-        if equation.primitive.name == "scatter-add":
-            yield equation.params["unique_indices"]
+        if equation.primitive.name == primitive:
+            yield equation.params[name]
     for inner in jax.extend.core.subjaxprs(jaxpr):
-        yield from scatters(inner)
+        yield from parameters(inner, primitive, name)
+
+
+scatters = partial(parameters, primitive="scatter-add", name="unique_indices")
+
+
+@pytest.mark.parametrize(("setting", "precision"), [("default", "tf32"), ("highest", "highest")])
+def test_gradients_follow_the_default_precision(setting, precision):
+    floats, ids = placed(inputs(biases=False), "cpu")
+    with jax.default_matmul_precision(setting):
+        traced = jax.make_jaxpr(jax.grad(partial(loss, precision=None)))(floats, ids)
+    specs = parameters(traced.jaxpr, "cublas_grouped_ragged_matmul", "spec")
+    assert {spec.precision for spec in specs} == {precision}
 
 
 def test_no_sum_is_left_to_atomics():

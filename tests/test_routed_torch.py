@@ -129,6 +129,12 @@ def test_a_function_with_parameters(device):
     assert_close(gradient[0], loss() - low, rtol=1e-4, atol=1e-4)
 
 
+def test_a_function_that_gives_nan_for_padding_spoils_no_gradient(device):
+    given = tensors(inputs("float64", gated=False), device)
+    got = step(cg.moe, given, activation=lambda h: h * h / h)
+    assert_close(got, step(cg.moe, given, activation="identity"))
+
+
 def test_gradients_of_gradients(device):
     given = tensors(inputs("float64", (3,), 2, 1, 2), device)
     ids = given.pop("expert_ids")
