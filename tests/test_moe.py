@@ -10,6 +10,7 @@ from checker import BF16, F16, F32, F64, roundoff
 from experts import ACTIVATIONS, error, inputs, reference
 
 import cublas_grouped as cg
+from cublas_grouped._arrays.namespaces import namespace_of
 
 
 @pytest.fixture(params=["numpy", "torch", "jax"])
@@ -308,3 +309,12 @@ def test_an_activation_is_a_value():
 def test_fields_that_are_refused(fields, kind, text):
     with pytest.raises(kind, match=text):
         cg.Activation(**fields)
+
+
+@pytest.mark.parametrize(("source", "target"), [("torch", "jax"), ("jax", "torch")])
+def test_how_gpu_arrays_change_library_also_works_on_the_cpu(source, target):
+    values = inputs(BF16)["expert_weights"]
+    array, first = convert(values, source, False)[::2, 1:], convert(values, target, False)
+    array = array.requires_grad_() if source == "torch" else array
+    copy = namespace_of(first).from_dlpack(namespace_of(array).exportable(array))
+    assert type(copy) is type(first) and (to_numpy(copy) == values[::2, 1:]).all()

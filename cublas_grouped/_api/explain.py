@@ -123,7 +123,7 @@ def _explain_moe(
     (w_in, first), (w_out, second) = unpacked(w_in), unpacked(w_out)
     x, w_in, _, *others = _as_run([x, w_in, None, w_out, bias_in, bias_out], None)
     checked = layer((x, w_in, *others), (first, second), *rest.values())
-    weights = _as_run([checked.weights, None, None], "float64")[0]
+    weights = _as_run([checked.weights, None, None], "float64")[0]  # which rules autocast out
     call, _ = _begin(checked.x, "x", expert_ids=checked.ids, expert_weights=weights)
     slots, dtype, products = math.prod(checked.ids.shape), BY_NAME[checked.dtype], []
     for b, bias, spec in (

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from .._arrays.namespaces import namespace_of
 from .._core.activation import NAMED, Activation
-from .._core.dtypes import BY_NAME, REAL_NAMES, accumulator, name_of, named, promote
+from .._core.dtypes import BY_NAME, REAL_NAMES, DType, accumulator, name_of, named, promote
 from .._core.spec import TRANSPOSE, Spec
 from .._quant.formats import Quantization
 from . import companions, operands, ragged
@@ -22,6 +22,10 @@ def _require_shape(x: Any, name: str, shape: Sequence[int], reason: str) -> None
         raise ValueError(
             f"{name} has shape {tuple(x.shape)}, but must have shape {tuple(shape)}: {reason}."
         )
+
+
+def _bias(bias: Any, name: str, first: Any) -> Any:
+    return None if bias is None else companions.matrix(bias, name, first)
 
 
 def stack_shape(b: Any, name: str, spec: Spec) -> tuple[int, int, int]:
@@ -54,8 +58,7 @@ def gathering(
     this leaves."""
     spec = _specify(f"a b out bias {ids_name}", *settings, quantization)
     a = companions.leader(matrices[0], "a")
-    b, bias = companions.matrix(matrices[1], "b", a), matrices[2]
-    bias = bias if bias is None else companions.matrix(bias, "bias", a)
+    b, bias = companions.matrix(matrices[1], "b", a), _bias(matrices[2], "bias", a)
     if a.ndim != 2:
         raise ValueError(f"a has shape {tuple(a.shape)}, but must have 2 axes.")
     if name_of(a.dtype) not in BY_NAME:
@@ -129,10 +132,11 @@ def layer(
 ) -> Layer:
     """`matrices` are x, w_in, w_out, bias_in and bias_out."""
     x = companions.leader(matrices[0], "x")
-    w_in, w_out, bias_in, bias_out = (
-        None if given is None and name[0] == "b" else companions.matrix(given, name, x)
-        for given, name in zip(matrices[1:], ("w_in", "w_out", "bias_in", "bias_out"))  # noqa: B905
+    w_in, w_out = (
+        companions.matrix(matrices[1], "w_in", x),
+        companions.matrix(matrices[2], "w_out", x),
     )
+    bias_in, bias_out = _bias(matrices[3], "bias_in", x), _bias(matrices[4], "bias_out", x)
     ids = companions.integers(ids, "expert_ids", x)
     weights = companions.matrix(weights, "expert_weights", x)
     activation = _activation(activation)
@@ -145,20 +149,7 @@ def layer(
     types = [_real_type(x, "x")]
     types += [] if spec_in.format else [_real_type(w_in, "w_in")]
     types += [] if spec_out.format else [_real_type(w_out, "w_out")]
-    dtype = BY_NAME[types[0]]
-    for name in types[1:]:
-        dtype = promote(dtype, BY_NAME[name])
-    for bias, name in (bias_in, "bias_in"), (bias_out, "bias_out"):
-        if bias is not None and name_of(bias.dtype) not in (*types, dtype.name, "float32"):
-            raise TypeError(
-                f"{name} has type {name_of(bias.dtype)}, but must have the operands' or float32. "
-                f"Cast it to {dtype.name}."
-            )
-    if "float" not in name_of(weights.dtype)[:6] or weights.dtype.itemsize > 8:
-        raise TypeError(
-            f"expert_weights has type {name_of(weights.dtype)}, but must have a real floating "
-            "type of up to 64 bits. Cast it to float32."
-        )
+    dtype = _result_type(types, bias_in, bias_out, weights)
     wide = accumulator(dtype)
 
     # The activation reads the first product's sums unrounded.
@@ -176,6 +167,25 @@ def layer(
     )  # fmt: skip
     _check_shapes(call)
     return call
+
+
+def _result_type(types: Sequence[str], bias_in: Any, bias_out: Any, weights: Any) -> DType:
+    """Of operands of these `types`. The other arrays have to go with it."""
+    dtype = BY_NAME[types[0]]
+    for name in types[1:]:
+        dtype = promote(dtype, BY_NAME[name])
+    for bias, name in (bias_in, "bias_in"), (bias_out, "bias_out"):
+        if bias is not None and name_of(bias.dtype) not in (*types, dtype.name, "float32"):
+            raise TypeError(
+                f"{name} has type {name_of(bias.dtype)}, but must have the operands' or float32. "
+                f"Cast it to {dtype.name}."
+            )
+    if not name_of(weights.dtype).startswith(("float", "bfloat")) or weights.dtype.itemsize > 8:
+        raise TypeError(
+            f"expert_weights has type {name_of(weights.dtype)}, but must have a real floating "
+            "type of up to 64 bits. Cast it to float32."
+        )
+    return dtype
 
 
 def _activation(value: Any) -> Any:

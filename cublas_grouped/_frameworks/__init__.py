@@ -9,7 +9,8 @@ from .._arguments import options
 from .._arrays import library_of
 from .._arrays.library import Library
 from .._core.tracing import is_compiling, is_tensor
-from .._ops.operation import Arrays, Operation, Step
+from .._ops.operation import Arrays, Operation
+from .._ops.step import Step
 
 
 def call(

@@ -6,7 +6,8 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 
 from .._ops import RAGGED
-from .._ops.operation import Arrays, Operand, Step
+from .._ops.operation import Arrays, Operand
+from .._ops.step import Saved, Step
 from . import require_own
 from .jax import FRAMEWORK, OWN, alike, call, with_precision
 
@@ -26,7 +27,7 @@ def compose(step: Step, arrays: Arrays, spec: Any) -> Any:
         @jax.checkpoint  # type: ignore[untyped-decorator]  # so only its arguments are kept
         def tangent(kept: Arrays, given: Arrays) -> Any:
             def gradients(dy: Any) -> list[Any]:
-                each = step.gradients(FRAMEWORK, dy, kept, operands, wanted, spec)
+                each = step.gradients(dy, Saved(FRAMEWORK, kept, operands, wanted, spec))
                 return [each[i] for i in places]
 
             return jax.linear_transpose(gradients, result)(given)[0]

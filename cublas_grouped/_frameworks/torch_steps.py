@@ -6,7 +6,8 @@ import torch
 
 from .._arrays import torch_private as private
 from .._ops import RAGGED
-from .._ops.operation import Arrays, Step
+from .._ops.operation import Arrays
+from .._ops.step import Saved, Step
 from . import require_own
 from .torch import FRAMEWORK, OWN, describe
 
@@ -59,5 +60,7 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
         call, arrays, wanted = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[2:]
-        gradients = call.step.gradients(FRAMEWORK, dy, arrays, call.operands, wanted, call.spec)
+        gradients = call.step.gradients(
+            dy, Saved(FRAMEWORK, arrays, call.operands, wanted, call.spec)
+        )
         return None, None, *gradients, *[None] * (len(arrays) - len(gradients))

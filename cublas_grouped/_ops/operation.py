@@ -32,32 +32,6 @@ class Framework(Protocol):
         """Of extents, which may be symbols."""
 
 
-Apply = Callable[["Operation", Arrays, Any], Sequence[Any]]
-
-
-class Step(Protocol):
-    """Operations between passes of the array library, with one result and a gradient of its own.
-
-    A framework traces through it. Its arrays are those that may have gradients, and then integers.
-    """
-
-    def run(self, apply: Apply, arrays: Arrays, spec: Any) -> Any: ...
-
-    def kept(self, first: Any) -> Any:
-        """What `gradients` gets in place of the first array, which may be narrower."""
-
-    def gradients(
-        self,
-        framework: Framework,
-        dy: Any,
-        arrays: Arrays,
-        operands: Sequence[Any],
-        wanted: Sequence[bool],
-        spec: Any,
-    ) -> list[Any]:
-        """Of each array but the integers. They have to be linear in `dy`."""
-
-
 class Operation(ABC):
     """Its arguments are arrays and a `spec`, which is a NamedTuple of plain values."""
 

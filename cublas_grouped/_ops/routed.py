@@ -4,7 +4,7 @@ Each step is a ragged product between passes of the array library. It states its
 of a framework would add with atomics, and would keep a row of the input's width for each slot.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._arguments.routed import Layer
@@ -13,10 +13,11 @@ from .._core.activation import NAMED, Activation
 from .._core.dtypes import BY_NAME, accumulator, name_of
 from .._core.spec import Spec
 from .activation import activate
-from .operation import Apply, Arrays, Framework, Operand, Step
+from .operation import Arrays, Operand
 from .ragged import RAGGED
 from .routing import Routing, route
 from .rule import ADDEND, LEFT, RIGHT, backend_for_gradients
+from .step import Apply, Saved, Step
 
 Compose = Callable[[Step, Arrays, Spec], Any]  # runs a step such that it can be differentiated
 _WEIGHTS = 3  # of the slots, among the arrays of `Down`
@@ -44,25 +45,14 @@ class Up:
     def kept(self, a: Any) -> Any:
         return a
 
-    def gradients(
-        self,
-        framework: Framework,
-        dy: Any,
-        arrays: Arrays,
-        operands: Sequence[Any],
-        wanted: Sequence[bool],
-        spec: Spec,
-    ) -> list[Any]:
-        a, routing = arrays[LEFT], Routing(*arrays[3:])
+    def gradients(self, dy: Any, saved: Saved) -> list[Any]:
+        a, routing, cast = saved.arrays[LEFT], Routing(*saved.arrays[3:]), saved.framework.cast
         ns = namespace_of(a)
-        # Only the bias gets it unrounded: float32 would slow the products down.
-        rounded, da = framework.cast(dy, a.dtype), None
-        slots, db = _spread_gradients(framework, rounded, arrays, operands, wanted, spec)
-        if wanted[LEFT]:
-            total = routing.unsorted(ns, slots).sum(1, dtype=getattr(ns.xp, _accumulator(a)))
-            da = framework.cast(total, a.dtype)
-        dbias = _sums(framework, dy, routing, operands, spec) if wanted[ADDEND] else None
-        return [da, db, dbias]
+        da, db = _spread_gradients(cast(dy, a.dtype), saved)  # float32 would slow them down
+        if da is not None:
+            total = routing.unsorted(ns, da).sum(1, dtype=getattr(ns.xp, _accumulator(a)))
+            da = cast(total, a.dtype)
+        return [da, db, _sums(dy, routing, saved) if saved.wanted[ADDEND] else None]
 
 
 class Gather(Up):
@@ -72,20 +62,12 @@ class Gather(Up):
         y = Up().run(apply, arrays, spec)
         return Routing(*arrays[3:]).restored(namespace_of(y), y)
 
-    def gradients(
-        self,
-        framework: Framework,
-        dy: Any,
-        arrays: Arrays,
-        operands: Sequence[Any],
-        wanted: Sequence[bool],
-        spec: Spec,
-    ) -> list[Any]:
-        ns, routing = namespace_of(dy), Routing(*arrays[3:])
+    def gradients(self, dy: Any, saved: Saved) -> list[Any]:
+        ns, routing = namespace_of(dy), Routing(*saved.arrays[3:])
         dy = routing.spread(ns, dy)
-        rows, db = _spread_gradients(framework, dy, arrays, operands, wanted, spec)
-        dbias = _sums(framework, dy, routing, operands, spec) if wanted[ADDEND] else None
-        return [routing.restored(ns, rows) if wanted[LEFT] else None, db, dbias]
+        da, db = _spread_gradients(dy, saved)
+        dbias = _sums(dy, routing, saved) if saved.wanted[ADDEND] else None
+        return [da if da is None else routing.restored(ns, da), db, dbias]
 
 
 class Down(NamedTuple):
@@ -107,17 +89,10 @@ class Down(NamedTuple):
     def kept(self, h: Any) -> Any:
         return namespace_of(h).cast(h, self.dtype)
 
-    def gradients(
-        self,
-        framework: Framework,
-        dy: Any,
-        arrays: Arrays,
-        operands: Sequence[Any],
-        wanted: Sequence[bool],
-        spec: Spec,
-    ) -> list[Any]:
+    def gradients(self, dy: Any, saved: Saved) -> list[Any]:
         """A slot adds `weight * (a @ b + bias)`. With `t = dy @ b.T`, the weight's gradient is
         `t · a + dy · bias`, so the slots' products are not needed again."""
+        framework, arrays, operands, wanted, spec = saved
         (h, b, bias, weights), routing = arrays[:4], Routing(*arrays[4:])
         ns, wide = namespace_of(h), self.sum_dtype
         dy = routing.spread(ns, dy)
@@ -133,11 +108,11 @@ class Down(NamedTuple):
         if wanted[LEFT]:
             dh = framework.cast(gradient_of_h(ns.multiply(t, column)), operands[LEFT].dtype)
         if wanted[ADDEND]:
-            dbias = _sums(framework, ns.multiply(dy, column), routing, operands, spec)
+            dbias = _sums(ns.multiply(dy, column), routing, saved)
         if wanted[_WEIGHTS]:
             dots = ns.multiply(t, a).sum(1)[:, None]
             if bias is not None:
-                dots = dots + ns.cast(_dots(framework, dy, bias, routing, spec), wide)
+                dots = dots + ns.cast(_dots(dy, bias, routing, saved), wide)
             dweights = routing.masked(ns, routing.unsorted(ns, dots)[:, :, 0])
             dweights = framework.cast(dweights, weights.dtype)
         return [dh, db, dbias, dweights]
@@ -147,15 +122,9 @@ def _accumulator(x: Any) -> str:
     return accumulator(BY_NAME[name_of(x.dtype)]).name
 
 
-def _spread_gradients(
-    framework: Framework,
-    dy: Any,
-    arrays: Arrays,
-    operands: Sequence[Any],
-    wanted: Sequence[bool],
-    spec: Spec,
-) -> list[Any]:
+def _spread_gradients(dy: Any, saved: Saved) -> list[Any]:
     """Of the sorted rows, which are made again, and of the matrices."""
+    framework, arrays, operands, wanted, spec = saved
     a, b, routing = arrays[LEFT], arrays[RIGHT], Routing(*arrays[3:])
     rows = None
     if wanted[RIGHT]:  # abs changes no value, but torch.compile would keep the forward pass's rows
@@ -165,17 +134,15 @@ def _spread_gradients(
     return RAGGED.gradients(framework, [dy], values, described, (*wanted[:2], False), spec)[:2]
 
 
-def _sums(
-    framework: Framework, rows: Any, routing: Routing, operands: Sequence[Any], spec: Spec
-) -> Any:
+def _sums(rows: Any, routing: Routing, saved: Saved) -> Any:
     """Of each group's sorted rows, as the bias's gradient."""
-    values = None, None, None, routing.offsets, None
-    return RAGGED.bias_gradient(framework, rows, values, (2, 3), operands[ADDEND], spec)
+    values, bias = (None, None, None, routing.offsets, None), saved.operands[ADDEND]
+    return RAGGED.bias_gradient(saved.framework, rows, values, (2, 3), bias, saved.spec)
 
 
-def _dots(framework: Framework, rows: Any, vectors: Any, routing: Routing, spec: Spec) -> Any:
+def _dots(rows: Any, vectors: Any, routing: Routing, saved: Saved) -> Any:
     """Of each sorted row with its group's vector, as a column."""
-    settings = _accumulator(rows), "highest", backend_for_gradients(spec.backend)
-    exact = Spec(spec.names, spec.encoding, 0, 0, 1.0, *settings, clamps=True)
+    settings = _accumulator(rows), "highest", backend_for_gradients(saved.spec.backend)
+    spec = Spec(saved.spec.names, saved.spec.encoding, 0, 0, 1.0, *settings, clamps=True)
     arrays = rows, vectors[:, :, None], None, routing.offsets, None
-    return framework.apply(RAGGED, arrays, exact)[0]
+    return saved.framework.apply(RAGGED, arrays, spec)[0]
