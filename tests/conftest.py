@@ -109,6 +109,12 @@ def on_gpu(request):
     return request.param
 
 
+@pytest.fixture(params=["numpy", "torch", "jax"], name="library")
+def each_library(request):
+    """On a GPU, "numpy" is CuPy."""
+    return request.param
+
+
 @pytest.fixture(params=formats.ELEMENTS)
 def format(request):
     return request.param

@@ -14,12 +14,6 @@ from cublas_grouped._ops.routing import route
 IDS = np.array([3, 0, -1, 3, 1, 4, 0, 0, 3])  # of four matrices
 
 
-@pytest.fixture(params=["numpy", "torch", "jax"])
-def library(request):
-    """On a GPU, "numpy" is CuPy."""
-    return request.param
-
-
 def integers(*shape, dtype=F32):
     values = np.random.default_rng(shape).integers(-3, 4, (2, *shape))
     return (values[0] + 1j * values[1] if np.dtype(dtype).kind == "c" else values[0]).astype(dtype)

@@ -13,12 +13,6 @@ import cublas_grouped as cg
 from cublas_grouped._arrays.namespaces import namespace_of
 
 
-@pytest.fixture(params=["numpy", "torch", "jax"])
-def library(request):
-    """On a GPU, "numpy" is CuPy."""
-    return request.param
-
-
 @pytest.fixture
 def moe(library, on_gpu):
     def call(arrays, **options):

@@ -15,7 +15,7 @@ from .._arrays.library import Call
 from .._backends import select
 from .._core.dtypes import BY_NAME, DType, from_numpy
 from .._core.pairs import OUT, ROLE_NAMES
-from .._core.problem import HOST, Product, View, contiguous_strides
+from .._core.problem import HOST, Product, View
 from .._core.spec import BACKENDS, Spec
 from .._frameworks import binding_for
 from . import products, routed
@@ -30,7 +30,7 @@ class Explanation:
     refused: dict[str, str]
     copies: list[str]
     syncs: bool
-    _helpers: tuple[str, ...] = ()  # other backends that get some pairs of a list
+    _helpers: tuple[str, ...] = ()  # other backends that get some pairs of a list, or a product
 
     def __repr__(self) -> str:
         lines = [f"backend: {self.backend}", *(f"also:    {text}" for text in self._helpers)]
@@ -159,7 +159,7 @@ def _begin(first: Any, name: str, **others: Any) -> tuple[Call, View]:
 
 
 def _temporary(call: Call, shape: tuple[int, ...], dtype: DType) -> View:
-    return View(True, 0, tuple(shape), contiguous_strides(shape, dtype.size), dtype, call.device)
+    return View.contiguous(True, 0, tuple(shape), dtype, call.device)
 
 
 def _explain_sorted(

@@ -35,11 +35,7 @@ def matrix(array: Any, name: str, first: Any, may_be_on_host: bool = False) -> A
     device, wanted = namespace_of(array).device(array), namespace_of(first).device(first)
     if device is None or wanted is None or (may_be_on_host and device == HOST):
         return array
-    if device != wanted:
-        raise ValueError(
-            f"{name} is on {operands.place(device)} but the first operand is on "
-            f"{operands.place(wanted)}. Move them to one device."
-        )
+    operands.check_device(device, name, wanted)
     return array
 
 

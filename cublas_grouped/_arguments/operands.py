@@ -53,6 +53,11 @@ def rank(value: Any) -> int | None:
     return len(shape(value, "An array")) if has_shape(value) or library_for(value) else None
 
 
+def check_rank(array: Any, name: str, axes: int) -> None:
+    if len(found := shape(array, name)) != axes:
+        raise ValueError(f"{name} has shape {found}, but must have {axes} axes.")
+
+
 def native(array: Any, name: str, may_be_written: bool = False) -> Any:
     """An array of an unknown library becomes one of CuPy or NumPy, without a copy."""
     if is_tensor(array):
@@ -87,12 +92,16 @@ def begin_with(array: Any, name: str) -> tuple[Call, View]:
     return call, view
 
 
-def admit(call: Call, library: Library, view: View, name: str, is_output: bool = False) -> None:
-    if view.device != call.device:
+def check_device(device: int, name: str, first: int) -> None:
+    if device != first:
         raise ValueError(
-            f"{name} is on {place(view.device)} but the first operand is on {place(call.device)}. "
+            f"{name} is on {place(device)} but the first operand is on {place(first)}. "
             "Move them to one device."
         )
+
+
+def admit(call: Call, library: Library, view: View, name: str, is_output: bool = False) -> None:
+    check_device(view.device, name, call.device)
     if is_output and not library.is_writable(view):
         copy = ", or its producer hands over a copy" if library is dlpack.LIBRARY else ""
         raise ValueError(
@@ -122,6 +131,11 @@ def check_type(dtype: DType, name: str) -> None:
         if "complex" in dtype.name:
             remedy = "complex128" if dtype.size >= 16 else "complex64"
         raise TypeError(f"{name} has type {dtype}, but must be {TYPE_NAMES}. Cast it to {remedy}.")
+
+
+def check_type_among(dtype: str, name: str, allowed: tuple[str, ...]) -> None:
+    if dtype not in allowed:
+        raise TypeError(f"{name} has type {dtype}, but must be one of {allowed}.")
 
 
 def matrices(view: View, name: str, op: int) -> View:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from .._arrays.library import Call
 from .._core.dtypes import DType, promote
-from .._core.problem import Product, View, contiguous_strides
+from .._core.problem import Product, View
 from . import options
 
 
@@ -57,7 +57,7 @@ def build(
         raise ValueError(f"{names.beta} is {beta}, so there must be an out for it to scale.")
     else:
         result = result or operand
-        out = View(None, 0, shape, contiguous_strides(shape, result.size), result, call.device)
+        out = View.contiguous(None, 0, shape, result, call.device)
     if bias is not None:
         types = {a.dtype, b.dtype, operand, out.dtype}
         _check_bias(bias, names.bias, bias_shape or (columns,), types)

@@ -21,11 +21,6 @@ def _format(name: Any) -> Format:
     raise ValueError(f"format is {name!r}, but must be one of {tuple(FORMATS)}.")
 
 
-def _check_type(view: View, name: str, allowed: tuple[str, ...]) -> None:
-    if view.dtype.name not in allowed:
-        raise TypeError(f"{name} has type {view.dtype}, but must be one of {allowed}.")
-
-
 def begin(array: Any, name: str) -> tuple[Call, View]:
     """Weights are frozen, so no gradient is lost if they are read apart from their history."""
     return operands.begin_with(array.detach() if hasattr(array, "detach") else array, name)
@@ -37,7 +32,7 @@ def values(b: Any, format: Any) -> tuple[Call, Quantization, Plain]:
         raise ValueError(
             f"b has shape {view.shape}, but must be (G, K, N). For one matrix, pass b[None]."
         )
-    _check_type(view, "b", REAL_NAMES)
+    operands.check_type_among(view.dtype.name, "b", REAL_NAMES)
     operands.count_groups(view.shape[0], "b")
     return call, Quantization(name, *view.shape[1:]), Plain(operands.matrices(view, "b", 0))
 
@@ -45,8 +40,12 @@ def values(b: Any, format: Any) -> tuple[Call, Quantization, Plain]:
 def checkpoint(data: Any, scales: Any, format: Any) -> tuple[Call, Quantization, Checkpoint]:
     kind, (call, data) = _format(format), begin(data, "data")
     scales = operands.read(call, scales.detach() if hasattr(scales, "detach") else scales, "scales")
-    _check_type(data, "data", _DATA_TYPES[kind])
-    _check_type(scales, "scales", ("uint8", "float8_e8m0fnu") if kind is MXFP4 else REAL_NAMES[:3])
+    operands.check_type_among(data.dtype.name, "data", _DATA_TYPES[kind])
+    operands.check_type_among(
+        scales.dtype.name,
+        "scales",
+        ("uint8", "float8_e8m0fnu") if kind is MXFP4 else REAL_NAMES[:3],
+    )
     layout = _layout_of(kind, data.shape, scales.shape)
     if layout is None:
         raise ValueError(

@@ -30,8 +30,7 @@ def _bias(bias: Any, name: str, first: Any) -> Any:
 
 def stack_shape(b: Any, name: str, spec: Spec) -> tuple[int, int, int]:
     """(G, K, N), as it is multiplied."""
-    if b.ndim != 3:
-        raise ValueError(f"{name} has shape {tuple(b.shape)}, but must have 3 axes.")
+    operands.check_rank(b, name, 3)
     groups, k, n = b.shape
     operands.count_groups(groups, name)
     if spec.format:
@@ -59,8 +58,7 @@ def gathering(
     spec = _specify(f"a b out bias {ids_name}", *settings, quantization)
     a = companions.leader(matrices[0], "a")
     b, bias = companions.matrix(matrices[1], "b", a), _bias(matrices[2], "bias", a)
-    if a.ndim != 2:
-        raise ValueError(f"a has shape {tuple(a.shape)}, but must have 2 axes.")
+    operands.check_rank(a, "a", 2)
     if name_of(a.dtype) not in BY_NAME:
         operands.check_type(named(name_of(a.dtype), a.dtype.itemsize), "a")
     stack_shape(b, "b", spec)
@@ -201,8 +199,7 @@ def _activation(value: Any) -> Any:
 
 
 def _real_type(x: Any, name: str) -> str:
-    if (dtype := name_of(x.dtype)) not in REAL_NAMES:
-        raise TypeError(f"{name} has type {dtype}, but must be one of {REAL_NAMES}.")
+    operands.check_type_among(dtype := name_of(x.dtype), name, REAL_NAMES)
     return dtype
 
 

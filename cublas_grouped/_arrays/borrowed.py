@@ -4,7 +4,7 @@ import threading
 from typing import Any
 
 from .._core.dtypes import DType, name_of, named
-from .._core.problem import View, contiguous_strides
+from .._core.problem import View
 from .._cuda import driver
 from .._cuda.stream import Stream
 from .library import Library
@@ -13,7 +13,7 @@ from .library import Library
 def describe(x: Any) -> View:
     """An array that has no memory yet. It is said to be on a GPU, where integers are not read."""
     dtype, shape = named(name_of(x.dtype), x.dtype.itemsize), tuple(x.shape)
-    return View(True, 0, shape, contiguous_strides(shape, dtype.size), dtype, 0)
+    return View.contiguous(True, 0, shape, dtype, 0)
 
 
 class _Scratch:

@@ -29,6 +29,12 @@ class View:
     device: int
     conjugated: bool = False  # it stands for the conjugate of what is in memory
 
+    @staticmethod
+    def contiguous(
+        array: Any, pointer: int, shape: tuple[int, ...], dtype: DType, device: int
+    ) -> "View":
+        return View(array, pointer, shape, contiguous_strides(shape, dtype.size), dtype, device)
+
     def _part(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> "View":
         pointer = self.pointer + offset
         return View(self.array, pointer, shape, strides, self.dtype, self.device, self.conjugated)

@@ -12,6 +12,7 @@ from jax.interpreters import ad, batching, mlir
 from .._arrays import jax as adapter
 from .._arrays import library_for
 from .._arrays.borrowed import describe
+from .._arrays.namespaces.jax import NAMESPACE
 from .._core.errors import require_version
 from .._core.problem import HOST, View
 from .._ops import OPERATIONS
@@ -51,8 +52,7 @@ def alike(arrays: Arrays) -> list[Any]:
     types = list(map(jax.typeof, leaves))
     varying = frozenset().union(*(each.manual_axis_type.varying for each in types))
     for i, each in enumerate(types):
-        if any(each.sharding.spec):
-            leaves[i] = jax.sharding.reshard(leaves[i], jax.P())
+        leaves[i] = NAMESPACE.plain(leaves[i])
         if missing := varying - each.manual_axis_type.varying:
             leaves[i] = jax.lax.pcast(leaves[i], tuple(sorted(missing, key=str)), to="varying")
     return tree.unflatten(leaves)  # type: ignore[no-any-return]

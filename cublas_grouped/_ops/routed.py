@@ -59,7 +59,7 @@ class Gather(Up):
     """`gather_matmul`: each row has one slot, and the results are in the rows' order."""
 
     def run(self, apply: Apply, arrays: Arrays, spec: Spec) -> Any:
-        y = Up().run(apply, arrays, spec)
+        y = super().run(apply, arrays, spec)
         return Routing(*arrays[3:]).restored(namespace_of(y), y)
 
     def gradients(self, dy: Any, saved: Saved) -> list[Any]:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .._core.dtypes import UINT8, DType
-from .._core.problem import View, ceil_div, contiguous_strides
+from .._core.problem import View, ceil_div
 from .formats import Quantization
 
 
@@ -39,4 +39,4 @@ def stand_in(memory: View, layout: Quantization, dtype: DType) -> View:
 def memory_of(b: View, layout: Quantization) -> View:
     """Undoes `stand_in`."""
     shape = b.shape[0], *layout.shape
-    return View(b.array, b.pointer, shape, contiguous_strides(shape, 1), UINT8, b.device)
+    return View.contiguous(b.array, b.pointer, shape, UINT8, b.device)

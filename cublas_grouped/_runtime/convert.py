@@ -6,7 +6,7 @@ from typing import Any
 from .._arrays.library import Call
 from .._backends.common import convert_cpu, convert_gpu
 from .._core.dtypes import UINT8, DType
-from .._core.problem import HOST, View, contiguous_strides
+from .._core.problem import HOST, View
 from .._quant.formats import Quantization
 from .._quant.forms import Checkpoint, Repacked, Weights
 
@@ -24,7 +24,7 @@ def run(
 
     def work(pointers: list[int], stream: Any) -> None:
         views = (
-            View(True, pointer, shape, contiguous_strides(shape, dtype.size), dtype, call.device)
+            View.contiguous(True, pointer, shape, dtype, call.device)
             for pointer, shape, dtype in zip(pointers, shapes, dtypes, strict=True)
         )
         into(layout, source, kind(*views), stream)

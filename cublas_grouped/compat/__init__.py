@@ -9,6 +9,7 @@ from typing import Any as _Any
 
 from .._api import lists as _lists
 from .._api import routed as _routed
+from .._arguments import operands as _operands
 from .._arguments import options as _options
 from .._core.dtypes import CASTABLE as _ALL
 from .._core.problem import Encoding as _Encoding
@@ -51,8 +52,8 @@ def gmm(
     op_a, op_b = _options.matrix_op(trans_a, "trans_a"), _options.matrix_op(trans_b, "trans_b")
     if op_a and op_b:
         raise ValueError("trans_a and trans_b are both set, but at most one may be.")
-    _dot_general.check_rank(a, "a", 2)
-    _dot_general.check_rank(b, "b", 2 if op_a else 3)
+    _operands.check_rank(a, "a", 2)
+    _operands.check_rank(b, "b", 2 if op_a else 3)
     arrays = a, b, None, batch_sizes, None
     spec = _Spec("a b c bias batch_sizes", _Encoding.SIZES, op_a, op_b)
     return _call(_RAGGED, arrays, spec, None if c is None else [c], kept=("bfloat16",))[0]
@@ -60,8 +61,8 @@ def gmm(
 
 def segment_matmul(inputs: _Any, ptr: _Any, other: _Any, bias: _Any = None) -> _Any:
     """`pyg_lib.ops.segment_matmul`: `inputs[ptr[g]:ptr[g + 1]] @ other[g] + bias[g]` for each g."""
-    _dot_general.check_rank(inputs, "inputs", 2)
-    _dot_general.check_rank(other, "other", 3)
+    _operands.check_rank(inputs, "inputs", 2)
+    _operands.check_rank(other, "other", 3)
     spec = _Spec("inputs other out bias ptr", _Encoding.OFFSETS)
     return _call(_RAGGED, (inputs, other, bias, ptr, None), spec, kept=_ALL)[0]
 
@@ -82,8 +83,8 @@ def grouped_matmul(
 
 def segment_mm(a: _Any, b: _Any, seglen_a: _Any) -> _Any:
     """`dgl.ops.segment_mm`: each run of `seglen_a[g]` rows of `a` times `b[g]`."""
-    _dot_general.check_rank(a, "a", 2)
-    _dot_general.check_rank(b, "b", 3)
+    _operands.check_rank(a, "a", 2)
+    _operands.check_rank(b, "b", 3)
     return _call(_RAGGED, (a, b, None, seglen_a, None), _Spec("a b out bias seglen_a"))[0]
 
 
@@ -125,8 +126,8 @@ def ragged_dot(
     With `group_offset`, `rhs` holds only the groups from that index on, while `group_sizes` lists
     all. The rows of the other groups are zero.
     """
-    _dot_general.check_rank(lhs, "lhs", 2)
-    _dot_general.check_rank(rhs, "rhs", 3)
+    _operands.check_rank(lhs, "lhs", 2)
+    _operands.check_rank(rhs, "rhs", 3)
     settings = precision, preferred_element_type, group_offset, out_sharding
     return _dot_general.product(lhs, rhs, group_sizes, _dot_general.BASIC, *settings)
 

@@ -51,11 +51,6 @@ def _ragged(a: Any, b: Any, sizes: Any, spec: Spec, group_offset: Any = None) ->
     return call(RAGGED, (a, b, None, sizes, group_offset), spec, kept=CASTABLE)[0]
 
 
-def check_rank(array: Any, name: str, rank: int) -> None:
-    if len(shape := operands.shape(array, name)) != rank:
-        raise ValueError(f"{name} has shape {shape}, but must have {rank} axes.")
-
-
 def product(
     lhs: Any,
     rhs: Any,

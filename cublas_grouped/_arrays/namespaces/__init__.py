@@ -1,10 +1,12 @@
 """Each library's own array functions, for the work between products. torch.compile can read it."""
 
+from functools import cache
 from importlib import import_module
 from typing import Any
 
 from ..._core.tracing import is_tensor
 from .. import library_for
+from ..library import Library
 from .numpy import Namespace
 
 __all__ = ["Namespace", "namespace_of"]
@@ -16,6 +18,9 @@ def namespace_of(array: Any) -> Namespace:
         from .torch import NAMESPACE
 
         return NAMESPACE
-    library = library_for(array)
-    assert library
+    return _namespace(library_for(array))
+
+
+@cache
+def _namespace(library: Library) -> Namespace:
     return import_module(f".{library.name.lower()}", __name__).NAMESPACE  # type: ignore[no-any-return]

@@ -28,7 +28,7 @@ class Jax(Namespace):
         return nullcontext()
 
     def plain(self, x: Any) -> Any:
-        """Products gather what is sharded. A sort would refuse it."""
+        """Gathered if it is sharded, which neither a product nor a sort takes."""
         return jax.sharding.reshard(x, jax.P()) if any(jax.typeof(x).sharding.spec) else x
 
     def from_host(self, values: NDArray[Any], like: Any) -> Any:
