@@ -7,17 +7,23 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from .._arguments import blocks, list_arrays, lists, operands, options, ragged, vectors
-from .._arguments.routed import bias_type, gathering, layer, stack_shape
+from .._arguments.routed import (
+    bias_type,
+    gathering,
+    layer,
+    sorted_product,
+    sorted_products,
+    temporary,
+)
 from .._arrays.library import Call
 from .._backends import select
-from .._core.dtypes import BY_NAME, DType, from_numpy
+from .._core.dtypes import BY_NAME
 from .._core.pairs import OUT, ROLE_NAMES
 from .._core.problem import HOST, Product, View
-from .._core.spec import BACKENDS, Spec
+from .._core.spec import BACKENDS
 from .._frameworks import binding_for
+from .._runtime import layer as layer_plans
 from . import products, routed
 from .quantized import unpacked
 
@@ -112,7 +118,9 @@ def _explain_gather(
     if out is not None:
         spec = spec._replace(out_dtype=operands.inspect(out, "out")[1].dtype.name)
     call, rows = _begin(a, "a", ids=ids)
-    product = _explain_sorted(call, rows.shape, rows.dtype, b, bias, spec)
+    product = _explain_product(
+        call, sorted_product(call, rows.shape, rows.dtype, b, bias, spec), spec.backend
+    )
     copies = ["a is sorted by its ids", *product.copies, "the result is put back in their order"]
     return replace(product, copies=copies)
 
@@ -125,21 +133,23 @@ def _explain_moe(
     checked = layer((x, w_in, *others), (first, second), *rest.values())
     weights = _as_run([checked.weights, None, None], "float64")[0]  # which rules autocast out
     call, _ = _begin(checked.x, "x", expert_ids=checked.ids, expert_weights=weights)
-    slots, dtype, products = math.prod(checked.ids.shape), BY_NAME[checked.dtype], []
-    for b, bias, spec in (
-        (checked.w_in, checked.bias_in, checked.spec_in),
-        (checked.w_out, checked.bias_out, checked.spec_out),
-    ):
-        if bias is not None:
-            bias = _temporary(call, bias.shape, BY_NAME[bias_type(bias, checked.dtype)])
-        shape = slots, stack_shape(b, "", spec)[1]
-        products.append(_explain_sorted(call, shape, dtype, b, bias, spec))
-    up, down = products
-    how = "a function, and so unfused" if callable(checked.activation) else "a pass of its own"
+    biases: dict[str, Any] = {
+        name: temporary(call, bias.shape, BY_NAME[bias_type(bias, checked.dtype)])
+        for name, bias in (("bias_in", checked.bias_in), ("bias_out", checked.bias_out))
+        if bias is not None
+    }
+    backend, activation = checked.spec_in.backend, checked.activation
+    both = sorted_products(call, checked._replace(**biases), math.prod(checked.ids.shape))
+    up = _explain_product(call, both[0], backend, ("x", "w_in"))
+    down = _explain_product(call, both[1], backend, ("h", "w_out"))
+    how = "a function, and so unfused" if callable(activation) else "a pass of its own"
+    stored = [f"h is stored for the activation, which is {how}"]
+    if layer_plans.takes(checked) and layer_plans.has_epilogue(call, checked, both[0]):
+        up, stored = replace(up, backend="hopper"), []
     copies = [
         "x is copied for each slot, sorted by expert",
         *up.copies,
-        f"h is stored for the activation, which is {how}",
+        *stored,
         *down.copies,
         "each slot's result is stored for the weighted sum",
     ]
@@ -156,23 +166,6 @@ def _begin(first: Any, name: str, **others: Any) -> tuple[Call, View]:
         if operands.inspect(other, name)[1].device != HOST:
             operands.read(call, other, name)
     return call, view
-
-
-def _temporary(call: Call, shape: tuple[int, ...], dtype: DType) -> View:
-    return View.contiguous(True, 0, tuple(shape), dtype, call.device)
-
-
-def _explain_sorted(
-    call: Call, shape: tuple[int, ...], dtype: DType, b: Any, bias: Any, spec: Spec
-) -> Explanation:
-    """The product of rows that are yet to be sorted."""
-    groups = operands.read(call, b, spec.names.split()[1]).shape[0]
-    offsets = np.zeros(groups + 1, np.int64)
-    if call.device != HOST:
-        offsets = _temporary(call, offsets.shape, from_numpy(offsets.dtype))  # type: ignore[assignment]
-    _, product = ragged.parse((_temporary(call, shape, dtype), b, bias, offsets, None), spec)
-    product.arithmetic = call.library.arithmetic(product.operand, spec.precision)
-    return _explain_product(call, product, spec.backend, spec.names.split()[:2])
 
 
 def _explain_list(given: list[Any], settings: tuple[Any, ...], is_plan: bool) -> Explanation:

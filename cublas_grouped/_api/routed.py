@@ -1,6 +1,7 @@
 """The public functions whose rows pick their matrix."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,11 @@ from .._arguments import companions, operands, options, overlap, ragged, routed
 from .._arrays.namespaces import namespace_of
 from .._core.activation import Activation
 from .._core.tracing import is_compiling, never_compiled
-from .._frameworks import autocast, call, compose
+from .._frameworks import autocast, call, compose, layer
 from .._ops import RAGGED
-from .._ops.routed import Gather, layer
+from .._ops.routed import Gather
 from .._ops.routing import Routing, route
+from .._runtime import warm_layer
 from .products import Array, Backend, Precision, Transpose
 from .quantized import unpacked
 
@@ -106,17 +108,25 @@ def moe(
         BackendError: For a refusal, a missing CUDA library or a CUDA failure.
     """
     (w_in, first), (w_out, second) = unpacked(w_in), unpacked(w_out)
+    on_plan = None
+    if type(first_expert) is int and type(trans_b) is bool and not is_compiling():
+        arrays = x, expert_ids, expert_weights, w_in, w_out, bias_in, bias_out
+        settings = activation, trans_b, first_expert, precision, backend, first, second
+        result, key = warm_layer.run(arrays, settings)
+        if result is not None:
+            return result
+        on_plan = key and partial(warm_layer.remember, key, arrays)
     matrices = x, w_in, w_out, bias_in, bias_out
     rest = expert_ids, expert_weights, activation, trans_b, first_expert, precision, backend
     if _breaks_the_graph(*matrices, expert_ids, expert_weights):
-        return _uncompiled(_moe, matrices, (first, second), *rest)
-    return _moe(matrices, (first, second), *rest)
+        return _uncompiled(_moe, None, matrices, (first, second), *rest)
+    return _moe(on_plan, matrices, (first, second), *rest)
 
 
-def _moe(matrices: Sequence[Any], *rest: Any) -> Any:
+def _moe(on_plan: Any, matrices: Sequence[Any], *rest: Any) -> Any:
     checked = routed.layer(autocast(matrices, None), *rest)
     with namespace_of(checked.x).working_on(checked.x):
-        return layer(compose, checked.prepared()).reshape(checked.x.shape)
+        return layer(checked.prepared(), on_plan).reshape(checked.x.shape)
 
 
 def gather(

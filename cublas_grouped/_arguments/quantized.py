@@ -5,7 +5,7 @@ from typing import Any
 
 from .._arrays.library import Call
 from .._core.dtypes import COMPLEX, REAL_NAMES, UINT8, DType
-from .._core.problem import HOST, MAX_EXTENT, View, contiguous_strides
+from .._core.problem import HOST, MAX_EXTENT, View
 from .._quant.formats import FORMATS, FP6, FP8, MXFP4, Format, Quantization
 from .._quant.forms import Checkpoint, Plain, stand_in
 from . import operands, options, product
@@ -86,8 +86,7 @@ def value_type(dtype: Any) -> DType:
 def check_memory(memory: View, layout: Quantization, name: str) -> None:
     """A pytree's leaf can be replaced by anything."""
     shape = (*memory.shape[:1], *layout.shape)
-    steps = zip(shape, memory.strides, contiguous_strides(shape, 1), strict=False)
-    is_dense = 0 in shape or all(extent == 1 or step == dense for extent, step, dense in steps)
+    is_dense = 0 in shape or memory.is_contiguous()
     is_aligned = memory.device == HOST or memory.pointer % 16 == 0
     if not (memory.dtype is UINT8 and memory.shape == shape and is_dense and is_aligned):
         raise ValueError(

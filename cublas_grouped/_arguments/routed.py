@@ -3,9 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from .._arrays.library import Call
 from .._arrays.namespaces import namespace_of
 from .._core.activation import NAMED, Activation
 from .._core.dtypes import BY_NAME, REAL_NAMES, DType, accumulator, name_of, named, promote
+from .._core.problem import HOST, Product, View
 from .._core.spec import TRANSPOSE, Spec
 from .._quant.formats import Quantization
 from . import companions, operands, ragged
@@ -83,7 +87,8 @@ class Layer(NamedTuple):
     sum_dtype: str
 
     def prepared(self) -> "Layer":
-        """With tokens on one axis, and all but the experts' weights beside `x` and cast."""
+        """With tokens on one axis, and all but the experts' weights beside `x` and cast. An array
+        as `first_expert` has been taken off the ids."""
         x, ns, tokens = self.x, namespace_of(self.x), 1
         for extent in x.shape[:-1]:
             tokens *= extent
@@ -94,14 +99,15 @@ class Layer(NamedTuple):
                 return None
             return ns.cast(companions.beside(x, given, name), bias_type(given, self.dtype))
 
-        first = self.first_expert
+        ids, first = companions.beside(x, self.ids, "expert_ids").reshape(slots), self.first_expert
         if operands.has_shape(first):
             first = ns.cast(companions.beside(x, first, "first_expert"), ns.index_type)
+            ids, first = ns.cast(ids, ns.index_type) - first, None
         return self._replace(
             x=ns.cast(x, self.dtype).reshape(tokens, x.shape[-1]),
             bias_in=bias(self.bias_in, "bias_in"),
             bias_out=bias(self.bias_out, "bias_out"),
-            ids=companions.beside(x, self.ids, "expert_ids").reshape(slots),
+            ids=ids,
             weights=companions.beside(x, self.weights, "expert_weights").reshape(slots),
             first_expert=first,
         )
@@ -165,6 +171,35 @@ def layer(
     )  # fmt: skip
     _check_shapes(call)
     return call
+
+
+def temporary(call: Call, shape: Sequence[int], dtype: DType) -> View:
+    return View.contiguous(True, 0, tuple(shape), dtype, call.device)
+
+
+def sorted_product(
+    call: Call, shape: tuple[int, ...], dtype: DType, b: Any, bias: Any, spec: Spec
+) -> Product:
+    """Of rows that are yet to be sorted."""
+    groups = operands.read(call, b, spec.names.split()[1]).shape[0]
+    offsets: Any = np.zeros(groups + 1, np.int64)
+    if call.device != HOST:
+        offsets = temporary(call, offsets.shape, named("int64", 8))
+    _, product = ragged.parse((temporary(call, shape, dtype), b, bias, offsets, None), spec)
+    product.arithmetic = call.library.arithmetic(product.operand, spec.precision)
+    return product
+
+
+def sorted_products(call: Call, layer: Layer, slots: int) -> list[Product]:
+    return [
+        sorted_product(
+            call, (slots, stack_shape(b, "", spec)[1]), BY_NAME[layer.dtype], b, bias, spec
+        )
+        for b, bias, spec in (
+            (layer.w_in, layer.bias_in, layer.spec_in),
+            (layer.w_out, layer.bias_out, layer.spec_out),
+        )
+    ]
 
 
 def _result_type(types: Sequence[str], bias_in: Any, bias_out: Any, weights: Any) -> DType:

@@ -56,8 +56,10 @@ class CuPy(Library):
         return Columns(pointers, heights, widths, downs, acrosses, dtype, device) if dtype else None
 
     def matcher(self, arrays: Sequence[Any], free_axes: Sequence[int | None]) -> Matcher | None:
-        # With its strides known, a matrix is told by the extent that is not free.
-        kept = (None if axis is None else slice(1 - axis, 2 - axis) for axis in free_axes)
+        # With its strides known, an array is told by the extents that are not free.
+        kept = (
+            None if axis is None else slice(1) if axis else slice(1, None) for axis in free_axes
+        )
         expected = [
             (keep, x.shape[keep] if keep else x.shape, x.strides, x.dtype)
             for x, keep in zip(arrays, kept, strict=True)

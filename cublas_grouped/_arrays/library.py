@@ -86,6 +86,10 @@ class Library(ABC):
     def scratch(self, nbytes: int, stream: Stream) -> tuple[object, int]:
         raise NotImplementedError
 
+    def intermediate(self, nbytes: int, stream: Stream) -> tuple[object, int]:
+        """As `scratch`, for what is too large to be set aside for each call in a graph."""
+        return None, stream.scratch(nbytes)
+
     def current_stream(self, device: int) -> int:
         raise NotImplementedError
 

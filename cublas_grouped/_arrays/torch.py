@@ -1,7 +1,8 @@
 """PyTorch tensors."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from itertools import repeat
 from operator import is_
@@ -71,7 +72,15 @@ class PyTorch(Library):
     binding = "torch"
 
     def __init__(self) -> None:
-        self.compiled = threading.local()  # `is_running` within a compiled graph
+        self._compiled = threading.local()
+
+    @contextmanager
+    def in_compiled_graph(self) -> Iterator[None]:
+        self._compiled.is_running = True
+        try:
+            yield
+        finally:
+            self._compiled.is_running = False
 
     def view(self, array: Any) -> View:
         if array.requires_grad and torch.is_grad_enabled():
@@ -194,6 +203,8 @@ class PyTorch(Library):
     def scratch(self, nbytes: int, stream: Stream) -> tuple[object, int]:
         return self.empty((1, nbytes), UINT8, stream.device.index)
 
+    intermediate = scratch  # a graph of PyTorch's has a pool, which the next layer takes it from
+
     def current_stream(self, device: int) -> int:
         return private.current_stream(device) or LEGACY_STREAM
 
@@ -213,7 +224,7 @@ class PyTorch(Library):
 
     def reserves_scratch(self) -> bool:
         """torch.compile's graphs have a pool, and refuse tensors that stay alive in it."""
-        return getattr(self.compiled, "is_running", False)
+        return getattr(self._compiled, "is_running", False)
 
     def mark_written(self, arrays: Sequence[Any]) -> None:
         for some in [arrays] if _COUNTS_IN_BULK else arrays:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._core.activation import Activation
 from .._core.errors import BackendError
 from .._core.pairs import (
     COLUMN_STRIDE,
@@ -26,6 +27,7 @@ from .common import ListMethod, RaggedMethod
 from .common.dequantizing import Dequantizing
 from .cublas import lists as cublas_lists
 from .cublas import ragged as cublas_ragged
+from .hopper import gated as hopper_gated
 from .hopper import lists as hopper_lists
 from .hopper import quantized as hopper_quantized
 from .hopper import ragged as hopper_ragged
@@ -134,6 +136,14 @@ def for_ragged(product: Product, device: Device | None, backend: str) -> Choice:
     if product.form is Form.BATCH:
         return Choice(choice.at(product.groups * product.a.shape[1]))
     return Choice("portable") if choice.short_length == math.inf else choice
+
+
+def is_gated_in_epilogue(
+    product: Product, device: Device, backend: str, activation: Activation
+) -> bool:
+    """For a layer's first product. That saves a kernel, so it holds even for a few rows."""
+    is_hopper = for_ragged(product, device, backend).backend == "hopper"
+    return is_hopper and hopper_gated.takes(product, activation)
 
 
 def _widths(product: Product) -> tuple[int, int]:

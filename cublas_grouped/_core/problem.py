@@ -87,6 +87,13 @@ class View:
         """Whether every element's address is a multiple of `size`."""
         return not any(value % size for value in (self.pointer, *self.strides))
 
+    def is_contiguous(self) -> bool:
+        dense = contiguous_strides(self.shape, self.dtype.size)
+        return self.strides == dense or all(
+            extent == 1 or step == wanted
+            for extent, step, wanted in zip(self.shape, self.strides, dense, strict=True)
+        )
+
     def numpy(self) -> NDArray[Any]:
         """The same addresses as a NumPy array, which may be read only if they are the host's."""
         if 0 in self.shape:

@@ -6,11 +6,13 @@ from importlib import import_module
 from typing import Any
 
 from .._arguments import options
+from .._arguments.routed import Layer
 from .._arrays import library_of
 from .._arrays.library import Library
 from .._core.tracing import is_compiling, is_tensor
+from .._ops import layer as layers
 from .._ops.operation import Arrays, Operation
-from .._ops.step import Step
+from .._ops.step import Step, run_plainly
 
 
 def call(
@@ -44,7 +46,20 @@ def compose(step: Step, arrays: Arrays, spec: Any) -> Any:
         return torch_steps.compose(step, arrays, spec)
     if library := _tracing_library(arrays, ()):
         return _binding(f"{library.binding}_steps").compose(step, arrays, spec)
-    return step.run(lambda operation, *rest: operation.run(*rest), arrays, spec)
+    return run_plainly(step, arrays, spec)
+
+
+def layer(call: Layer, on_plan: layers.OnPlan | None = None) -> Any:
+    """As `call`, for one that has been `prepared`. Only a plain call tells `on_plan`."""
+    arrays = call.x, call.w_in, call.w_out, call.bias_in, call.bias_out, call.weights
+    if not (is_compiling() or callable(call.activation) or _tracing_library(arrays, [call.ids])):
+        return layers.forward(call, False, on_plan)[0]
+    if is_tensor(call.x):
+        from . import torch_layer
+
+        if torch_layer.takes(call):
+            return torch_layer.run(call)
+    return layers.in_steps(compose, call)[0]
 
 
 def autocast(matrices: Arrays, out_dtype: Any) -> Arrays:

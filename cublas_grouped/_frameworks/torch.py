@@ -107,6 +107,11 @@ class _Eager(_PyTorch):
 FRAMEWORK, _EAGER = _PyTorch(), _Eager()
 
 
+def framework_for(arrays: Arrays) -> _PyTorch:
+    """In a backward pass."""
+    return FRAMEWORK if torch.is_grad_enabled() or not is_eager(arrays) else _EAGER
+
+
 def describe(x: Any) -> Operand:
     """A gradient is made in its operand's layout, or autograd would copy it to that."""
     steps = x.stride()
@@ -150,7 +155,7 @@ def _backward(ctx: Any, dys: Arrays) -> list[Any]:
         dy if dy is None else dy.contiguous() if 0 in dy.stride()[-2:] else dy.resolve_neg()
         for dy in dys
     ]
-    framework = FRAMEWORK if torch.is_grad_enabled() or not is_eager((*dys, *values)) else _EAGER
+    framework = framework_for((*dys, *values))
     return operation.gradients(framework, dys, values, described, wanted, spec)  # type: ignore[no-any-return]
 
 

@@ -93,11 +93,8 @@ def define(operation: Operation, save: Any, backward: Any, batched: Callable[...
         return list(results) if is_list else results[0]
 
     def real(*inputs: Any) -> Any:
-        LIBRARY.compiled.is_running = True
-        try:
+        with LIBRARY.in_compiled_graph():
             return returned(operation.run(*_flat(operation, inputs)))
-        finally:
-            LIBRARY.compiled.is_running = False
 
     def fake(*inputs: Any) -> Any:
         arrays, spec = _flat(operation, inputs)

@@ -1,37 +1,25 @@
-"""Products of rows that pick their matrix, and the layer of experts that is made of two.
+"""Products of rows that pick their matrix, and the two that a layer of experts is made of.
 
-Each step is a ragged product between passes of the array library. It states its own gradient. That
+Each step is a ragged product between passes over its rows. It states its own gradient. That
 of a framework would add with atomics, and would keep a row of the input's width for each slot.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._arguments.routed import Layer
-from .._arrays.namespaces import namespace_of
-from .._core.activation import NAMED, Activation
+from .._arrays.namespaces import Namespace, namespace_of
+from .._core.activation import Activation
 from .._core.dtypes import BY_NAME, accumulator, name_of
 from .._core.spec import Spec
+from .._core.tracing import is_compiling
+from .._runtime import passes
 from .activation import activate
 from .operation import Arrays, Operand
 from .ragged import RAGGED
-from .routing import Routing, route
+from .routing import Routing
 from .rule import ADDEND, LEFT, RIGHT, backend_for_gradients
-from .step import Apply, Saved, Step
+from .step import Apply, Saved
 
-Compose = Callable[[Step, Arrays, Spec], Any]  # runs a step such that it can be differentiated
 _WEIGHTS = 3  # of the slots, among the arrays of `Down`
-
-
-def layer(compose: Compose, call: Layer) -> Any:
-    """`call` has been `prepared`."""
-    ns, activation = namespace_of(call.x), call.activation
-    routing = route(ns, call.ids, call.w_in.shape[0], call.first_expert)
-    h = compose(Up(), (call.x, call.w_in, call.bias_in, *routing), call.spec_in)
-    if not isinstance(activation, Activation):
-        h, activation = call.activated(h), NAMED["identity"]
-    arrays = h, call.w_out, call.bias_out, call.weights, *routing
-    return compose(Down(activation, call.dtype, call.sum_dtype), arrays, call.spec_out)
 
 
 class Up:
@@ -50,8 +38,7 @@ class Up:
         ns = namespace_of(a)
         da, db = _spread_gradients(cast(dy, a.dtype), saved)  # float32 would slow them down
         if da is not None:
-            total = routing.unsorted(ns, da).sum(1, dtype=getattr(ns.xp, _accumulator(a)))
-            da = cast(total, a.dtype)
+            da = routing.summed(ns, da, None, _accumulator(a), name_of(a.dtype))
         return [da, db, _sums(dy, routing, saved) if saved.wanted[ADDEND] else None]
 
 
@@ -82,9 +69,7 @@ class Down(NamedTuple):
         ns = namespace_of(h)
         rows = ns.cast(activate(ns, self.activation, h)[0], self.dtype)
         (slots,) = apply(RAGGED, (rows, b, bias, routing.offsets, None), spec)
-        weights = routing.masked(ns, ns.cast(weights, self.sum_dtype))
-        total = ns.multiply(routing.unsorted(ns, slots), weights[:, :, None]).sum(1)
-        return ns.cast(total, self.dtype)
+        return routing.summed(ns, slots, weights, self.sum_dtype, self.dtype)
 
     def kept(self, h: Any) -> Any:
         return namespace_of(h).cast(h, self.dtype)
@@ -96,26 +81,46 @@ class Down(NamedTuple):
         (h, b, bias, weights), routing = arrays[:4], Routing(*arrays[4:])
         ns, wide = namespace_of(h), self.sum_dtype
         dy = routing.spread(ns, dy)
-        column = routing.sorted(ns, routing.masked(ns, ns.cast(weights, wide)))
-        a, gradient_of_h = activate(ns, self.activation, ns.cast(h, wide))
 
-        weighted = ns.cast(a * column, self.dtype) if wanted[RIGHT] else None
-        values = weighted, b, None, routing.offsets, None
-        described = Operand(a.shape, h.dtype), *operands[1:]
-        needed = wanted[LEFT] or wanted[_WEIGHTS], wanted[RIGHT], False
-        t, db = RAGGED.gradients(framework, [dy], values, described, needed, spec)[:2]
-        dh = dbias = dweights = None
+        def product(side: int, a: Any) -> Any:
+            values, sides = (
+                (a, b, None, routing.offsets, None),
+                (side == LEFT, side == RIGHT, False),
+            )
+            described = Operand(h.shape, h.dtype), *operands[1:]
+            return RAGGED.gradients(framework, [dy], values, described, sides, spec)[side]
+
+        t = product(LEFT, None) if wanted[LEFT] or wanted[_WEIGHTS] else None
+        needed = wanted[RIGHT], wanted[LEFT], wanted[_WEIGHTS]
+        weighted, dh, dots = self._through_activation(ns, h, t, weights, routing, needed)
+        del t
+        db, dbias = product(RIGHT, weighted) if wanted[RIGHT] else None, None
         if wanted[LEFT]:
-            dh = framework.cast(gradient_of_h(ns.multiply(t, column)), operands[LEFT].dtype)
+            dh = framework.cast(dh, operands[LEFT].dtype)
         if wanted[ADDEND]:
-            dbias = _sums(ns.multiply(dy, column), routing, saved)
-        if wanted[_WEIGHTS]:
-            dots = ns.multiply(t, a).sum(1)[:, None]
-            if bias is not None:
-                dots = dots + ns.cast(_dots(dy, bias, routing, saved), wide)
-            dweights = routing.masked(ns, routing.unsorted(ns, dots)[:, :, 0])
-            dweights = framework.cast(dweights, weights.dtype)
-        return [dh, db, dbias, dweights]
+            dbias = _sums(ns.multiply(dy, self._column(ns, weights, routing)), routing, saved)
+        if wanted[_WEIGHTS] and bias is not None:  # a slot in no group has no bias either
+            of_bias = ns.cast(_dots(dy, bias, routing, saved), wide)
+            dots = dots + routing.unsorted(ns, of_bias)[:, :, 0]
+        return [dh, db, dbias, framework.cast(dots, weights.dtype) if wanted[_WEIGHTS] else None]
+
+    def _column(self, ns: Namespace, weights: Any, routing: Routing) -> Any:
+        return routing.sorted(ns, routing.masked(ns, ns.cast(weights, self.sum_dtype)))
+
+    def _through_activation(
+        self, ns: Namespace, h: Any, t: Any, weights: Any, routing: Routing, needed: Any
+    ) -> list[Any]:
+        """Those that are `needed` of `weight * a`, the gradient of h, and each slot's `t · a`."""
+        if any(needed) and passes.can_compute(ns, h, weights, h if t is None else t):
+            return passes.activation_gradient(self.activation, h, t, weights, routing, needed)
+        column = self._column(ns, weights, routing)
+        a, gradient_of_h = activate(ns, self.activation, ns.cast(h, self.sum_dtype))
+        dots = None
+        if needed[2]:
+            dots = routing.unsorted(ns, ns.multiply(t, a).sum(1)[:, None])[:, :, 0]
+            dots = routing.masked(ns, dots)
+        weighted = ns.cast(a * column, self.dtype) if needed[0] else None
+        return [weighted, gradient_of_h(ns.multiply(t, column)) if needed[1] else None, dots]
 
 
 def _accumulator(x: Any) -> str:
@@ -126,9 +131,9 @@ def _spread_gradients(dy: Any, saved: Saved) -> list[Any]:
     """Of the sorted rows, which are made again, and of the matrices."""
     framework, arrays, operands, wanted, spec = saved
     a, b, routing = arrays[LEFT], arrays[RIGHT], Routing(*arrays[3:])
-    rows = None
-    if wanted[RIGHT]:  # abs changes no value, but torch.compile would keep the forward pass's rows
-        rows = routing._replace(order=abs(routing.order)).spread(namespace_of(a), a)
+    if is_compiling():  # abs changes no value, but the forward pass's rows would be kept
+        routing = routing._replace(order=abs(routing.order))
+    rows = routing.spread(namespace_of(a), a) if wanted[RIGHT] else None
     values = rows, b, None, routing.offsets, None
     described = Operand(a.shape, a.dtype), operands[RIGHT]
     return RAGGED.gradients(framework, [dy], values, described, (*wanted[:2], False), spec)[:2]

@@ -1,8 +1,12 @@
-"""Sorts rows by the group that they name, and back. Nothing here reads a value on the host."""
+"""Sorts rows by the group that they name, and back. Nothing here reads a value on the host.
+
+Where no framework has to see the work, kernels of ours do it.
+"""
 
 from typing import Any, NamedTuple
 
 from .._arrays.namespaces import Namespace
+from .._runtime import passes
 
 
 class Routing(NamedTuple):
@@ -14,6 +18,8 @@ class Routing(NamedTuple):
 
     def spread(self, ns: Namespace, tokens: Any) -> Any:
         """Each sorted slot's row of `tokens`."""
+        if passes.can_move(ns, tokens, self.places):
+            return passes.spread(tokens, self.places, self.places.shape[1])
         return ns.rows(tokens, self.order, self.places.shape[1])
 
     def sorted(self, ns: Namespace, slots: Any) -> Any:
@@ -22,11 +28,23 @@ class Routing(NamedTuple):
 
     def restored(self, ns: Namespace, rows: Any) -> Any:
         """From the sorted order to the slots' own."""
+        if passes.can_move(ns, rows, self.order):
+            return passes.spread(rows, self.order, 1)
         return ns.rows(rows, self.places.reshape(self.order.shape))
 
     def unsorted(self, ns: Namespace, rows: Any) -> Any:
         """Likewise, as (tokens, top_k, n)."""
         return self.restored(ns, rows).reshape(*self.places.shape, rows.shape[1])
+
+    def summed(self, ns: Namespace, rows: Any, weights: Any, wide: str, dtype: str) -> Any:
+        """Over each token's slots, in the type `wide`. Without `weights` each counts once."""
+        if passes.can_compute(ns, rows, *([] if weights is None else [weights])):
+            return passes.summed(rows, weights, self, dtype)
+        slots = self.unsorted(ns, rows)
+        if weights is None:
+            return ns.cast(slots.sum(1, dtype=getattr(ns.xp, wide)), dtype)
+        weights = self.masked(ns, ns.cast(weights, wide))
+        return ns.cast(ns.multiply(slots, weights[:, :, None]).sum(1), dtype)
 
     def masked(self, ns: Namespace, slots: Any) -> Any:
         """(tokens, top_k), with zero in those that name no group."""
@@ -36,6 +54,8 @@ class Routing(NamedTuple):
 
 def route(ns: Namespace, ids: Any, groups: int, first: Any = None) -> Routing:
     """`ids` is (tokens, top_k), and the groups are numbered from `first`."""
+    if passes.can_sort(ns, ids, groups):
+        return Routing(*passes.sort(ids, groups, first or 0))
     keys = ns.cast(ids, ns.index_type).reshape(ids.shape[0] * ids.shape[1])
     keys = ns.cast(ns.xp.clip(keys if first is None else keys - first, -1, groups), "int32")
     keys, order = ns.sort(keys)

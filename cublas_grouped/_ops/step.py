@@ -32,3 +32,8 @@ class Step(Protocol):
 
     def gradients(self, dy: Any, saved: Saved) -> list[Any]:
         """Of each array but the integers. They have to be linear in `dy`."""
+
+
+def run_plainly(step: Step, arrays: Arrays, spec: Spec) -> Any:
+    """Unseen by any framework."""
+    return step.run(lambda operation, *rest: operation.run(*rest), arrays, spec)

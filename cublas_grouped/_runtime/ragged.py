@@ -21,7 +21,7 @@ class RaggedPlan(NamedTuple):
         return self.short if length <= self.short_length else self.long
 
 
-def _key(call: Call, product: Product, backend: str) -> object:
+def key_of(call: Call, product: Product, backend: str) -> object:
     """All that a choice or a launch may depend on. The ragged length is no part of it."""
     a, b, out, bias, sizes = product.a, product.b, product.out, product.bias, product.sizes
     shape = b.shape if product.form is Form.ROWS else out.shape if sizes else (a.shape, b.shape)
@@ -55,7 +55,7 @@ def _prepare(call: Call, product: Product, backend: str) -> RaggedPlan:
 
 
 def plan_for(call: Call, product: Product, backend: str) -> RaggedPlan:
-    if (plan := cache.find(key := _key(call, product, backend))) is None:
+    if (plan := cache.find(key := key_of(call, product, backend))) is None:
         cache.add(key, plan := _prepare(call, product, backend))
     return plan  # type: ignore[no-any-return]
 

@@ -66,7 +66,7 @@ def remember(
         add(key, shortcut)
 
 
-def add(key: object, shortcut: _Shortcut) -> None:
+def add(key: object, shortcut: Callable[..., Any]) -> None:
     cache.add(key, (shortcut, *(cache.find(key) or ())[: _MAX_ALIKE - 1]))
 
 

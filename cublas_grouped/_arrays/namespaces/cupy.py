@@ -1,5 +1,6 @@
 """CuPy's array functions. From release 14 on, its sort does not wait for the GPU."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -21,6 +22,9 @@ class CuPy(Namespace):
 
     def plain(self, x: Any) -> Any:
         return x
+
+    def suits_kernels(self, arrays: Sequence[Any]) -> bool:
+        return True
 
     def from_host(self, values: NDArray[Any], like: Any) -> Any:
         data = LIBRARY.upload(values.tobytes(), self.device(like))

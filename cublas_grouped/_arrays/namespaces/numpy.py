@@ -1,6 +1,7 @@
 """NumPy's array functions. The other libraries override those that they spell otherwise."""
 
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -25,6 +26,10 @@ class Namespace:
     def plain(self, x: Any) -> Any:
         """One of its own arrays, as the other methods need it."""
         return np.asarray(x)
+
+    def suits_kernels(self, arrays: Sequence[Any]) -> bool:
+        """Whether a kernel of ours may stand in for its functions on these, unseen by it."""
+        return False
 
     def from_host(self, values: NDArray[Any], like: Any) -> Any:
         """On the device of `like`. The values are C-contiguous, and nobody else's."""

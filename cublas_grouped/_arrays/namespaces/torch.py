@@ -1,5 +1,6 @@
 """PyTorch's array functions."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -26,9 +27,18 @@ class PyTorch(Namespace):
         if type(x).__name__ == "DTensor":
             raise UnusableArray("is a DTensor, but each rank has to pass its to_local().")
         if is_eager([x]):
+            x = x.resolve_neg()
             with torch.no_grad():
-                LIBRARY.view(x.resolve_neg())  # which refuses what no kernel could read
+                LIBRARY.view(x)  # which refuses what no kernel could read
         return x
+
+    def suits_kernels(self, arrays: Sequence[Any]) -> bool:
+        if not is_eager(arrays) or private.is_in_forward_mode():
+            return False
+        is_recording = torch.is_grad_enabled()
+        return all(
+            x.is_cuda and not (x.is_neg() or (is_recording and x.requires_grad)) for x in arrays
+        )
 
     def from_host(self, values: NDArray[Any], like: Any) -> Any:
         dtype = getattr(torch, values.dtype.name)

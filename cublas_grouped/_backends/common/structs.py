@@ -9,6 +9,7 @@ from ctypes import (
     c_bool,
     c_char,
     c_double,
+    c_float,
     c_int64,
     c_uint16,
     c_uint32,
@@ -83,6 +84,10 @@ class Output(Structure):
 
 class QuantizedWeights(Structure):
     _fields_ = (("data", c_uint64), *_of(c_uint32, "slices units"))
+
+
+class Activation(Structure):
+    _fields_ = _of(c_float, "alpha limit shift")
 
 
 # ---- Ragged products

@@ -18,16 +18,23 @@ __device__ inline u32 thread_in_warpgroup() { return threadIdx.x % 128; }
 // The first of a thread's two columns in its slice. The other is 8 further on.
 __device__ inline u32 thread_column() { return thread_in_warpgroup() / kWarp * 16 + lane_id() / 4; }
 
+// Where a slice's column is stored, for a kernel that loads them as they are.
+struct InOrder {
+  __device__ u32 operator()(u32 column) const { return column; }
+};
+
 // `alpha * sum + bias` for one thread. Made before the products, which hide the bias's latency.
 template <class T, class Result>
 class Affine {
  public:
-  __device__ Affine(const Output& out, int group, const Slice& slice) : out_(out) {
+  template <class Columns = InOrder>
+  __device__ Affine(const Output& out, int group, const Slice& slice, Columns stored = {})
+      : out_(out) {
 #pragma unroll
     for (u32 half = 0; half < 2; ++half) {
       const u32 column = thread_column() + 8 * half;
       if (!out.bias || group < 0 || column >= slice.columns) continue;
-      const char* bias = out.bias_at(group, slice.column + column);
+      const char* bias = out.bias_at(group, stored(slice.column + column));
       bias_bits_[half] =
           is_float32() ? *reinterpret_cast<const u32*>(bias) : *reinterpret_cast<const u16*>(bias);
     }
@@ -73,13 +80,15 @@ class OverlappedEpilogue {
   __device__ OverlappedEpilogue(const Output& first, u32 staging, u32 barrier)
       : row_stride_(first.row_stride), staging_(staging), barrier_(barrier) {}
 
-  __device__ void take(const Accumulator& sum, const Output& out, int group, const Slice& slice) {
+  template <class Columns = InOrder>
+  __device__ void take(const Accumulator& sum, const Output& out, int group, const Slice& slice,
+                       Columns stored = {}) {
 #pragma unroll
     for (u32 i = 0; i < sum.kValues / 2; ++i) {
       pairs_[i] = pack<T>(sum.values[2 * i], sum.values[2 * i + 1]);
     }
     const u32 row = thread_in_warpgroup() / 8, column = thread_in_warpgroup() % 8 * 8;
-    to_ = out.at(group, slice.row + row, slice.column + column);
+    to_ = out.at(group, slice.row + row, stored(slice.column + column));
     row_stride_ = out.row_stride;
     thread_rows_ = column < slice.columns ? int(slice.rows - row) : 0;
     chunk_ = 0;
@@ -95,11 +104,14 @@ class OverlappedEpilogue {
     while (chunk_ < chunks_) write_chunk();
   }
 
- private:
+ protected:
   // The 16-byte piece `piece` of a row, swizzled against bank conflicts.
   __device__ u32 staged(u32 row, u32 piece) const {
     return staging_ + buffer_ + row * 128 + (piece ^ row % 8) * 16;
   }
+
+  // With two, one barrier a chunk is enough.
+  __device__ void switch_buffers() { buffer_ ^= kStagingBytes / 2; }
 
   __device__ void write_chunk() {
     const u32 thread = thread_in_warpgroup(), lane = lane_id();
@@ -117,7 +129,7 @@ class OverlappedEpilogue {
       to_ += 16 * row_stride_;
     }
     thread_rows_ -= kChunkRows;
-    buffer_ ^= kStagingBytes / 2;  // with two buffers, one barrier a chunk is enough
+    switch_buffers();
     ++chunk_;
   }
 

@@ -53,7 +53,8 @@ struct Stage {
   }
 
   // By one thread. `k` counts from the tile's start.
-  __device__ static void load(u32 stage, Barrier& full, const Sources<TensorMap>& sources,
+  template <class Map>
+  __device__ static void load(u32 stage, Barrier& full, const Sources<Map>& sources,
                               const Tile& tile, u32 row_step, u32 k) {
     const auto& [a, b, a_group, b_group] = sources;
     const int place = min(int(tile.k_length - k - kBlockK), 0);

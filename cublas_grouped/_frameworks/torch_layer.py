@@ -1,0 +1,130 @@
+"""A whole layer as one node for autograd, and as one operator for torch.compile."""
+
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+
+from .._arguments import routed
+from .._arguments.routed import Layer
+from .._arrays import torch_private as private
+from .._arrays.torch import LIBRARY, is_eager
+from .._core.activation import Activation
+from .._ops.layer import forward
+from .._ops.operation import Arrays
+from .._ops.routed import Down, Up
+from .._ops.step import Saved
+from .._quant.formats import Quantization
+from .._runtime.passes import routing_results
+from . import torch_steps
+from .torch import describe, framework_for
+
+_ARRAYS = 7  # that a `Layer` starts with
+_OF_UP, _OF_DOWN = itemgetter(0, 1, 3), itemgetter(2, 4, 6)  # those that each step has
+_SCHEMA = (
+    "(Tensor x, Tensor w_in, Tensor w_out, Tensor? bias_in, Tensor? bias_out, Tensor expert_ids, "
+    "Tensor expert_weights, SymInt first_expert, str function, bool gated, bool interleaved, "
+    "Scalar alpha, Scalar? limit, bool limit_after, Scalar shift, bool trans_b, str? precision, "
+    "str backend, str? format_in, str? format_out, SymInt[] extents, bool keeps) -> Tensor[]"
+)
+
+
+def takes(call: Layer) -> bool:
+    """Whatever else traces or transforms it has to see the steps."""
+    arrays = [x for x in call[:_ARRAYS] if x is not None]
+    return (
+        isinstance(call.activation, Activation)
+        and all(isinstance(x, torch.Tensor) for x in arrays)
+        and not private.is_under_torch_func()
+        and (torch.compiler.is_dynamo_compiling() or is_eager(arrays))
+    )
+
+
+def run(call: Layer) -> Any:
+    arrays: Arrays = call[:_ARRAYS]
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in arrays):
+        return _Layer.apply(_Settings(call), *arrays)
+    return _forward(call, False)[0]
+
+
+def _forward(call: Layer, keeps: bool) -> Sequence[Any]:
+    if not torch.compiler.is_dynamo_compiling():
+        return forward(call, keeps)
+    f, up, down = call.activation, call.spec_in, call.spec_out
+    assert isinstance(f, Activation)
+    return torch.ops.cublas_grouped.moe(  # type: ignore[no-any-return]
+        *call[:_ARRAYS], call.first_expert or 0,
+        f.function, f.gated, f.interleaved, f.alpha, f.limit, f.limit_after, f.shift,
+        bool(up.op_b or down.op_b), up.precision, up.backend,
+        up.format, down.format, [up.k, up.n, down.k, down.n], keeps,
+    )  # fmt: skip
+
+
+class _Settings:
+    """All of a `Layer` but its arrays, which autograd has to keep itself."""
+
+    def __init__(self, call: Layer) -> None:
+        self.rest = call[_ARRAYS:]
+        self.operands = [None if x is None else describe(x) for x in call[:_ARRAYS]]
+
+
+class _Layer(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, settings: _Settings, *arrays: Any) -> Any:
+        y, *kept = _forward(Layer(*arrays, *settings.rest), True)
+        ctx.settings = settings
+        ctx.save_for_backward(*arrays[:5], arrays[6], *kept)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
+        x, w_in, w_out, bias_in, bias_out, weights, h, *routing = saved = ctx.saved_tensors
+        call = Layer(x, w_in, w_out, bias_in, bias_out, None, weights, *ctx.settings.rest)
+        described, wanted = ctx.settings.operands, ctx.needs_input_grad[1:]
+        assert isinstance(call.activation, Activation)
+        framework, down = (
+            framework_for((dy, *saved)),
+            Down(call.activation, call.dtype, call.sum_dtype),
+        )
+        first = x, w_in, bias_in, *routing
+        if torch.is_grad_enabled():  # a gradient of the gradient has to reach the sources of h
+            h = down.kept(torch_steps.compose(Up(), first, call.spec_in))
+
+        needs_h, arrays = any(_OF_UP(wanted)), (h, w_out, bias_out, weights, *routing)
+        operands, needed = (describe(h), *_OF_DOWN(described)), (needs_h, *_OF_DOWN(wanted))
+        dh, dw_out, dbias_out, dweights = down.gradients(
+            dy, Saved(framework, arrays, operands, needed, call.spec_out)
+        )
+        dx = dw_in = dbias_in = None
+        if needs_h:
+            dx, dw_in, dbias_in = Up().gradients(
+                dh, Saved(framework, first, _OF_UP(described), _OF_UP(wanted), call.spec_in)
+            )
+        return None, dx, dw_in, dw_out, dbias_in, dbias_out, None, dweights
+
+
+def _real(*inputs: Any) -> list[Any]:
+    *matrices, ids, weights, first = inputs[: _ARRAYS + 1]
+    *fields, trans_b, precision, backend, up, down, extents, keeps = inputs[_ARRAYS + 1 :]
+    layouts = [up and Quantization(up, *extents[:2]), down and Quantization(down, *extents[2:])]
+    settings = Activation(*fields), trans_b, first, precision, backend
+    with LIBRARY.in_compiled_graph():
+        return forward(routed.layer(matrices, layouts, ids, weights, *settings).prepared(), keeps)
+
+
+def _fake(x: Any, w_in: Any, *inputs: Any) -> list[Any]:
+    ids, (trans_b, _, _, format_in, _, extents, keeps) = inputs[3], inputs[-7:]
+    if not keeps:
+        return [x.new_empty(x.shape)]
+    shapes, dtypes = routing_results(ids.shape, w_in.shape[0])
+    columns = extents[1] if format_in else w_in.shape[1 if trans_b else 2]
+    routing = [
+        x.new_empty(shape, dtype=getattr(torch, dtype.name))
+        for shape, dtype in zip(shapes, dtypes, strict=True)
+    ]
+    return [x.new_empty(x.shape), x.new_empty((shapes[0][0], columns)), *routing]
+
+
+_operator = torch.library.custom_op("cublas_grouped::moe", _real, mutates_args=(), schema=_SCHEMA)
+_operator.register_fake(_fake)

@@ -1,0 +1,30 @@
+// The activation of h, for a product that has no epilogue for it. h is also `kept` rounded, unless
+// that is null. A thread has one piece of one row.
+//
+// Defined by the build: RESULT (a type), COUNT (the elements of a piece), and what activation.cuh
+// needs.
+#include "activation.cuh"
+#include "routing.cuh"
+
+using Sums = Vector<float, COUNT>;
+using Piece = Vector<RESULT, COUNT>;
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    activate_rows(const Sums* h, Activation activation, u32 rows, u32 width, Piece* activated,
+                  Piece* kept) {
+  const u64 thread = begin_pass();
+  const u32 row = thread / width, piece = thread % width;
+  if (row >= rows) return;
+
+  GateAndUp<float, COUNT> sums;
+  GateAndUp<RESULT, COUNT> rounded;
+  Piece result;
+  sums.load(h, row, width, piece);
+#pragma unroll
+  for (u32 i = 0; i < COUNT; ++i) {
+    result[i] = RESULT(activation(sums.gate(i), sums.up(i)).value);
+    rounded.gate(i) = RESULT(sums.gate(i)), rounded.up(i) = RESULT(sums.up(i));
+  }
+  activated[thread] = result;
+  if (kept) rounded.store(kept, row, width, piece);
+}

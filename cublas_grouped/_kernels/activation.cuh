@@ -1,0 +1,99 @@
+// What stands between an expert's two products, as in _core/activation.py. NaN passes through it.
+//
+// Defined by the build: FUNCTION, GATE and LIMIT, each a member of the enum of its name.
+#pragma once
+#include "types.cuh"
+
+enum class Function { silu, gelu, gelu_tanh, relu, relu2, identity };
+enum class Gate { none, halves, interleaved };
+enum class Limit { none, before, after };
+
+constexpr Function kFunction = Function::FUNCTION;
+constexpr Gate kGate = Gate::GATE;
+constexpr Limit kLimit = Limit::LIMIT;
+
+__device__ inline float sigmoid(float x) {
+  float power, result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.44269504f));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
+  return result;
+}
+
+// Slopes that nobody reads cost nothing.
+struct Activated {
+  float value, by_gate, by_up;
+};
+
+// Mirrored in structs.py.
+struct Activation {
+  float alpha, limit, shift;
+
+  // Without a gate, `gate` is all of h.
+  __device__ Activated operator()(float gate, float up) const {
+    if (kGate == Gate::none) return function(gate);
+    const Activated opened = function(kLimit == Limit::before ? at_most(gate) : gate);
+    if (kLimit == Limit::none) {
+      return {opened.value * (up + shift), opened.by_gate * (up + shift), opened.value};
+    }
+    const float left = kLimit == Limit::after ? at_most(opened.value) : opened.value;
+    const float right = (up < -limit ? -limit : at_most(up)) + shift;
+    const bool is_free = (kLimit == Limit::before ? gate : opened.value) <= limit;
+    return {left * right, is_free ? opened.by_gate * right : 0, fabsf(up) <= limit ? left : 0};
+  }
+
+ private:
+  __device__ float at_most(float x) const { return x > limit ? limit : x; }
+
+  __device__ Activated function(float g) const {
+    if (kFunction == Function::silu) {
+      const float s = sigmoid(alpha * g);
+      return {g * s, s * (1 + alpha * g * (1 - s))};
+    }
+    if (kFunction == Function::gelu) {
+      const float p = erfcf(g * -0.707106781f) / 2;
+      return {g * p, p + g * expf(g * g / -2) * 0.398942280f};
+    }
+    if (kFunction == Function::gelu_tanh) {
+      constexpr float kCubic = 0.044715f, kSteepness = 1.59576912f;
+      const float s = sigmoid(kSteepness * g * (1 + kCubic * g * g));
+      return {g * s, s + s * (1 - s) * g * kSteepness * (1 + 3 * kCubic * g * g)};
+    }
+    const float positive = g < 0 ? 0 : g;
+    if (kFunction == Function::relu) return {positive, float(g > 0)};
+    if (kFunction == Function::relu2) return {positive * positive, 2 * positive};
+    return {g, 1};
+  }
+};
+
+// The part of a row of h, or of its gradient, that belongs to kCount activated columns.
+template <class T, u32 kCount>
+struct GateAndUp {
+  using Piece = Vector<T, kCount>;
+  static constexpr u32 kPieces = kGate == Gate::none ? 1 : 2;
+
+  Piece pieces[kPieces];
+
+  __device__ T& gate(u32 i) { return element(0, i); }
+  __device__ T& up(u32 i) { return element(kPieces - 1, i); }
+
+  // An activated row has `width` pieces.
+  __device__ void load(const Piece* h, u64 row, u32 width, u32 piece) {
+#pragma unroll
+    for (u32 i = 0; i < kPieces; ++i) pieces[i] = h[index(row, width, piece, i)];
+  }
+
+  __device__ void store(Piece* h, u64 row, u32 width, u32 piece) const {
+#pragma unroll
+    for (u32 i = 0; i < kPieces; ++i) h[index(row, width, piece, i)] = pieces[i];
+  }
+
+ private:
+  __device__ T& element(u32 half, u32 i) {
+    const u32 place = kGate == Gate::interleaved ? 2 * i + half : half * kCount + i;
+    return pieces[place / kCount][place % kCount];
+  }
+
+  __device__ static u64 index(u64 row, u32 width, u32 piece, u32 i) {
+    return row * kPieces * width + (kGate == Gate::interleaved ? 2 * piece + i : i * width + piece);
+  }
+};

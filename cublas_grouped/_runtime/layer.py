@@ -1,0 +1,121 @@
+"""The plan of a whole layer of experts: its sort, its two products and what lies around them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .._arguments.routed import Layer, sorted_products
+from .._arrays.library import Call
+from .._arrays.namespaces import namespace_of
+from .._backends import select
+from .._backends.common import passes
+from .._backends.hopper.gated import GatedLaunch
+from .._core.activation import Activation
+from .._core.dtypes import BY_NAME, DType, name_of
+from .._core.problem import Product
+from .._cuda import driver
+from .._cuda.stream import Stream
+from . import cache, ragged
+from .passes import can_move, is_sortable, read, routing_results
+
+_ANY_SLOTS = 2  # a plan serves every number, but an axis of one has no stride of its own
+
+
+class LayerPlan:
+    def __init__(
+        self, call: Call, layer: Layer, up: Product, down: Product, ids: DType, weights: DType
+    ) -> None:
+        device, activation, backend = call.gpu(), layer.activation, layer.spec_in.backend
+        assert device and isinstance(activation, Activation)
+        (groups, inner, hidden), dtype, slot = down.b.shape, up.operand, down.out.dtype
+        self.arithmetic, self._top_k = up.arithmetic, layer.ids.shape[1]
+
+        self._sort = passes.Sort(device, ids, groups, hidden * dtype.size)
+        self._gated = None
+        if has_epilogue(call, layer, up):
+            self._gated = GatedLaunch(up, device, activation)
+        else:
+            self._up = ragged.plan_for(call, up, backend)
+            self._activate = passes.Activate(device, activation, dtype, inner)
+        self._down = ragged.plan_for(call, down, backend)
+        self._sum = passes.Sum(device, slot, weights, dtype, groups, hidden)
+
+        # Of each slot: its row of x, which its result replaces; its activated row; its sums.
+        self._slot_bytes = (
+            hidden * slot.size,
+            inner * dtype.size,
+            0 if self._gated else up.out.strides[0],
+        )
+        self._all_bytes = sum(self._slot_bytes) + 8, 8 * (groups + 1)  # with the routing
+
+    def run(
+        self, stream: Stream, tokens: int, first: int, arrays: Sequence[int], y: int, *kept: int
+    ) -> None:
+        """`arrays` are x, the ids, their weights, w_in, w_out and the two biases. If anything is
+        `kept`, that is h and the routing."""
+        x, ids, weights, w_in, w_out, bias_in, bias_out = arrays
+        slots, (row_bytes, activated_bytes, sum_bytes) = tokens * self._top_k, self._slot_bytes
+        padded = slots + 7 & -8  # so that each part starts on a 16-byte boundary
+        nbytes = padded * self._all_bytes[0] + self._all_bytes[1]
+        _memory, rows = stream.owner.intermediate(nbytes, stream)
+        activated = rows + padded * row_bytes
+        sums = activated + padded * activated_bytes
+        order = sums + padded * sum_bytes
+        h, *routing = kept or (0, order, order + 4 * padded, order + 8 * padded)
+        routed = passes.Routed._make(routing)
+        rest = routed.offsets, 0, 1.0, 0.0, stream
+
+        self._sort.run(stream, ids, first, slots, routed, x, self._top_k, rows)
+        if self._gated:
+            self._gated.run(h, slots, rows, w_in, activated, bias_in, *rest)
+        else:
+            self._up.launch_for(slots)(slots, rows, w_in, sums, bias_in, *rest)
+            self._activate.run(stream, sums, slots, activated, h)
+        self._down.launch_for(slots)(slots, activated, w_out, rows, bias_out, *rest)
+        self._sum.run(stream, rows, weights, routed, tokens, self._top_k, y)
+
+
+def takes(layer: Layer) -> bool:
+    return (
+        isinstance(layer.activation, Activation)
+        and can_move(namespace_of(layer.x), layer.x)
+        and layer.sum_dtype == "float32"
+        and name_of(layer.weights.dtype) in BY_NAME
+        and is_sortable(layer.ids.shape, layer.w_in.shape[0])
+        and 0 not in layer.w_out.shape
+    )
+
+
+def has_epilogue(call: Call, layer: Layer, up: Product) -> bool:
+    """Whether the first product of a layer that it `takes` applies the activation itself."""
+    device, activation = call.gpu(), layer.activation
+    assert device and isinstance(activation, Activation)
+    return select.is_gated_in_epilogue(up, device, layer.spec_in.backend, activation)
+
+
+def run(layer: Layer, keeps: bool) -> tuple[LayerPlan, list[Any]]:
+    """Its result, and if it `keeps` them also h and the routing."""
+    call, views = read(layer.x, layer.ids, layer.weights)
+    up, down = sorted_products(call, layer, _ANY_SLOTS)
+    biases = [x.bias.pointer if x.bias else 0 for x in (up, down)]
+    arrays = [view.pointer for view in (*views, up.b, down.b)] + biases
+    (tokens, top_k), types, backend = (
+        views[1].shape,
+        (views[1].dtype, views[2].dtype),
+        layer.spec_in.backend,
+    )
+
+    key = layer.activation, top_k, types, *(ragged.key_of(call, x, backend) for x in (up, down))
+    if (plan := cache.find(key)) is None:
+        with driver.context(call.device):
+            cache.add(key, plan := LayerPlan(call, layer, up, down, *types))
+
+    shapes, dtypes = [views[0].shape], [up.operand]
+    if keeps:
+        routing = routing_results((tokens, top_k), up.groups)
+        shapes += (tokens * top_k, up.out.shape[1]), *routing[0]
+        dtypes += up.operand, *routing[1]
+
+    def work(results: list[int], stream: Stream) -> None:
+        plan.run(stream, tokens, layer.first_expert or 0, arrays, *results)
+
+    return plan, call.run(call.library.results(shapes, dtypes, call.device), work)
