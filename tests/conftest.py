@@ -12,6 +12,7 @@ from cublas_grouped._arrays import library
 from cublas_grouped._cuda import install
 from cublas_grouped._ops import OPERATIONS
 from cublas_grouped._runtime import cache, plain_list
+from cublas_grouped._runtime.layer import LayerPlan
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # for shard_map
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU here
@@ -143,6 +144,12 @@ def products(monkeypatch):
             return original(self, *args)
 
         monkeypatch.setattr(kind, "run", run)
+
+    def run_layer(*args, original=LayerPlan.run):
+        calls.extend(["ragged_matmul"] * 2)
+        return original(*args)
+
+    monkeypatch.setattr(LayerPlan, "run", run_layer)
     return calls
 
 

@@ -21,8 +21,11 @@ def workload():
 
     import cublas_grouped as cg
     from cublas_grouped import compat
+    from cublas_grouped._arguments import routed
     from cublas_grouped._backends.common import dequantizing
     from cublas_grouped._cuda import launch
+    from cublas_grouped._ops.layer import forward
+    from cublas_grouped._runtime import passes
 
     cupy.cuda.set_allocator(None)
     dequantizing._SCRATCH_BYTES = 1
@@ -63,6 +66,28 @@ def workload():
         expect(cg.grouped_gemm([x] * 140, x.T, out=[out] * 140, beta=1)[0], 981)
         expect(cg.plan([tall, x], [tall, x], trans_a=True).run()[0], 5000)
 
+    def experts(dtype, tokens, hidden, inner):
+        ids = cupy.asarray(np.arange(3 * tokens).reshape(tokens, 3) % 3 * 2 - 1)  # one is padding
+        x, weights = ones(dtype, tokens, hidden), ones(F32, tokens, 3)
+        w_in, w_out = ones(dtype, 4, 2 * inner, hidden), ones(dtype, 4, hidden, inner)
+        options = {"activation": "reglu", "trans_b": True}
+        expect(cg.moe(x, w_in, w_out, ids, weights, **options), 2 * inner * hidden**2)
+        checked = routed.layer(
+            (x, w_in, w_out, None, None),
+            (None, None),
+            ids,
+            weights,
+            *options.values(),
+            0,
+            None,
+            "auto",
+        )
+        _, h, *routing = forward(checked, keeps=True)
+        t = ones(dtype, 3 * tokens, inner)
+        dots = passes.activation_gradient(checked.activation, h, t, weights, routing, [True] * 3)[2]
+        expect(dots, [0, inner * hidden**2, inner * hidden**2])
+
+    experts(BF16, 700, 72, 40), experts(BF16, 5, 72, 40), experts(F32, 700, 7, 3)
     for dtype, k, n in (F16, 72, 136), (BF16, 33, 7), (F32, 16, 11), (F64, 40, 72), (C128, 9, 17):
         layer("portable", dtype, k, n)
     layer("portable", F32, 40, 72, precision="tf32")

@@ -8,12 +8,13 @@ from itertools import permutations, product
 
 import pytest
 from devices import H20, H100, OTHERS
+from experts import ACTIVATIONS, SWIGLU
 from processes import ROOT, output_of, start
 
 import cublas_grouped as cg
-from cublas_grouped._backends.common import blend, convert_gpu, ragged_launch, structs
+from cublas_grouped._backends.common import blend, convert_gpu, passes, ragged_launch, structs
 from cublas_grouped._backends.cublas import group_pointers
-from cublas_grouped._backends.hopper import OLDEST_NVRTC
+from cublas_grouped._backends.hopper import OLDEST_NVRTC, gated
 from cublas_grouped._backends.hopper import lists as hopper_list
 from cublas_grouped._backends.hopper import ragged as hopper
 from cublas_grouped._backends.portable import lists as portable_list
@@ -174,6 +175,25 @@ def test_helpers_build(architecture):
     assert_clean_builds([group_pointers.VARIANT, *blends], architecture)
 
 
+def pass_variants(activations, dtype=BFLOAT16, count=8):
+    variant = compiler.Variant.of
+    yield variant("sort_slots", ID="i64")
+    yield variant("sort_few_rows", ID="u8", PIECE="uint4")
+    yield variant("spread_rows", PIECE="uint4")
+    yield variant("sum_slots", ROW=dtype, WEIGHT=FLOAT32, RESULT=dtype, COUNT=count)
+    for macros in map(passes.activation_macros, activations):
+        yield variant("activate_rows", RESULT=dtype, COUNT=min(count, 4), **macros)
+        yield variant("activation_gradient", ROW=dtype, WEIGHT=dtype, COUNT=count, **macros)
+
+
+@pytest.mark.exhaustive
+def test_the_passes_and_the_gated_epilogue():
+    assert_clean_builds(pass_variants(ACTIVATIONS.values()), "sm_90a")
+    assert_clean_builds(pass_variants([SWIGLU], FLOAT32, 1), "sm_75")
+    assert_clean_builds([gated.variant(half, SWIGLU) for half in (BFLOAT16, FLOAT16)], "sm_90a")
+    assert_clean_builds([gated.variant(BFLOAT16, ACTIVATIONS["limit"])], "sm_90a", PORTABLE_SPILL)
+
+
 @pytest.mark.exhaustive
 def test_one_of_each_family():
     """CI runs this with CUDA 12 too, whose spills are no fault of the source."""
@@ -193,6 +213,8 @@ def test_one_of_each_family():
         convert_gpu.variant(FORMATS["fp8_e4m3"], "Plain<bfloat16>", "Repacked"),
         convert_gpu.variant(FORMATS["mxfp4"], "Repacked", "Checkpoint<PowerOfTwo>"),
         blend.variant(*half),
+        gated.variant(BFLOAT16, SWIGLU),
+        *pass_variants([SWIGLU]),
         group_pointers.VARIANT,
     ]
     families = {path.stem for path in (ROOT / "cublas_grouped/_kernels").glob("*.cu")}
@@ -223,6 +245,7 @@ PARAMETERS = [
     (hopper_list.variant(FLOAT16, FLOAT16, {1}), ["Pair", "Reduction", "List"]),
     (blend.variant(FLOAT32, FLOAT32), ["BlendJob"]),
     (group_pointers.VARIANT, ["PointerJob"]),
+    (gated.variant(BFLOAT16, SWIGLU), ["Activation"]),
     (
         convert_gpu.variant(FORMATS["mxfp4"], "Plain<float32>", "Repacked"),
         ["ConvertJob", "Plain<float>", "Checkpoint<float>", "QuantizedWeights<mxfp4>"],

@@ -48,6 +48,24 @@ def test_gradients_are_the_definitions(device, name):
         assert (got[each].cpu().numpy() * direction).sum() == pytest.approx(expected, 1e-6), each
 
 
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_gradients_in_float32(device, name):
+    """On a GPU, kernels compute these and PyTorch those in float64."""
+    options = {"activation": ACTIVATIONS[name]}
+    given = tensors(inputs(inner=36, gated=ACTIVATIONS[name].gated), device)
+    exact = step(cg.moe, {k: x.double() if k in FLOATS else x for k, x in given.items()}, **options)
+    assert_close(step(cg.moe, given, **options), exact, rtol=1e-4, atol=1e-4, check_dtype=False)
+
+
+def test_gradients_of_many_tokens_as_linear_stores_the_weights(device):
+    given = tensors(inputs(BF16, (900,), 72, 296, biases=False), device)
+    given |= {name: given[name].mT.contiguous() for name in ("w_in", "w_out")}
+    got = step(cg.moe, given, trans_b=True)
+    wide = {k: x.double() if k in FLOATS else x for k, x in given.items()}
+    for name, exact in step(cg.moe, wide, trans_b=True).items():
+        assert error(to_numpy(got[name]), to_numpy(exact)) < 1.5 * roundoff(BF16), name
+
+
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 @pytest.mark.parametrize("wide", [(), ("expert_weights", "bias_in", "bias_out")], ids=str)
 def test_gradients_in_16_bits(device, dtype, wide):
@@ -73,10 +91,10 @@ def test_gradients_in_16_bits(device, dtype, wide):
     ],
     ids=str,
 )
-def test_only_gradients_that_are_needed_are_computed(wanted, count, products):
-    whole = step(cg.moe, tensors(inputs(), "cpu"))
+def test_only_gradients_that_are_needed_are_computed(device, wanted, count, products):
+    whole = step(cg.moe, tensors(inputs(), device))
     products.clear()
-    got = step(cg.moe, tensors(inputs(), "cpu", wanted))
+    got = step(cg.moe, tensors(inputs(), device, wanted))
     assert len(products) == 2 + count
     assert_close(got, {name: whole[name] for name in got}, rtol=0, atol=0)
 
@@ -95,7 +113,7 @@ def test_what_is_kept_for_the_backward_pass(device, is_compiled):
     for x in given.values():
         kept.pop(x.untyped_storage().data_ptr(), None)
     h, routing = tokens * top_k * 2 * inner * 2, tokens * top_k * 8 + 6 * 8
-    assert 0 <= sum(kept.values()) - h - routing <= is_compiled * (h + routing)  # h unrounded
+    assert 0 <= sum(kept.values()) - h - routing <= is_compiled * routing
 
 
 def test_padding_gets_zeros_whatever_it_holds(device):

@@ -100,6 +100,13 @@ SCHEMAS = {
         "(Tensor[] lefts, Tensor[] rights, Tensor[] biases, int[] biased, int[] flips_a, int[] "
         "flips_b, Scalar[] alphas, str? out_dtype, str? precision, str backend) -> Tensor[]"
     ),
+    "moe": (
+        "(Tensor x, Tensor w_in, Tensor w_out, Tensor? bias_in, Tensor? bias_out, Tensor "
+        "expert_ids, Tensor expert_weights, SymInt first_expert, str function, bool gated, bool "
+        "interleaved, Scalar alpha, Scalar? limit, bool limit_after, Scalar shift, bool trans_b, "
+        "str? precision, str backend, str? format_in, str? format_out, SymInt[] extents, bool "
+        "keeps) -> Tensor[]"
+    ),
 }
 
 
@@ -107,6 +114,7 @@ SCHEMAS = {
 def test_pytorch_operators_keep_their_schemas(name):
     torch = pytest.importorskip("torch")
     cg.grouped_gemm([x := torch.ones(1, 1, requires_grad=True)], [x])
+    cg.moe(x, x[None], x[None], [[0]], x, activation="relu")
     schema = getattr(torch.ops.cublas_grouped, name).default._schema
     assert str(schema) == f"cublas_grouped::{name}{SCHEMAS[name]}"
 

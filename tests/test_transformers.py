@@ -21,6 +21,7 @@ MODELS = {
     "Qwen3Moe": {"num_experts": 40, "moe_intermediate_size": 20},
     "GptOss": {"num_local_experts": 6, "head_dim": 8},
 }
+MIXTRAL = "transformers.models.mixtral.modeling_mixtral", "MixtralExperts"
 
 
 def language_model(name, device):
@@ -170,6 +171,48 @@ def test_an_unknown_part_is_left_to_transformers(part, products, monkeypatch):
     got, (said,) = with_our_hook(config, lambda: experts(*inputs))
     assert_close(got, expected, 1e-4)
     assert part in said and not products
+
+
+@pytest.mark.parametrize(
+    "name", sorted(import_module("transformers.activations").ACT2CLS.keys() - {"xielu", "prelu"})
+)
+def test_each_activation_of_transformers(name):
+    config = TinyConfig()
+    config.hidden_act = name
+    experts, *inputs = filled(built(*MIXTRAL, config).double())
+    inputs = [x.double() if x.is_floating_point() else x for x in inputs]
+    expected = step(experts, *inputs)
+    assert_close(with_our_hook(config, lambda: step(experts, *inputs))[0], expected)
+
+
+@pytest.mark.parametrize("change", ["nothing", "hook", "forward", "gate"])
+def test_an_activation_is_replaced_only_as_transformers_made_it(change):
+    experts, *inputs = filled(built(*MIXTRAL, config := TinyConfig()))
+    if change == "hook":
+        experts.act_fn.register_forward_hook(lambda module, x, y: 2 * y)
+    if change == "forward":
+        experts.act_fn.forward = torch.tanh
+    if change == "gate":
+        experts._apply_gate = lambda h: h[:, :24]
+    config._experts_implementation = "batched_mm"
+    expected = experts(*inputs)
+    assert_close(with_our_hook(config, lambda: experts(*inputs))[0], expected, 1e-4)
+    assert callable(integrations._transformers._activation(experts)) == (change != "nothing")
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="transformers runs it")
+def test_a_known_activation_compiles_to_one_operator():
+    experts, *inputs = filled(built(*MIXTRAL, config := TinyConfig()))
+    expected, targets = experts(*inputs), []
+
+    def backend(graph, _):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    with torch.no_grad():
+        compiled = torch.compile(experts, fullgraph=True, backend=backend)
+        assert_close(with_our_hook(config, lambda: compiled(*inputs))[0], expected, 1e-4)
+    assert [name for name in targets if "cublas_grouped" in name] == ["cublas_grouped.moe"]
 
 
 @pytest.mark.parametrize("scheme", ["dynamic", "static"])

@@ -1,7 +1,6 @@
 """A whole layer as one node for autograd, and as one operator for torch.compile."""
 
 from collections.abc import Sequence
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from . import torch_steps
 from .torch import describe, framework_for
 
 _ARRAYS = 7  # that a `Layer` starts with
-_OF_UP, _OF_DOWN = itemgetter(0, 1, 3), itemgetter(2, 4, 6)  # those that each step has
+_OF_UP, _OF_DOWN = (0, 1, 3), (2, 4, 6)  # those that each step has
 _SCHEMA = (
     "(Tensor x, Tensor w_in, Tensor w_out, Tensor? bias_in, Tensor? bias_out, Tensor expert_ids, "
     "Tensor expert_weights, SymInt first_expert, str function, bool gated, bool interleaved, "
@@ -91,15 +90,16 @@ class _Layer(torch.autograd.Function):  # type: ignore[misc]
         if torch.is_grad_enabled():  # a gradient of the gradient has to reach the sources of h
             h = down.kept(torch_steps.compose(Up(), first, call.spec_in))
 
-        needs_h, arrays = any(_OF_UP(wanted)), (h, w_out, bias_out, weights, *routing)
-        operands, needed = (describe(h), *_OF_DOWN(described)), (needs_h, *_OF_DOWN(wanted))
+        arrays, needed = (h, w_out, bias_out, weights, *routing), [wanted[i] for i in _OF_UP]
+        operands = describe(h), *[described[i] for i in _OF_DOWN]
+        own = any(needed), *[wanted[i] for i in _OF_DOWN]
         dh, dw_out, dbias_out, dweights = down.gradients(
-            dy, Saved(framework, arrays, operands, needed, call.spec_out)
+            dy, Saved(framework, arrays, operands, own, call.spec_out)
         )
         dx = dw_in = dbias_in = None
-        if needs_h:
+        if dh is not None:
             dx, dw_in, dbias_in = Up().gradients(
-                dh, Saved(framework, first, _OF_UP(described), _OF_UP(wanted), call.spec_in)
+                dh, Saved(framework, first, [described[i] for i in _OF_UP], needed, call.spec_in)
             )
         return None, dx, dw_in, dw_out, dbias_in, dbias_out, None, dweights
 

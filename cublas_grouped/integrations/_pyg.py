@@ -16,8 +16,8 @@ from torch_geometric.index import index2ptr
 from torch_geometric.nn import HeteroDictLinear, HeteroLinear, RGCNConv
 
 from .._api.products import grouped_gemm, ragged_matmul
+from .._api.routed import gather_matmul
 from .._arrays import torch_private as private
-from ._routing import Routing, offsets_of
 
 
 def patch() -> None:
@@ -57,9 +57,7 @@ def _hetero_linear(self: Any, x: Any, type_vec: Any) -> Any:
     if self.is_sorted or not (type_vec[1:] < type_vec[:-1]).any():
         offsets = index2ptr(type_vec, self.num_types)
         return ragged_matmul(x, self.weight, offsets=offsets, bias=self.bias).to(x.dtype)
-    routing = Routing.of(type_vec, self.num_types)
-    y = ragged_matmul(routing.spread(x), self.weight, offsets=routing.offsets, bias=self.bias)
-    return routing.collect(y).to(x.dtype)
+    return gather_matmul(x, self.weight, type_vec, bias=self.bias).to(x.dtype)
 
 
 def _check_types(types: Any, count: int, may_wait: bool) -> None:
@@ -117,7 +115,8 @@ def _rgcn(self: Any, x: Any, edge_index: Any, edge_type: Any = None) -> Any:
     pooled = sources.new_zeros(len(keys), sources.shape[1]).index_add_(0, rows, neighbours)
     if self.aggr == "mean":
         pooled = pooled / degrees[:, None]
-    offsets = offsets_of(keys // max(nodes, 1), self.num_relations)
+    starts = torch.arange(self.num_relations + 1, device=keys.device) * nodes
+    offsets = torch.searchsorted(keys, starts)
     messages = ragged_matmul(pooled, weight, offsets=offsets)
 
     dtype = torch.promote_types(messages.dtype, torch.get_default_dtype())

@@ -10,11 +10,13 @@ from functools import cache
 from typing import Any
 
 import torch
+from transformers import activations
 from transformers.integrations import finegrained_fp8, moe
 
-from .._api.products import ragged_matmul
+from .._api.routed import moe as layer
 from .._arrays import torch_private as private
-from ._routing import Routing
+from .._core.activation import Activation, Function
+from .._frameworks.torch_steps import can_compile
 
 _NAME = "cublas_grouped"
 _KNOWN_FLAGS = {"is_concatenated", "is_transposed", "has_bias", "has_gate"}
@@ -23,6 +25,20 @@ _PROJECTIONS = "gate_up_proj", "up_proj", "down_proj"
 _KNOWN_PARTS = {*_PROJECTIONS, *(f"{name}_bias" for name in _PROJECTIONS)}
 _KNOWN_PARTS |= {"act_fn", "parametrizations"}
 _TYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+_DEFAULT_GATE = getattr(moe, "_default_apply_gate", object())
+_FUNCTIONS: dict[type, Function] = {
+    torch.nn.SiLU: "silu",
+    torch.nn.ReLU: "relu",
+    activations.SiLUActivation: "silu",
+    activations.GELUActivation: "gelu",
+    activations.GELUTanh: "gelu_tanh",
+    activations.NewGELUActivation: "gelu_tanh",
+    activations.ReLUSquaredActivation: "relu2",
+}
+_ACTIVATIONS = {
+    kind: (Activation(name, gated=False), Activation(name)) for kind, name in _FUNCTIONS.items()
+}
 
 # The decorator's other keywords, each with the value at which it asks for nothing.
 _OTHER_FLAGS = {
@@ -66,6 +82,10 @@ def _unknown_part(experts: Any) -> str | None:
     weights = experts.down_proj
     if weights.dtype not in _TYPES or not (weights.is_cuda or weights.is_cpu or weights.is_meta):
         return f"{weights.dtype} weights on {weights.device.type}"
+    if type(weights).__name__ == "DTensor":
+        return "DTensor weights"
+    if torch.compiler.is_dynamo_compiling() and not can_compile(()):
+        return "torch.compile before PyTorch 2.11"
     return _unknown_hook(type(experts))  # type: ignore[no-any-return]
 
 
@@ -98,19 +118,31 @@ def _warn_once(kind: type, part: str) -> None:
 
 
 def _forward(self: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
-    """An id past the last expert is another rank's. Its rows are in no group, so come out zero."""
-    routing = Routing.of(top_k_index, self.num_experts, top_k_index.shape[-1])
-
-    def project(x: Any, name: str) -> Any:
-        bias = getattr(self, f"{name}_bias") if self.has_bias else None
-        weights, trans_b = getattr(self, name), not self.is_transposed
-        return ragged_matmul(x, weights, offsets=routing.offsets, bias=bias, trans_b=trans_b)
-
-    x = routing.spread(hidden_states)
-    x = (
-        self._apply_gate(project(x, "gate_up_proj"))
-        if self.has_gate
-        else self.act_fn(project(x, "up_proj"))
+    """An id past the last expert is another rank's, and so adds nothing."""
+    first, has_bias = "gate_up_proj" if self.has_gate else "up_proj", self.has_bias
+    y = layer(
+        hidden_states,
+        getattr(self, first),
+        self.down_proj,
+        top_k_index,
+        top_k_weights,
+        activation=_activation(self),
+        bias_in=getattr(self, f"{first}_bias") if has_bias else None,
+        bias_out=self.down_proj_bias if has_bias else None,
+        trans_b=not self.is_transposed,
     )
-    y = project(x, "down_proj") * top_k_weights.flatten()[routing.order, None]
-    return routing.collect(y).to(hidden_states.dtype)
+    return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
+
+
+def _activation(experts: Any) -> Any:
+    """Ours only where the code that it replaces is known. Otherwise the module's own function."""
+    own = experts._apply_gate if experts.has_gate else experts.act_fn
+    if experts.has_gate and (
+        type(experts)._apply_gate is not _DEFAULT_GATE or "_apply_gate" in vars(experts)
+    ):
+        return own
+    function = experts.act_fn
+    known = _ACTIVATIONS.get(type(function))
+    if known is None or private.has_hooks(function) or "forward" in vars(function):
+        return own
+    return known[experts.has_gate]

@@ -5,6 +5,7 @@ launch, `kernels` checks it against what the kernel's source needs and does its 
 and `memory` checks every access. It says nothing about what a real kernel computes.
 """
 
+from contextlib import nullcontext
 from functools import cache
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ def install():
     import cupy
     from cuda.bindings import driver as driver_names
 
+    from cublas_grouped._arrays.namespaces.cupy import NAMESPACE
     from cublas_grouped._backends.cublas import group_pointers
     from cublas_grouped._cuda import cublas, driver, install, launch
 
@@ -59,6 +61,7 @@ def install():
 
     cupy.cuda.set_allocator(allocate)
     cupy.cuda.get_current_stream = lambda device=None: SimpleNamespace(ptr=gpu.stream)
+    NAMESPACE.working_on = nullcontext  # CuPy's own runtime knows no device
     cupy.asarray, cupy.ndarray.get = asarray, lambda array: contents(array).copy()
     cupy.ndarray.set = lambda array, values: np.copyto(contents(array), values)
     return gpu

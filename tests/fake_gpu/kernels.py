@@ -18,6 +18,7 @@ from cublas_grouped._quant.formats import Quantization
 from cublas_grouped._quant.forms import Checkpoint, Plain, Repacked
 
 from . import memory
+from .passes import Passes, activate, activation_of
 from .tensor_maps import TensorMap
 
 MULTIPROCESSORS = 132
@@ -32,6 +33,7 @@ def _declaration(name):
 def parameters_of(name, macros):
     """The types that the kernel declares."""
     kinds = {"TensorMap": TensorMap, "u32": ctypes.c_uint32, "Repacked": structs.QuantizedWeights}
+    kinds["AlternatingMap"] = TensorMap
     kinds["Weights"] = structs.QuantizedWeights if "FORMAT" in macros else TensorMap
     names = (macros.get(text, text).partition("<")[0] for text in _declaration(name))
     return [
@@ -43,7 +45,11 @@ def parameters_of(name, macros):
 def run(launch):
     waits = "wait_for_earlier_grids();" in compiler.source(launch.name)
     assert waits or not launch.overlaps, "it would run ahead of the work before it"
-    getattr(Kernels(launch), launch.name)(*launch.parameters)
+    if hasattr(Passes, launch.name):
+        values = (getattr(each, "value", each) for each in launch.parameters)
+        getattr(Passes(launch), launch.name)(*values)
+    else:
+        getattr(Kernels(launch), launch.name)(*launch.parameters)
 
 
 def ceil_div(value, step):
@@ -216,7 +222,7 @@ class Kernels:
 
     def ragged_boxes(self, tensor):
         def read(group, outer, k):
-            assert tuple(tensor.box) == (64, 64, 1) and tensor.shape[1] == 64
+            assert tuple(tensor.box) == (64, 64, 1, 0, 0) and tensor.shape[1] == 64
             assert tensor.strides[0] == tensor.strides[1] and tensor.shape[2] >= k.stop
             pointer, pitch = tensor.pointer + k.start * tensor.strides[0], tensor.strides[0]
             assert tensor.shape[0] >= len(outer)
@@ -258,6 +264,32 @@ class Kernels:
             right = self.boxes(b, {1 << 1: False, 1 << 3: True}[self.macros["LAYOUTS"]], 64)
             right = self.decoded(b, tiling) if "FORMAT" in self.macros else right
         self.ragged(problem, self.launch.blocks // 2, left, right, 8)
+
+    def hopper_gated(self, a, b, problem, kept, numbers):
+        tiling, out = problem.tiling, problem.out
+        self.expect(*self.hopper_block())
+        self.expect_zeros(problem.counters)
+        assert tiling.column_tiles == ceil_div(tiling.columns, tiling.tile_columns)
+        assert self.macros["LAYOUTS"] == 1 << 3 and self.macros["GATE"] == "halves"
+        left, half = self.boxes(a, True, tiling.row_step, False), tiling.columns // 2
+        weights = b.read((64, 8, 2, 4, 1), self.operand, self.launch.device).swapaxes(1, 2)
+        for group, start, stop in self.segments(problem.sizes):
+            h = np.zeros((stop - start, tiling.columns))
+            if group >= 0:
+                right = wide(weights[group]).reshape(tiling.columns, tiling.k)
+                h += wide(left(0, range(start, stop), range(tiling.k))) @ right.T
+            if group >= 0 and out.bias:
+                dtype = self.sum if out.bias_has_result_type else self.operand
+                pointer = out.bias + group * out.bias_group_stride
+                h += wide(self.array(pointer, h.shape[1:], (out.bias_column_stride,), dtype))
+            rows = activate(h, activation_of(self.macros, numbers)).reshape(len(h), half)
+            for to, values in (out, rows), (kept, h):
+                if to.data:
+                    pointer, strides = (
+                        to.data + start * to.row_stride,
+                        (to.row_stride, to.column_stride),
+                    )
+                    self.array(pointer, values.shape, strides, self.operand, 16)[:] = values
 
     # ---- Lists
 

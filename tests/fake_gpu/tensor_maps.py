@@ -12,17 +12,18 @@ class TensorMap(ctypes.Structure):
     _fields_ = (
         ("pointer", c_uint64),
         ("size", c_uint64),
-        ("shape", c_uint64 * 3),
-        ("strides", c_uint64 * 2),
-        ("box", c_uint32 * 3),
-        ("padding", c_uint32 * 15),
+        ("shape", c_uint64 * 5),
+        ("strides", c_uint64 * 4),
+        ("box", c_uint32 * 5),
+        ("padding", c_uint32 * 5),
     )
 
     def read(self, box, dtype, device):
         """The whole tensor, outermost axis first. The kernel counts on boxes of this shape."""
-        assert tuple(self.box) == box and self.size == dtype.itemsize, (tuple(self.box), box)
-        strides = *self.strides[::-1], self.size
-        return memory.array(self.pointer, tuple(self.shape[::-1]), strides, dtype, device)
+        rank = len(box)
+        assert tuple(self.box) == (*box, 0, 0)[:5] and self.size == dtype.itemsize, (*self.box, box)
+        shape, strides = self.shape[:rank][::-1], (*self.strides[: rank - 1][::-1], self.size)
+        return memory.array(self.pointer, tuple(shape), strides, dtype, device)
 
 
 def _at(where):
@@ -33,7 +34,7 @@ def _at(where):
 
 def encode(where, kind, rank, pointer, shape, strides, box, steps, interleave, swizzle, _, fill):
     shape, strides, box, steps = (tuple(array._obj) for array in (shape, strides, box, steps))
-    assert (rank, steps, interleave, swizzle, fill) == (3, (1, 1, 1), 0, 3, 0)
+    assert (steps, interleave, swizzle, fill) == ((1,) * rank, 0, 3, 0) and rank == len(shape) <= 5
     assert all(0 < extent <= 1 << 32 for extent in shape) and all(0 < n <= 256 for n in box)
     assert all(stride % 16 == 0 and stride < 1 << 40 for stride in strides)
     assert box[0] * _SIZES[kind] <= 128

@@ -1,0 +1,101 @@
+"""As `kernels`, for those around a routed product. Their parameters are plain values."""
+
+import numpy as np
+from checker import wide
+from experts import activated
+
+import cublas_grouped as cg
+from cublas_grouped._core.dtypes import BY_NAME
+from cublas_grouped._core.problem import contiguous_strides
+
+from . import memory
+
+_PIECES = {"uint4": 16, "u64": 8, "u32": 4, "u16": 2}
+
+
+def activation_of(macros, numbers):
+    gate, limit = macros["GATE"], macros["LIMIT"]
+    fields = macros["FUNCTION"], gate != "none", gate == "interleaved", numbers.alpha
+    bound = None if limit == "none" else numbers.limit
+    return cg.Activation(*fields, bound, limit == "after", numbers.shift)
+
+
+def activate(h, activation):
+    return np.array([activated(row, activation) for row in h])
+
+
+class Passes:
+    def __init__(self, launch):
+        self.launch, self.macros = launch, launch.macros
+        assert launch[4:6] == (256, 0)
+
+    def expect(self, threads):
+        assert self.launch.blocks == -(-threads // 256)
+
+    def array(self, pointer, shape, dtype, count=1):
+        dtype = np.dtype(BY_NAME[dtype].numpy if dtype in BY_NAME else dtype)
+        assert pointer % min(count * dtype.itemsize, 16) == 0
+        strides = contiguous_strides(shape, dtype.itemsize)
+        return memory.array(pointer, shape, strides, dtype, self.launch.device)
+
+    def rows(self, pointer, rows, width, macro):
+        count = self.macros["COUNT"]
+        return self.array(pointer, (rows, width * count), self.macros.get(macro, macro), count)
+
+    def keys(self, ids, first, groups, slots):
+        kind = self.macros["ID"]
+        values = self.array(ids, (slots,), f"{kind[0]}{int(kind[1:]) // 8}").astype(np.int64)
+        return np.clip(values - first, -1, groups) + 1
+
+    def place(self, keys, groups, order, places, offsets):
+        ranked = np.argsort(keys, kind="stable")
+        self.array(order, keys.shape, "u4")[:] = ranked
+        self.array(places, keys.shape, "u4")[ranked] = np.arange(len(keys))
+        starts = np.searchsorted(keys[ranked], np.arange(groups + 1) + 1)
+        self.array(offsets, (groups + 1,), "i8")[:] = starts
+
+    def copy(self, tokens, places, slots, top_k, width, to):
+        piece = _PIECES[self.macros["PIECE"]]
+        rows = self.array(tokens, (slots // top_k, width * piece), "u1", piece).repeat(top_k, 0)
+        self.array(to, rows.shape, "u1", piece)[self.array(places, (slots,), "u4")] = rows
+
+    def sort_slots(self, ids, first, groups, slots, table, order, *rest):
+        assert groups <= 1024
+        counts = self.array(table, (self.launch.blocks, groups + 2), "u4")
+        keys = self.keys(ids, first, groups, slots)
+        if order:
+            assert (counts.sum(0) == np.bincount(keys, minlength=groups + 2)).all()
+            self.place(keys, groups, order, *rest)
+        else:
+            counts[0], counts[1:] = np.bincount(keys, minlength=groups + 2), 0
+
+    def sort_few_rows(self, ids, first, groups, slots, order, places, offsets, tokens, *rest):
+        self.expect(32 * (slots + groups + 1))
+        self.place(self.keys(ids, first, groups, slots), groups, order, places, offsets)
+        if rest[1]:
+            self.copy(tokens, places, slots, *rest)
+
+    def spread_rows(self, tokens, places, slots, top_k, width, lane_bits, to):
+        self.expect(slots << lane_bits)
+        assert lane_bits <= 8
+        self.copy(tokens, places, slots, top_k, width, to)
+
+    def sum_slots(self, rows, weights, places, offsets, groups, tokens, top_k, width, sums):
+        self.expect(tokens * width)
+        places, ends = (
+            self.array(places, (tokens, top_k), "u4"),
+            self.array(offsets, (groups + 1,), "i8"),
+        )
+        terms = wide(self.rows(rows, tokens * top_k, width, "ROW"))[places]
+        if weights:
+            terms *= wide(self.array(weights, (tokens, top_k, 1), self.macros["WEIGHT"]))
+        terms[(places < ends[0]) | (places >= ends[-1])] = 0
+        self.rows(sums, tokens, width, "RESULT")[:] = terms.sum(1)
+
+    def activate_rows(self, h, numbers, rows, width, to, kept):
+        self.expect(rows * width)
+        activation = activation_of(self.macros, numbers)
+        sums = self.rows(h, rows, width * (1 + activation.gated), "float32")
+        self.rows(to, rows, width, "RESULT")[:] = activate(wide(sums), activation)
+        if kept:
+            self.rows(kept, rows, width * (1 + activation.gated), "RESULT")[:] = sums

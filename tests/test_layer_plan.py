@@ -1,0 +1,191 @@
+"""A layer on our own kernels: the sort, the gated epilogue, and calls that repeat another."""
+
+import numpy as np
+import pytest
+from arrays import convert, to_numpy
+from checker import BF16, F16, F32, roundoff
+from experts import ACTIVATIONS, error, inputs, reference
+
+import cublas_grouped as cg
+from cublas_grouped._arguments import routed
+from cublas_grouped._runtime import passes
+
+pytestmark = [pytest.mark.gpu("portable"), pytest.mark.fakeable]
+libraries = pytest.mark.parametrize("library", ["numpy", "torch"])
+GATED = ["gated-silu", "gated-gelu_tanh", "limit", "limit-after"]
+
+
+def as_linear(arrays, library="numpy"):
+    """On the GPU, with the weights as nn.Linear stores them."""
+    stored = {name: arrays[name].swapaxes(1, 2).copy() for name in ("w_in", "w_out")}
+    given = {name: convert(x, library, True) for name, x in (arrays | stored).items()}
+    return given | {"trans_b": True}
+
+
+def is_right(y, arrays, **options):
+    """Token by token, so that one wrong row among many is seen."""
+    tolerance = max(3 * roundoff(arrays["x"].dtype if y.itemsize == 2 else F32), 2e-6)
+    y, exact = to_numpy(y), reference(**arrays, **options)
+    errors = np.linalg.norm(y.astype(float) - exact, axis=-1)
+    scale = np.linalg.norm(exact, axis=-1) + np.linalg.norm(exact, axis=-1).mean()
+    return y.shape == exact.shape and (errors <= tolerance * scale).all()
+
+
+@pytest.fixture
+def checks(monkeypatch, no_plans):
+    """Grows with each call that takes the general path."""
+    seen, check = [], routed.layer
+    monkeypatch.setattr(routed, "layer", lambda *args: seen.append(1) or check(*args))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("slots", "groups", "dtype"),
+    [
+        (1, 1, "int64"),
+        (33, 1024, "int16"),
+        (2048, 7, "uint8"),
+        (2049, 7, "int8"),
+        (5000, 1024, "uint64"),
+        (140_001, 128, "int32"),
+        (300_000, 1, "int64"),
+    ],
+)
+def test_the_sort_is_stable(slots, groups, dtype):
+    ids = np.random.default_rng(0).integers(-1, groups + 5, (slots, 1)).astype(dtype)
+    ids[slots // 2], ids[slots // 3] = np.iinfo(dtype).max, np.iinfo(dtype).min
+    order, places, offsets = (x.get() for x in passes.sort(convert(ids, "numpy", True), groups, 2))
+    found = np.clip(ids[:, 0].astype(object) - 2, -1, groups).astype(int)
+    is_held = (found >= 0) & (found < groups)
+    held = np.flatnonzero(is_held)[np.argsort(found[is_held], kind="stable")]
+    assert (order[offsets[0] : offsets[-1]] == held).all()
+    assert (np.diff(offsets) == np.bincount(found[is_held], minlength=groups)).all()
+    assert (order[places[:, 0]] == np.arange(slots)).all()
+
+
+@pytest.mark.gpu("hopper")
+@pytest.mark.parametrize(
+    ("name", "dtype", "tokens", "hidden", "inner"),
+    [
+        *((name, BF16, 40, 72, 136) for name in GATED),
+        ("gated-silu", F16, 1, 128, 8),
+        ("gated-silu", BF16, 700, 584, 40),
+        ("gated-silu", BF16, 1500, 72, 392),
+    ],
+    ids=str,
+)
+def test_the_gated_epilogue(name, dtype, tokens, hidden, inner):
+    arrays, options = inputs(dtype, (tokens,), hidden, inner), {"activation": ACTIVATIONS[name]}
+    if tokens > 100:
+        arrays["bias_in"] = arrays["bias_in"].astype(F32)
+    given = as_linear(arrays) | options
+    assert not any("h is stored" in copy for copy in cg.explain(cg.moe, **given).copies)
+    assert is_right(cg.moe(**given), arrays, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "hidden", "inner"),
+    [
+        ("gpt-oss", BF16, 72, 40),
+        ("relu2", F16, 36, 10),
+        ("gated-silu", BF16, 7, 3),
+        ("gated-silu", F32, 1, 1),
+        ("gated-silu", BF16, 72, 68),
+    ],
+    ids=str,
+)
+def test_other_layers_store_their_sums(name, dtype, hidden, inner):
+    activation = ACTIVATIONS[name]
+    for tokens in 3, 700:
+        arrays = inputs(dtype, (tokens,), hidden, inner, top_k=9, gated=activation.gated)
+        y = cg.moe(**as_linear(arrays), activation=activation, precision="highest")
+        assert error(to_numpy(y), reference(**arrays, activation=activation)) < 4 * roundoff(dtype)
+
+
+@pytest.mark.fake_gpu
+def test_decoding_takes_four_kernels(fake):
+    given = as_linear(inputs(BF16, (64,), 128, 512, top_k=8))
+    fake.launches.clear()
+    cg.moe(**given, backend="hopper")
+    names = [launch.name for launch in fake.launches]
+    assert names == ["sort_few_rows", "hopper_gated", "hopper_gemm", "sum_slots"]
+
+
+@libraries
+@pytest.mark.parametrize("axes", [(), (2,)], ids=str)
+def test_other_tokens_and_weights_are_not_checked_again(library, axes, checks):
+    alive = []
+    for tokens in 3, 1, 700, 2:
+        arrays = inputs(BF16, (tokens, *axes), 72, 40)
+        alive.append(as_linear(arrays, library))
+        assert is_right(cg.moe(**alive[-1]), arrays)
+    assert len(checks) == 1
+
+
+@libraries
+def test_what_differs_from_a_known_call_is_seen(library, checks):
+    arrays = inputs(BF16, (8,), 72, 40)
+    given = as_linear(arrays, library)
+    cg.moe(**given)
+    changes = [{"expert_weights": arrays["expert_weights"].astype(F32)}]
+    changes += [{"expert_ids": arrays["expert_ids"].astype("int8")}]
+    changes += [{name: arrays[name][:, :2].copy() for name in ("expert_ids", "expert_weights")}]
+    for change in changes:
+        assert is_right(cg.moe(**as_linear(arrays | change, library)), arrays | change)
+    shifted = arrays | {"expert_ids": arrays["expert_ids"] - 1}
+    assert is_right(cg.moe(**given, first_expert=1), shifted)
+    assert is_right(cg.moe(**given | {"bias_out": None}), arrays | {"bias_out": None})
+    assert is_right(
+        cg.moe(**given, activation="reglu"), arrays, activation=ACTIVATIONS["gated-relu"]
+    )
+    for name in "x", "expert_ids", "expert_weights", "w_out", "bias_in":
+        with pytest.raises(ValueError, match=name):
+            cg.moe(**given | {name: given[name][:4]})
+    with pytest.raises(TypeError, match="first_expert"):
+        cg.moe(**given, first_expert=0.0)
+
+
+@libraries
+@pytest.mark.fakeable(False)
+def test_views_and_casts_are_not_remembered(library):
+    arrays = inputs(BF16, (8,), 72, 40)
+    given = as_linear(arrays, library)
+    for name in "x", "expert_ids", "expert_weights":
+        x = arrays[name]
+        padded = convert(np.append(x.flat[:1], x), library, True)[1:].reshape(x.shape)
+        for view in given[name], padded, convert(x.repeat(2, 1), library, True)[:, ::2]:
+            assert all(is_right(cg.moe(**given | {name: view}), arrays) for _ in range(2))
+    narrow = {"x": arrays["x"].astype(F16)}  # which promotes all to float32
+    for _ in range(2):
+        y = cg.moe(**as_linear(arrays | narrow, library), precision="highest")
+        assert is_right(y, arrays | narrow)
+
+
+@pytest.mark.fakeable(False)
+def test_a_known_call_still_gets_gradients_autocast_and_its_precision(monkeypatch):
+    torch = pytest.importorskip("torch")
+    given = as_linear(arrays := inputs(F32, (300,), 72, 40), "torch")
+    assert all(is_right(cg.moe(**given), arrays) for _ in range(2))
+    with torch.autocast("cuda", torch.bfloat16):
+        assert cg.moe(**given).dtype == torch.bfloat16
+    with monkeypatch.context() as patch:
+        patch.setattr(type(passes.read(given["x"])[0].library), "allows_tf32", lambda _: True)
+        assert 1e-5 < error(to_numpy(cg.moe(**given)), reference(**arrays)) < 0.002
+    given["w_in"].requires_grad_()
+    with torch.no_grad():
+        cg.moe(**given)
+    assert cg.moe(**given).requires_grad
+
+
+@pytest.mark.fakeable(False)
+def test_a_cupy_graph_keeps_what_lies_between_its_kernels():
+    import cupy
+
+    given, stream = as_linear(arrays := inputs(BF16, (700,), 72, 40)), cupy.cuda.Stream()
+    with stream:
+        stream.begin_capture()
+        y = cg.moe(**given)
+        graph = stream.end_capture()
+        others = [cupy.zeros(size, "uint8") for size in (512, 1 << 18) for _ in range(8)]
+        graph.launch()
+        assert is_right(y, arrays) and not any(x.any() for x in others)
