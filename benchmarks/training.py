@@ -1,6 +1,6 @@
 """Times training steps beside each framework's own. Run `python -m benchmarks.training`.
 
-Needs a GPU and PyTorch, and for their sections JAX, PyG and transformers.
+Needs a GPU and PyTorch, and for their sections JAX and PyG.
 """
 
 import os
@@ -111,31 +111,6 @@ def pyg() -> Iterator[Job]:
     yield "HeteroLinear, shuffled types", partial(_hetero_linear, False)
 
 
-def _experts() -> Row:
-    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
-
-    integrations.register_transformers()
-    config = Qwen3MoeConfig(hidden_size=2048, moe_intermediate_size=768, num_experts=128)
-    with torch.device("cuda"):
-        experts = Qwen3MoeExperts(config).bfloat16()
-        x = torch.randn(8192, 2048).bfloat16().requires_grad_()
-        weights, ids = torch.randn(8192, 128).softmax(-1).bfloat16().topk(8)
-    for parameter in experts.parameters():
-        torch.nn.init.normal_(parameter, std=0.02)
-
-    def forward(implementation: str) -> torch.Tensor:
-        config._experts_implementation = implementation
-        return experts(x, ids, weights)
-
-    leaves = [x, weights.requires_grad_(), *experts.parameters()]
-    return _compare(partial(forward, "cublas_grouped"), partial(forward, "grouped_mm"), leaves)
-
-
-def transformers() -> Iterator[Job]:
-    """An experts module of Qwen3-30B's size on 8,192 tokens, against transformers' grouped_mm."""
-    yield "Qwen3-30B experts", _experts
-
-
 def _jitted(workload: Workload) -> Row:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
@@ -163,4 +138,4 @@ def jax() -> Iterator[Job]:
 
 
 if __name__ == "__main__":
-    report.main("training", __doc__, pytorch, small_layers, pyg, transformers, jax)
+    report.main("training", __doc__, pytorch, small_layers, pyg, jax)

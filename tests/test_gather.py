@@ -34,6 +34,7 @@ def reference(a, b, ids=IDS, bias=None, alpha=1):
     return np.array(rows).reshape(len(a), b.shape[2])
 
 
+@pytest.mark.fakeable
 @pytest.mark.parametrize("dtype", [F16, BF16, F32, C64], ids=str)
 def test_values(library, on_gpu, dtype):
     a, b, bias = operands(dtype)

@@ -24,6 +24,7 @@ def moe(library, on_gpu):
     return call
 
 
+@pytest.mark.fakeable
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations(moe, name):
     activation = ACTIVATIONS[name]
@@ -121,6 +122,7 @@ def test_no_experts(moe):
     assert not moe(arrays).any()
 
 
+@pytest.mark.fakeable
 def test_padding_adds_nothing_and_nan_stays_in_its_token(moe):
     arrays = inputs()
     exact, ids = reference(**arrays), arrays["expert_ids"]
@@ -158,6 +160,7 @@ def test_narrow_ids_do_not_wrap_around_first_expert(moe):
     assert not moe(arrays, first_expert=300).any()
 
 
+@pytest.mark.fakeable
 def test_weights_as_linear_stores_them_and_quantized(library, on_gpu):
     arrays = inputs(BF16, hidden=64, inner=32)
     given = {name: convert(x, library, on_gpu) for name, x in arrays.items()}

@@ -77,24 +77,15 @@ class Down(NamedTuple):
     def gradients(self, dy: Any, saved: Saved) -> list[Any]:
         """A slot adds `weight * (a @ b + bias)`. With `t = dy @ b.T`, the weight's gradient is
         `t · a + dy · bias`, so the slots' products are not needed again."""
-        framework, arrays, operands, wanted, spec = saved
-        (h, b, bias, weights), routing = arrays[:4], Routing(*arrays[4:])
+        framework, arrays, operands, wanted, _ = saved
+        (h, _, bias, weights), routing = arrays[:4], Routing(*arrays[4:])
         ns, wide = namespace_of(h), self.sum_dtype
         dy = routing.spread(ns, dy)
-
-        def product(side: int, a: Any) -> Any:
-            values, sides = (
-                (a, b, None, routing.offsets, None),
-                (side == LEFT, side == RIGHT, False),
-            )
-            described = Operand(h.shape, h.dtype), *operands[1:]
-            return RAGGED.gradients(framework, [dy], values, described, sides, spec)[side]
-
-        t = product(LEFT, None) if wanted[LEFT] or wanted[_WEIGHTS] else None
+        t = _gradient(LEFT, dy, h, routing, saved) if wanted[LEFT] or wanted[_WEIGHTS] else None
         needed = wanted[RIGHT], wanted[LEFT], wanted[_WEIGHTS]
         weighted, dh, dots = self._through_activation(ns, h, t, weights, routing, needed)
         del t
-        db, dbias = product(RIGHT, weighted) if wanted[RIGHT] else None, None
+        db, dbias = _gradient(RIGHT, dy, weighted, routing, saved) if wanted[RIGHT] else None, None
         if wanted[LEFT]:
             dh = framework.cast(dh, operands[LEFT].dtype)
         if wanted[ADDEND]:
@@ -127,16 +118,22 @@ def _accumulator(x: Any) -> str:
     return accumulator(BY_NAME[name_of(x.dtype)]).name
 
 
+def _gradient(side: int, dy: Any, rows: Any, routing: Routing, saved: Saved) -> Any:
+    """Of one operand of the sorted product. For the left one, `rows` only lends its type."""
+    values = rows, saved.arrays[RIGHT], None, routing.offsets, None
+    described = Operand(rows.shape, rows.dtype), saved.operands[RIGHT]
+    sides = side == LEFT, side == RIGHT, False
+    return RAGGED.gradients(saved.framework, [dy], values, described, sides, saved.spec)[side]
+
+
 def _spread_gradients(dy: Any, saved: Saved) -> list[Any]:
-    """Of the sorted rows, which are made again, and of the matrices."""
-    framework, arrays, operands, wanted, spec = saved
-    a, b, routing = arrays[LEFT], arrays[RIGHT], Routing(*arrays[3:])
+    """Of the sorted rows, and of the matrices. The rows are made again, and freed at once."""
+    a, routing, db = saved.arrays[LEFT], Routing(*saved.arrays[3:]), None
     if is_compiling():  # abs changes no value, but the forward pass's rows would be kept
         routing = routing._replace(order=abs(routing.order))
-    rows = routing.spread(namespace_of(a), a) if wanted[RIGHT] else None
-    values = rows, b, None, routing.offsets, None
-    described = Operand(a.shape, a.dtype), operands[RIGHT]
-    return RAGGED.gradients(framework, [dy], values, described, (*wanted[:2], False), spec)[:2]
+    if saved.wanted[RIGHT]:
+        db = _gradient(RIGHT, dy, routing.spread(namespace_of(a), a), routing, saved)
+    return [_gradient(LEFT, dy, a, routing, saved) if saved.wanted[LEFT] else None, db]
 
 
 def _sums(rows: Any, routing: Routing, saved: Saved) -> Any:

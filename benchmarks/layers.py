@@ -1,0 +1,258 @@
+"""Times whole layers beside their products alone. Run `python -m benchmarks.layers`.
+
+Needs a GPU and PyTorch, and for the last two sections transformers.
+"""
+
+import csv
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+import cublas_grouped as cg
+from cublas_grouped import integrations
+
+from . import report, timing
+from .report import Job, Row
+
+_CHECKED_TOKENS = 16
+_NEW_TOKENS = 16  # of a `generate`
+_OURS = "cublas_grouped"
+
+
+class Layer(NamedTuple):
+    """In bfloat16, with SwiGLU, and with its weights as nn.Linear stores them."""
+
+    name: str
+    tokens: int
+    hidden: int
+    inner: int
+    experts: int
+    top_k: int
+
+    def weights(self) -> list[torch.Tensor]:
+        shapes = (2 * self.inner, self.hidden), (self.hidden, self.inner)
+        return [_random(self.experts, n, k).mul_(k**-0.5) for n, k in shapes]
+
+    def inputs(self) -> list[torch.Tensor]:
+        """The tokens, their experts and their weights."""
+        logits, ids = torch.randn(self.tokens, self.experts, device="cuda").topk(self.top_k)
+        return [_random(self.tokens, self.hidden), ids, logits.softmax(-1).bfloat16()]
+
+    def sorted_rows(self, ids: torch.Tensor) -> list[torch.Tensor]:
+        """What the two products take, and the groups' sizes."""
+        sizes = ids.flatten().bincount(minlength=self.experts)
+        return [_random(ids.numel(), self.hidden), _random(ids.numel(), self.inner), sizes]
+
+
+def _layers(suite: str) -> list[Layer]:
+    with Path(__file__).with_name("workloads_layers.csv").open() as file:
+        rows = list(csv.reader(file))
+    return [Layer(name, *map(int, extents)) for kind, name, *extents in rows if kind == suite]
+
+
+def _random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.randn(shape, dtype=dtype, device="cuda")
+
+
+def _moe(matrices: Sequence[Any], x: Any, ids: Any, weights: Any) -> torch.Tensor:
+    return cg.moe(x, *matrices, ids, weights, trans_b=True)
+
+
+@torch.no_grad()
+def _error(y: Any, matrices: Sequence[Any], x: Any, ids: Any, weights: Any) -> float:
+    """Against float64, on some of the tokens."""
+    some = slice(None, None, max(len(x) // _CHECKED_TOKENS, 1))
+    y, x, ids, weights = y[some], x[some].double(), ids[some], weights[some].double()
+    exact = torch.zeros_like(x)
+    for expert in ids.unique().tolist():
+        gate, up = (x @ matrices[0][expert].double().T).chunk(2, 1)
+        share = (weights * (ids == expert)).sum(1, keepdim=True)
+        exact += share * ((gate * gate.sigmoid() * up) @ matrices[1][expert].double().T)
+    error = ((y - exact).norm() / exact.norm()).item()
+    assert error < 0.004, f"the layer is wrong by {error}"
+    return round(error, 5)
+
+
+def _products(matrices: Sequence[Any], rows: Any, activated: Any, sizes: Any) -> None:
+    for a, b in zip((rows, activated), matrices, strict=True):
+        cg.ragged_matmul(a, b, sizes, trans_b=isinstance(b, torch.Tensor))
+
+
+def _kept_bytes(forward: Callable[[], Any], weights: Sequence[Any]) -> int:
+    kept = {}
+
+    def pack(x: torch.Tensor) -> torch.Tensor:
+        kept[x.data_ptr()] = x.nbytes
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        forward()
+    return sum(kept.values()) - sum(w.nbytes for w in weights)
+
+
+def _step(forward: Callable[[], Any], leaves: Sequence[Any], dy: Any) -> Sequence[Any]:
+    return torch.autograd.grad(forward(), leaves, dy)
+
+
+def _row(times: dict[str, float], peer: str = "products") -> Row:
+    return {"ratio": round(times[peer] / times["ours"], 3), "microseconds": report.rounded(times)}
+
+
+def _training(layer: Layer, has_backward: bool) -> Row:
+    matrices, (x, ids, weights) = layer.weights(), layer.inputs()
+    rows, activated, sizes = layer.sorted_rows(ids)
+    frozen, dh = [w.detach() for w in matrices], _random(len(rows), 2 * layer.inner)
+    leaves = [each.requires_grad_(has_backward) for each in (x, weights, *matrices)]
+    forward = partial(_moe, matrices, x, ids, weights)
+    facts = {"error": _error(forward(), matrices, x, ids, weights)}
+
+    def products() -> None:
+        _products(frozen, rows, activated, sizes)
+        for dy, a, b in [(rows, activated, frozen[1]), (dh, rows, frozen[0])] * has_backward:
+            cg.ragged_matmul(dy, b, sizes)
+            cg.ragged_matmul(dy.T, a, sizes)
+
+    ours = partial(_step, forward, leaves, torch.randn_like(x)) if has_backward else forward
+    if has_backward:
+        facts["kept_mebibytes"] = round(_kept_bytes(forward, matrices) / 2**20, 1)
+    return _row(timing.measure({"ours": [ours], "products": [products]})) | facts
+
+
+def forward() -> Iterator[Job]:
+    return ((layer.name, partial(_training, layer, False)) for layer in _layers("train"))
+
+
+def with_backward() -> Iterator[Job]:
+    return ((layer.name, partial(_training, layer, True)) for layer in _layers("train"))
+
+
+def _in_graphs(contenders: dict[str, timing.Calls]) -> dict[str, float]:
+    """A graph has several calls, as a model's has, so that its own launch does not count."""
+    replays, count = {}, len(contenders["ours"])
+    for name, calls in contenders.items():
+        calls[0]()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for call in calls:
+                call()
+        replays[name] = [graph.replay]
+    return {name: time / count for name, time in timing.measure(replays).items()}
+
+
+def _decoding(layer: Layer, format: str | None) -> Row:
+    matrices = dense = layer.weights()
+    if format:
+        matrices = [cg.quantize(w.mT, format) for w in dense]
+        dense = [w.dequantize().mT for w in matrices]
+    draws = [layer.inputs() for _ in range(4)]
+    ours = [partial(_moe, matrices, *draw) for draw in draws]
+    products = [partial(_products, matrices, *layer.sorted_rows(draw[1])) for draw in draws]
+    error = _error(ours[0](), dense, *draws[0])
+    times = _in_graphs({"ours": ours * 2, "products": products * 2})
+    return _row(times | timing.host_time({"host": ours * 2})) | {"error": error}
+
+
+def decoding() -> Iterator[Job]:
+    for format in None, "mxfp4":
+        for layer in _layers("decode"):
+            yield f"{layer.name}/{format or 'bf16'}", partial(_decoding, layer, format)
+
+
+def _unsorted_rows() -> Row:
+    a, b = _random(10**6, 64, dtype=torch.float32), _random(100, 64, 64, dtype=torch.float32)
+    ids = torch.randint(100, (len(a),), device="cuda")
+    ours = partial(cg.gather_matmul, a, b, ids)
+    torch.testing.assert_close(
+        ours()[::999], (a[::999, None] @ b[ids[::999]])[:, 0], rtol=0, atol=1e-4
+    )
+    sizes = ids.bincount(minlength=len(b))
+    return _row(
+        timing.measure({"ours": [ours], "theirs": [partial(cg.ragged_matmul, a, b, sizes)]}),
+        "theirs",
+    )
+
+
+def _adapters(rows: int) -> Row:
+    a, b, ids = (
+        _random(rows, 4096),
+        _random(32, 4096, 16),
+        torch.randint(32, (rows,), device="cuda"),
+    )
+    calls = {
+        "ours": lambda: cg.gather_matmul(a, b, ids),
+        "theirs": lambda: torch.bmm(a[:, None], b[ids])[:, 0],
+    }
+    torch.testing.assert_close(*(call() for call in calls.values()), rtol=0.02, atol=1)
+    return _row(_in_graphs({name: [call] * 8 for name, call in calls.items()}), "theirs")
+
+
+def gather() -> Iterator[Job]:
+    yield "a million rows, against the same rows sorted", _unsorted_rows
+    for rows in 8, 64:
+        yield f"{rows} rows over 32 adapters, against torch.bmm", partial(_adapters, rows)
+
+
+def _qwen3(layer: Layer, **more: Any) -> Any:
+    from transformers import Qwen3MoeConfig
+
+    integrations.register_transformers()
+    sizes = {"hidden_size": layer.hidden, "moe_intermediate_size": layer.inner}
+    return Qwen3MoeConfig(
+        num_experts=layer.experts, num_experts_per_tok=layer.top_k, **sizes, **more
+    )
+
+
+def _experts(layer: Layer) -> Row:
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+    with torch.device("meta"):
+        experts = Qwen3MoeExperts(config := _qwen3(layer))
+    experts.gate_up_proj, experts.down_proj = map(torch.nn.Parameter, layer.weights())
+    x, ids, weights = layer.inputs()
+    leaves = [x.requires_grad_(), weights.requires_grad_(), *experts.parameters()]
+
+    def run(implementation: str) -> torch.Tensor:
+        config._experts_implementation = implementation
+        return experts(x, ids, weights)
+
+    names, dy = {"ours": _OURS, "theirs": "grouped_mm"}, torch.randn_like(x)
+    steps = {who: partial(_step, partial(run, name), leaves, dy) for who, name in names.items()}
+    for got, expected in zip(steps["ours"](), steps["theirs"](), strict=True):
+        assert (got - expected).abs().max() <= 2**-6 * expected.abs().max(), "they differ"
+    return _row(timing.measure({who: [step] for who, step in steps.items()}), "theirs")
+
+
+def experts() -> Iterator[Job]:
+    """An experts module's forward and backward, against transformers' grouped_mm."""
+    return ((layer.name, partial(_experts, layer)) for layer in _layers("train"))
+
+
+def _generate(layer: Layer) -> Row:
+    from transformers import AutoModelForCausalLM
+
+    config = _qwen3(layer, num_hidden_layers=4, vocab_size=1024)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        prompt = torch.randint(1024, (1, 8))
+
+    def run(implementation: str) -> None:
+        model.set_experts_implementation(implementation)
+        model.generate(
+            prompt, do_sample=False, min_new_tokens=_NEW_TOKENS, max_new_tokens=_NEW_TOKENS
+        )
+
+    names = {"ours": _OURS, "grouped_mm": "grouped_mm", "batched_mm": "batched_mm"}
+    times = timing.measure({who: [partial(run, name)] for who, name in names.items()})
+    times["theirs"] = min(times["grouped_mm"], times["batched_mm"])
+    return _row({who: time / _NEW_TOKENS for who, time in times.items()}, "theirs")
+
+
+def generate() -> Iterator[Job]:
+    """For each token, in eager mode, against the faster of transformers' own two."""
+    yield "generate, four layers", partial(_generate, _layers("decode")[0])
+
+
+if __name__ == "__main__":
+    report.main("layers", __doc__, forward, with_backward, decoding, gather, experts, generate)
