@@ -155,6 +155,9 @@ def test_views_and_casts_are_not_remembered(library):
         padded = convert(np.append(x.flat[:1], x), library, True)[1:].reshape(x.shape)
         for view in given[name], padded, convert(x.repeat(2, 1), library, True)[:, ::2]:
             assert all(is_right(cg.moe(**given | {name: view}), arrays) for _ in range(2))
+    if library == "torch":
+        negated = (-given["x"])._neg_view()
+        assert all(is_right(cg.moe(**given | {"x": negated}), arrays) for _ in range(2))
     narrow = {"x": arrays["x"].astype(F16)}  # which promotes all to float32
     for _ in range(2):
         y = cg.moe(**as_linear(arrays | narrow, library), precision="highest")

@@ -82,11 +82,8 @@ class _Layer(torch.autograd.Function):  # type: ignore[misc]
         call = Layer(x, w_in, w_out, bias_in, bias_out, None, weights, *ctx.settings.rest)
         described, wanted = ctx.settings.operands, ctx.needs_input_grad[1:]
         assert isinstance(call.activation, Activation)
-        framework, down = (
-            framework_for((dy, *saved)),
-            Down(call.activation, call.dtype, call.sum_dtype),
-        )
-        first = x, w_in, bias_in, *routing
+        down = Down(call.activation, call.dtype, call.sum_dtype)
+        framework, first = framework_for((dy, *saved)), (x, w_in, bias_in, *routing)
         if torch.is_grad_enabled():  # a gradient of the gradient has to reach the sources of h
             h = down.kept(torch_steps.compose(Up(), first, call.spec_in))
 

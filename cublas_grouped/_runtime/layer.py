@@ -40,11 +40,8 @@ class LayerPlan:
         self._sum = passes.Sum(device, slot, weights, dtype, groups, hidden)
 
         # Of each slot: its row of x, which its result replaces; its activated row; its sums.
-        self._slot_bytes = (
-            hidden * slot.size,
-            inner * dtype.size,
-            0 if self._gated else up.out.strides[0],
-        )
+        sum_bytes = 0 if self._gated else up.out.strides[0]
+        self._slot_bytes = hidden * slot.size, inner * dtype.size, sum_bytes
         self._all_bytes = sum(self._slot_bytes) + 8, 8 * (groups + 1)  # with the routing
 
     def run(
@@ -98,11 +95,8 @@ def run(layer: Layer, keeps: bool) -> tuple[LayerPlan, list[Any]]:
     up, down = sorted_products(call, layer, _ANY_SLOTS)
     biases = [x.bias.pointer if x.bias else 0 for x in (up, down)]
     arrays = [view.pointer for view in (*views, up.b, down.b)] + biases
-    (tokens, top_k), types, backend = (
-        views[1].shape,
-        (views[1].dtype, views[2].dtype),
-        layer.spec_in.backend,
-    )
+    (tokens, top_k), backend = views[1].shape, layer.spec_in.backend
+    types = views[1].dtype, views[2].dtype
 
     key = layer.activation, top_k, types, *(ragged.key_of(call, x, backend) for x in (up, down))
     if (plan := cache.find(key)) is None:

@@ -11,8 +11,11 @@ from typing import Any
 
 from .._arguments import operands
 from .._arguments.routed import Layer
+from .._arrays import library_for
+from .._arrays.library import Library
 from .._core.dtypes import FLOAT32
 from .._core.problem import MAX_EXTENT, contiguous_strides
+from .._core.tracing import is_tensor
 from .._cuda import driver
 from .._cuda.stream import Stream
 from . import cache, warm
@@ -43,18 +46,8 @@ def remember(key: object, example: Sequence[Any], plan: LayerPlan, layer: Layer)
     used = layer.x, layer.ids, layer.weights, layer.w_in, layer.w_out, layer.bias_in, layer.bias_out
     call, x = operands.begin_with(layer.x, "x")
     library, index, device, dtype = call.library, call.device, call.gpu(), x.dtype
-    for i in places:
-        if not isinstance(example[i], type(used[i])) or not example[0].shape[1:]:
-            return
-        (owner, given), view = (operands.inspect(each[i], "An array") for each in (example, used))
-        is_dense = i > 2 or given.strides == contiguous_strides(given.shape, given.dtype.size)
-        if (
-            owner is not library
-            or given.pointer != view[1].pointer
-            or given.pointer % 16
-            or not is_dense
-        ):
-            return
+    if not all(_is_as_used(example[i], used[i], library, has_tokens=i < 3) for i in places):
+        return
     match = library.matcher(present(example), present([0, 0, 0, None, None, None, None]))
     if match is None or device is None:
         return
@@ -86,3 +79,15 @@ def remember(key: object, example: Sequence[Any], plan: LayerPlan, layer: Layer)
         return result
 
     warm.add(key, shortcut)
+
+
+def _is_as_used(given: Any, used: Any, library: Library, has_tokens: bool) -> bool:
+    """If it `has_tokens`, its strides also have to suit any number of them."""
+    if not isinstance(given, type(used)) or library_for(given) is not library:
+        return False
+    view = library.view(given.resolve_neg() if is_tensor(given) else given)
+    is_dense = len(view.shape) > 1 and view.strides == contiguous_strides(
+        view.shape, view.dtype.size
+    )
+    is_in_place = view.pointer == library.view(used).pointer and view.pointer % 16 == 0
+    return is_in_place and (is_dense or not has_tokens)

@@ -145,4 +145,4 @@ def _activation(experts: Any) -> Any:
     known = _ACTIVATIONS.get(type(function))
     if known is None or private.has_hooks(function) or "forward" in vars(function):
         return own
-    return known[experts.has_gate]
+    return known[1 if experts.has_gate else 0]
