@@ -185,6 +185,8 @@ def test_views_give_a_contiguous_result_and_stay_as_they_were():
 @pytest.mark.parametrize("other", ["numpy", "torch", "jax", "foreign"])
 def test_libraries_mix(library, other, on_gpu):
     arrays = inputs(BF16 if other != "foreign" else F16)
+    if other != "jax":  # which would narrow it
+        arrays["expert_ids"][0, 0] = 2**32 + 1
     given = {name: convert(x, other, on_gpu) for name, x in arrays.items()}
     x = convert(arrays["x"], library, on_gpu)
     y = cg.moe(**given | {"x": x})

@@ -10,6 +10,8 @@ from experts import ACTIVATIONS, FLOATS, error, inputs, slope
 
 import cublas_grouped as cg
 from cublas_grouped import compat
+from cublas_grouped._core.problem import HOST
+from cublas_grouped._runtime.passes import routing_results
 
 torch = pytest.importorskip("torch")
 assert_close = torch.testing.assert_close
@@ -299,6 +301,13 @@ def test_a_view_into_freed_storage(device):
         whole.untyped_storage().resize_(0)
         with pytest.raises(TypeError, match=f"{name} is a Tensor with no memory"):
             cg.moe(**given | {name: view})
+
+
+def test_pytorch_can_make_what_the_kernels_write():
+    from cublas_grouped._arrays.torch import LIBRARY
+
+    made, _ = LIBRARY.results(*routing_results((3, 2), 5), HOST).allocate()
+    assert [x.dtype for x in made] == [torch.int32, torch.int32, torch.int64]
 
 
 def gathering(device, dtype=torch.float64):

@@ -86,6 +86,8 @@ def beside(first: Any, array: Any, name: str) -> Any:
         values = view.numpy()
         return ns.from_host(_narrow(values) if view.dtype.max_integer else values.copy(), first)
     with own.working_on(array):
+        if view.dtype.max_integer > MAX_EXTENT and ns.index_type == "int32":  # or ids would wrap
+            array = own.xp.clip(own.cast(array, "int64"), -1, MAX_EXTENT)
         array = own.exportable(array)
         copy = ns.from_dlpack(array)
     if ns.device(copy) is not None:  # the other library's stream has to wait for the copy

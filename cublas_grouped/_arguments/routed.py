@@ -8,7 +8,7 @@ import numpy as np
 from .._arrays.library import Call
 from .._arrays.namespaces import namespace_of
 from .._core.activation import NAMED, Activation
-from .._core.dtypes import BY_NAME, REAL_NAMES, DType, accumulator, name_of, named, promote
+from .._core.dtypes import BY_NAME, INT64, REAL_NAMES, DType, accumulator, name_of, named, promote
 from .._core.problem import HOST, Product, View
 from .._core.spec import TRANSPOSE, Spec
 from .._quant.formats import Quantization
@@ -184,7 +184,7 @@ def sorted_product(
     groups = operands.read(call, b, spec.names.split()[1]).shape[0]
     offsets: Any = np.zeros(groups + 1, np.int64)
     if call.device != HOST:
-        offsets = temporary(call, offsets.shape, named("int64", 8))
+        offsets = temporary(call, offsets.shape, INT64)
     _, product = ragged.parse((temporary(call, shape, dtype), b, bias, offsets, None), spec)
     product.arithmetic = call.library.arithmetic(product.operand, spec.precision)
     return product

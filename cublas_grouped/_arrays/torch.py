@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from .._core.dtypes import COMPLEX, TYPES, UINT8, DType, name_of, named
+from .._core.dtypes import COMPLEX, INT32, INT64, TYPES, UINT8, DType, name_of, named
 from .._core.errors import require_version
 from .._core.pairs import Columns
 from .._core.problem import HOST, View, contiguous_strides
@@ -23,7 +23,7 @@ require_version("PyTorch", torch.__version__, (2, 4))
 
 from . import torch_private as private  # noqa: E402 - an older release would fail in it
 
-_TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in (*TYPES, UINT8)}
+_TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in (*TYPES, UINT8, INT32, INT64)}
 _DTYPES = {_TORCH_DTYPES[dtype]: dtype for dtype in TYPES}
 _PLAIN = torch.Tensor, torch.nn.Parameter
 _pointer = torch.Tensor.data_ptr

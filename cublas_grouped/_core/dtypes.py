@@ -36,7 +36,7 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
     return named(dtype.name if dtype.isnative else f"byte-swapped {dtype.name}", dtype.itemsize)
 
 
-UINT8 = named("uint8", 1)
+UINT8, INT32, INT64 = named("uint8", 1), named("int32", 4), named("int64", 8)
 FLOAT16 = named("float16", 2)
 BFLOAT16 = named("bfloat16", 2)
 FLOAT32 = named("float32", 4)

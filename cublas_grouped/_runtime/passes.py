@@ -9,11 +9,10 @@ from .._arrays.library import Call
 from .._arrays.namespaces import Namespace, namespace_of
 from .._backends.common import passes
 from .._core.activation import Activation
-from .._core.dtypes import BY_NAME, FLOAT32, name_of, named
+from .._core.dtypes import BY_NAME, FLOAT32, INT32, INT64, name_of
 from .._core.problem import MAX_EXTENT, View
 from .._cuda.stream import Stream
 
-_INT32, _INT64 = named("int32", 4), named("int64", 8)
 _NAMES = tuple(dtype.name for dtype in passes.TYPES)
 
 
@@ -50,7 +49,7 @@ def read(*arrays: Any) -> tuple[Call, list[View]]:
 
 def routing_results(slots: Sequence[int], groups: int) -> tuple[list[Any], list[Any]]:
     """The shapes and types of a `Routing`."""
-    return [(slots[0] * slots[1],), tuple(slots), (groups + 1,)], [_INT32, _INT32, _INT64]
+    return [(slots[0] * slots[1],), tuple(slots), (groups + 1,)], [INT32, INT32, INT64]
 
 
 def sort(ids: Any, groups: int, first: int) -> list[Any]:

@@ -35,7 +35,8 @@ class Jax(Namespace):
         return jax.device_put(values, None if self.device(like) is None else like.device)
 
     def from_dlpack(self, x: Any) -> Any:
-        return jnp.from_dlpack(x, copy=True)
+        """Its own `copy` argument works only on the CPU."""
+        return jnp.from_dlpack(x).copy()
 
     def cast(self, x: Any, name: str) -> Any:
         return x.astype(jax.dtypes.canonicalize_dtype(name))

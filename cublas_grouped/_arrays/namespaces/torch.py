@@ -49,7 +49,7 @@ class PyTorch(Namespace):
         return bits.view(dtype).to(like.device)
 
     def exportable(self, x: Any) -> Any:
-        return x.detach().resolve_conj().contiguous()
+        return x.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
 
     def from_dlpack(self, x: Any) -> Any:
         return torch.from_dlpack(x).clone()
