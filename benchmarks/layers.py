@@ -1,11 +1,11 @@
 """Times whole layers beside their products alone. Run `python -m benchmarks.layers`.
 
-Needs a GPU and PyTorch, and for the last two sections transformers.
+Needs a GPU and PyTorch, and for their sections transformers and PyG.
 """
 
 import csv
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +14,9 @@ import torch
 import cublas_grouped as cg
 from cublas_grouped import integrations
 
-from . import report, timing
+from . import report, timing, workloads
 from .report import Job, Row
+from .training import compare_steps
 
 _CHECKED_TOKENS = 16
 _NEW_TOKENS = 16  # of a `generate`
@@ -254,5 +255,32 @@ def generate() -> Iterator[Job]:
     yield "generate, four layers", partial(_generate, _layers("decode")[0])
 
 
+@cache
+def _unpatched_forward() -> Callable[..., Any]:
+    from torch_geometric.nn import HeteroLinear
+
+    original = HeteroLinear.forward
+    integrations.patch_pyg()
+    return original
+
+
+def _hetero_linear(is_sorted: bool) -> Row:
+    from torch_geometric.nn import HeteroLinear
+
+    (workload,), original = workloads.load("am-32/nn"), _unpatched_forward()
+    ids = torch.repeat_interleave(torch.tensor(workload.draws()[0], device="cuda"))
+    ids = ids if is_sorted else ids[torch.randperm(len(ids), device="cuda")]
+    x = torch.randn(len(ids), 32, device="cuda", requires_grad=True)
+    layer = HeteroLinear(32, 32, workload.groups, is_sorted).cuda()
+    leaves = [x, *layer.parameters()]
+    return compare_steps(partial(layer, x, ids), partial(original, layer, x, ids), leaves)
+
+
+def pyg() -> Iterator[Job]:
+    """A HeteroLinear's forward and backward, against the same layer before it is patched."""
+    yield "HeteroLinear, sorted types", partial(_hetero_linear, True)
+    yield "HeteroLinear, shuffled types", partial(_hetero_linear, False)
+
+
 if __name__ == "__main__":
-    report.main("layers", __doc__, forward, with_backward, decoding, gather, experts, generate)
+    report.main("layers", __doc__, forward, with_backward, decoding, gather, experts, generate, pyg)

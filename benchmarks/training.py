@@ -1,18 +1,18 @@
 """Times training steps beside each framework's own. Run `python -m benchmarks.training`.
 
-Needs a GPU and PyTorch, and for their sections JAX and PyG.
+Needs a GPU and PyTorch, and for its section JAX.
 """
 
 import os
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
 
 import cublas_grouped as cg
-from cublas_grouped import compat, integrations
+from cublas_grouped import compat
 
 from . import report, timing, workloads
 from .case import Case
@@ -38,7 +38,7 @@ def _peak_bytes(step: Step) -> int:
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
-def _compare(
+def compare_steps(
     ours: Callable[[], Any], theirs: Callable[[], Any], leaves: list[Any], scratch: int = 0
 ) -> Row:
     dy = torch.randn_like(ours())
@@ -67,7 +67,7 @@ def _pytorch(workload: Workload, scratch: int = 0) -> Row:
     sizes = torch.tensor(sizes, dtype=torch.int32, device="cuda")
     x, w, ends = case.a.requires_grad_(), case.b.requires_grad_(), sizes.cumsum(0).int()
     ours, theirs = partial(cg.ragged_matmul, x, w, sizes), partial(torch._grouped_mm, x, w, ends)
-    return _compare(ours, theirs, [x, w], scratch)
+    return compare_steps(ours, theirs, [x, w], scratch)
 
 
 def pytorch() -> Iterator[Job]:
@@ -82,33 +82,6 @@ def small_layers() -> Iterator[Job]:
     for shape, form in product(_SMALL_LAYERS, ["nt", "nn"]):
         workload = Workload("small", "x".join(map(str, shape)), form, "bf16", *shape, "routed")
         yield workload.label, partial(_pytorch, workload, _SPLIT_K_BYTES)
-
-
-@cache
-def _unpatched_forward() -> Callable[..., Any]:
-    from torch_geometric.nn import HeteroLinear
-
-    original = HeteroLinear.forward
-    integrations.patch_pyg()
-    return original
-
-
-def _hetero_linear(is_sorted: bool) -> Row:
-    from torch_geometric.nn import HeteroLinear
-
-    (workload,), original = workloads.load("am-32/nn"), _unpatched_forward()
-    ids = torch.repeat_interleave(torch.tensor(workload.draws()[0], device="cuda"))
-    ids = ids if is_sorted else ids[torch.randperm(len(ids), device="cuda")]
-    x = torch.randn(len(ids), 32, device="cuda", requires_grad=True)
-    layer = HeteroLinear(32, 32, workload.groups, is_sorted).cuda()
-    leaves = [x, *layer.parameters()]
-    return _compare(partial(layer, x, ids), partial(original, layer, x, ids), leaves)
-
-
-def pyg() -> Iterator[Job]:
-    """A HeteroLinear's forward and backward, against the same layer before it is patched."""
-    yield "HeteroLinear, sorted types", partial(_hetero_linear, True)
-    yield "HeteroLinear, shuffled types", partial(_hetero_linear, False)
 
 
 def _jitted(workload: Workload) -> Row:
@@ -138,4 +111,4 @@ def jax() -> Iterator[Job]:
 
 
 if __name__ == "__main__":
-    report.main("training", __doc__, pytorch, small_layers, pyg, jax)
+    report.main("training", __doc__, pytorch, small_layers, jax)

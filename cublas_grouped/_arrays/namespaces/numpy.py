@@ -36,7 +36,7 @@ class Namespace:
         return values
 
     def exportable(self, x: Any) -> Any:
-        """In a form that every library's `from_dlpack` takes. Not all take any strides or offset."""
+        """In a form that every library's `from_dlpack` takes. Some refuse strides or an offset."""
         return x.copy()
 
     def from_dlpack(self, x: Any) -> Any:
