@@ -31,8 +31,9 @@ def test_the_launch_of_an_expert_layer(fake):
     launch = fake.launches[-1]
     a, b, problem = launch.parameters
     assert (launch.name, *launch[3:]) == ("hopper_gemm", 132, 384, 227 * 1024, 1, LEGACY_STREAM, 0)
-    assert (a.pointer, *a.shape, a.strides[0], *a.box) == (x.data.ptr, 72, 1000, 1, 144, 64, 32, 1)
-    assert (b.pointer, *b.shape, *b.strides) == (w.data.ptr, 72, 520, 3, 144, 74880)
+    assert (a.pointer, *a.shape[:3], a.strides[0]) == (x.data.ptr, 72, 1000, 1, 144)
+    assert tuple(a.box) == (64, 32, 1, 0, 0)
+    assert (b.pointer, *b.shape[:3], *b.strides[:2]) == (w.data.ptr, 72, 520, 3, 144, 74880)
     assert np.frombuffer(problem.tiling, np.uint32).tolist() == [
         128, 5, 32, 1 << 31, 1000, 520, 72, 256, 33
     ]  # fmt: skip
