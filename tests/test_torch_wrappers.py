@@ -115,7 +115,7 @@ def test_gather_matmul_waits_for_them_too(device, role, monkeypatch):
     x, w, _ = layer(device)
     tensors = {"a": x, "ids": torch.tensor(IDS, device=device), "dy": x[:, :8]}
     values = tensors[role]
-    monkeypatch.setattr(collectives, "wait_tensor", lambda tensor: tensor.copy_(values))
+    monkeypatch.setattr(collectives, "wait_tensor", lambda x: x.copy_(values.reshape(x.shape)))
     tensors[role] = collectives.AsyncCollectiveTensor(torch.zeros_like(values))
     y = cg.gather_matmul(tensors["a"], w.requires_grad_(), tensors["ids"])
     y.backward(tensors["dy"])
