@@ -58,6 +58,10 @@ def summary() -> Table:
     yield _summary("Lists that repeat, against a CuPy loop", lists["workloads"], "call_ratio")
     for section, title in _NEW_LISTS.items():
         yield _summary(f"{title}, against a CuPy loop", committed("new_lists")[section])
+    title = (
+        "A whole layer of experts, forward and backward, against transformers' `grouped_mm` (H200)"
+    )
+    yield _summary(title, committed("layers")["experts"])
     yield _summary("Forward and backward, against `torch._grouped_mm`", training["pytorch"])
     yield _summary("The same in layers of a millisecond or less", training["small_layers"])
     yield _summary("Under `jit`, against `jax.lax.ragged_dot`", training["jax"])
@@ -81,7 +85,9 @@ def lost() -> Table:
             yield _name(row), row["best_peer"], row["plan_ratio"]
     new = [row for section in _NEW_LISTS for row in committed("new_lists")[section]]
     layers = training["pytorch"] + training["small_layers"]
-    for peer, rows in ("loop", lists["large_products"] + new), ("PyTorch", layers):
+    layers += committed("layers")["gather"][1:]  # the first stands against our own product
+    others = ("PyTorch", layers), ("transformers", committed("layers")["generate"])
+    for peer, rows in ("loop", lists["large_products"] + new), *others:
         yield from ((_name(row), peer, row["ratio"]) for row in rows if row["ratio"] < 1)
 
 
@@ -113,6 +119,30 @@ def against(suite: str, *sections: str) -> Table:
     for section in sections:
         for row in committed(suite)[section]:
             yield _name(row), *_times(row, "ours", "theirs"), row["ratio"]
+
+
+def layers(section: str) -> Table:
+    rows = committed("layers")[section]
+    has_host, has_kept = "host" in rows[0]["microseconds"], "kept_mebibytes" in rows[0]
+    yield (
+        "Layer",
+        "Ours",
+        "Products",
+        "Times as long",
+        "Error",
+        *["Host"] * has_host,
+        *["MiB kept"] * has_kept,
+    )
+    for row in rows:
+        more = (
+            _times(row, "host")
+            if has_host
+            else [f"{row['kept_mebibytes']:.0f}"]
+            if has_kept
+            else []
+        )
+        name, error = row["workload"].replace("/", ", "), f"{row['error']:.4f}"
+        yield name, *_times(row, "ours", "products"), 1 / row["ratio"], error, *more
 
 
 def first_call() -> Table:
