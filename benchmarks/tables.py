@@ -121,28 +121,23 @@ def against(suite: str, *sections: str) -> Table:
             yield _name(row), *_times(row, "ours", "theirs"), row["ratio"]
 
 
+def _optional_cells(row: Row) -> dict[str, Any]:
+    """Those that only some sections of `layers` have, by their heading."""
+    cells = {}
+    if "host" in row["microseconds"]:
+        (cells["Host"],) = _times(row, "host")
+    if "kept_mebibytes" in row:
+        cells["MiB kept"] = f"{row['kept_mebibytes']:.0f}"
+    return cells
+
+
 def layers(section: str) -> Table:
     rows = committed("layers")[section]
-    has_host, has_kept = "host" in rows[0]["microseconds"], "kept_mebibytes" in rows[0]
-    yield (
-        "Layer",
-        "Ours",
-        "Products",
-        "Times as long",
-        "Error",
-        *["Host"] * has_host,
-        *["MiB kept"] * has_kept,
-    )
+    yield "Layer", "Ours", "Products", "Times as long", "Error", *_optional_cells(rows[0])
     for row in rows:
-        more = (
-            _times(row, "host")
-            if has_host
-            else [f"{row['kept_mebibytes']:.0f}"]
-            if has_kept
-            else []
-        )
         name, error = row["workload"].replace("/", ", "), f"{row['error']:.4f}"
-        yield name, *_times(row, "ours", "products"), 1 / row["ratio"], error, *more
+        times = _times(row, "ours", "products")
+        yield name, *times, 1 / row["ratio"], error, *_optional_cells(row).values()
 
 
 def first_call() -> Table:
