@@ -14,14 +14,17 @@ from .report import Job, Row
 from .tables import FORMATS
 from .workloads import Workload
 
+_KINDS = {"int8": None, "fp8_e4m3": (-1, 1), "int4": None, "nvfp4": None}  # with their blocks
 
-def _calls(case: Case, format: str) -> timing.Calls:
-    weights, draws = cg.quantize(case.b, format), case.workload.draws()
+
+def _calls(case: Case, format: str, block: tuple[int, int] | None = None) -> timing.Calls:
+    weights, draws = cg.quantize(case.b, format, block=block), case.workload.draws()
     on_gpu = [torch.tensor(sizes, dtype=torch.int32, device="cuda") for sizes in draws]
     calls = [partial(cg.ragged_matmul, case.a, weights, sizes) for sizes in on_gpu]
-    reference = copy.copy(case)  # FP6's scales meet the sums, so its weights are never rounded
-    reference.b = weights.dequantize(torch.float32 if format == "fp6_e3m2" else None)
-    reference.check(format, calls[0](), draws[0])
+    reference = copy.copy(case)  # some scales meet the sums, so those weights are never rounded
+    reference.b = weights.dequantize(torch.float32 if format in ("fp6_e3m2", "nvfp4") else None)
+    slack = 0.01 * (format == "int4")  # a weight that is next to a tie may round the other way
+    reference.check(format, calls[0](), draws[0], slack)
     return calls
 
 
@@ -32,6 +35,20 @@ def _run(workload: Workload, rivals: dict[str, Callable[..., object]]) -> Row:
     best = min(calls, key=times.get)
     ratios = {f"{format}_ratio": round(times[best] / times[format], 3) for format in FORMATS}
     return {"best_peer": best, **ratios, "microseconds": report.rounded(times)}
+
+
+def _by_column(workload: Workload) -> Row:
+    case = Case(workload)
+    calls = contenders.checked_calls(case, {"16 bits": contenders.ours})
+    times = timing.measure(calls | {name: _calls(case, name, x) for name, x in _KINDS.items()})
+    ratios = {f"{name}_ratio": round(times["16 bits"] / times[name], 3) for name in _KINDS}
+    return {**ratios, "microseconds": report.rounded(times)}
+
+
+def by_column() -> Iterator[Job]:
+    """The formats whose columns have their own scales, against our product in 16 bits."""
+    for workload in workloads.load(r"(decode/.*batch64|train/qwen3-30b-up)/nt"):
+        yield workload.label, partial(_by_column, workload)
 
 
 def decode() -> Iterator[Job]:
@@ -51,4 +68,4 @@ def train() -> Iterator[Job]:
 
 
 if __name__ == "__main__":
-    report.main("quantized", __doc__, decode, one_matrix, train)
+    report.main("quantized", __doc__, decode, one_matrix, train, by_column)

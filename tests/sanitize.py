@@ -5,6 +5,7 @@
 Each array has an allocation of its own, with no pool to hide a stray access in.
 """
 
+import copy
 import sys
 from ctypes import c_char, c_uint32, c_uint64
 from pathlib import Path
@@ -102,9 +103,8 @@ def workload():
         layer("hopper", F32, 292, 72, has_gradient=False, precision="tf32")
         pairs("hopper", BF16, 8)
 
-    for format in "fp8_e4m3", "fp6_e3m2", "mxfp4":
-        packed = cg.quantize(ones(BF16, 4, 900, 70), format).to_packed()
-        weights = cg.QuantizedWeights.from_packed(*packed, format)
+    for format in "fp8_e4m3", "fp6_e3m2", "mxfp4", "nvfp4", "int4":
+        weights = copy.deepcopy(cg.quantize(ones(BF16, 4, 900, 70), format))  # as a pickle would
         expect(weights.dequantize(), 1)
         for backend, sizes in ("auto", [1, 0, 40, 2]), ("auto", SIZES), ("portable", SIZES):
             x = ones(BF16, sum(sizes), 900)

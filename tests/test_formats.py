@@ -208,8 +208,8 @@ def test_torch_load_with_the_manuals_line(device, tmp_path):
 
 
 def test_a_later_version_is_refused():
-    state = cg.quantize(np.ones((1, 2, 2)), "mxfp4").__getstate__() | {"version": 2}
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    state = cg.quantize(np.ones((1, 2, 2)), "mxfp4").__getstate__() | {"version": 3}
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
         object.__new__(cg.QuantizedWeights).__setstate__(state)
 
 
@@ -235,7 +235,7 @@ def test_checkpoints_that_are_not_finite(place, format, code, scale):
 
 BYTES, ONES = np.zeros((2, 130, 64), np.uint8), np.ones((2, 64, 130), F32)
 BAD_CALLS = [
-    (lambda: cg.quantize(ONES, "int4"), ValueError, "'int4'.*fp8_e4m3.*fp6_e3m2.*mxfp4"),
+    (lambda: cg.quantize(ONES, "int3"), ValueError, "'int3'.*fp8_e4m3.*fp6_e3m2.*mxfp4"),
     (lambda: from_packed(BYTES, ONES, None), ValueError, "None.*fp8_e4m3.*fp6_e3m2.*mxfp4"),
     (lambda: cg.quantize(ONES[0], "mxfp4"), ValueError, r"b has shape.*b\[None\]"),
     (lambda: cg.quantize(BYTES, "mxfp4"), TypeError, "b has type uint8"),

@@ -4,7 +4,7 @@ import ctypes
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
-from itertools import permutations, product
+from itertools import cycle, permutations, product
 
 import pytest
 from devices import H20, H100, OTHERS
@@ -34,13 +34,14 @@ from cublas_grouped._core.dtypes import (
 )
 from cublas_grouped._core.problem import Form
 from cublas_grouped._cuda import compiler, install, program
-from cublas_grouped._quant.formats import FORMATS
+from cublas_grouped._quant.formats import FORMATS, PACKED
 
 pytestmark = pytest.mark.skipif(bool(install.nvrtc().error), reason="needs NVRTC")
 
 SMALL = group_pointers.VARIANT, "sm_90a"
 HALF, SINGLE = EXACT[FLOAT16], EXACT[FLOAT32]
 ARITHMETIC = [each for each in Arithmetic if each is not HALF]  # which has the tiles of bfloat16
+DECODERS = "fp8_e4m3", "fp6_e3m2", "mxfp4", "nvfp4", "fp8_e4m3_32", "int8_64_zeros", "int4_32_zeros"
 SIDES = 16, 32, 64, 128
 # Rows, columns and k, with None for the ragged one.
 LAYERS = [
@@ -77,23 +78,26 @@ def test_hopper_neither_spills_nor_serialises(form):
     assert_clean_builds(variants, "sm_90a")
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", DECODERS)
 @pytest.mark.exhaustive
 def test_each_decoder_neither_spills_nor_serialises(format):
     kinds = [(BFLOAT16, BFLOAT16, Form.ROWS, True, 1), (FLOAT16, FLOAT16, Form.BATCH, True, 1)]
     kinds += [(BFLOAT16, FLOAT32, Form.ROWS, True, 0)]
     shapes = hopper.SHORT, hopper.TALL
     variants = [hopper.variant(*kind, shape, FORMAT=format) for kind in kinds for shape in shapes]
-    assert_clean_builds(variants, "sm_90a")
+    assert_clean_builds(variants, "sm_90a", 16 * (format in DECODERS[4:]))  # for their scales
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90a"])
 @pytest.mark.exhaustive
 def test_conversions_build(architecture):
     variants = []
-    for name, format in FORMATS.items():
-        checkpoint = f"Checkpoint<{'PowerOfTwo' if name == 'mxfp4' else 'float32'}>"
-        for other in checkpoint, "Plain<bfloat16>", "Plain<float64>":
+    for format in map(FORMATS.get, DECODERS):
+        variants.append(convert_gpu.variant(format, "Coded", "Repacked"))
+        checkpoint = f"Checkpoint<{'PowerOfTwo' if format.name == 'mxfp4' else 'float32'}>"
+        for other in ["Plain<bfloat16>", checkpoint, "Plain<float64>"][
+            : 1 + 2 * (format in PACKED)
+        ]:
             variants += (convert_gpu.variant(format, *x) for x in permutations([other, "Repacked"]))
     assert_clean_builds(variants, architecture, spill_bytes=32)
 
@@ -168,7 +172,7 @@ def test_what_surrounds_the_products_on_each_architecture(architecture):
     variants = [*pass_variants([SWIGLU]), few_rows.variant(INT64, BFLOAT16, BFLOAT16, False)]
     variants += [blend.variant(BFLOAT16, BFLOAT16), group_pointers.VARIANT, program.WRITER]
     assert_clean_builds(variants, architecture)
-    conversions = (convert_gpu.variant(x, "Repacked", "Plain<bfloat16>") for x in FORMATS.values())
+    conversions = (convert_gpu.variant(x, "Repacked", "Plain<bfloat16>") for x in PACKED)
     assert_clean_builds(conversions, architecture, spill_bytes=32)
 
 
@@ -212,7 +216,9 @@ def activating_variant(name, shape=hopper.TALL, **macros):
 @pytest.mark.exhaustive
 def test_activations_and_gathers_in_a_product():
     variants = [activating_variant(name) for name in ("gated-silu", "gpt-oss", "gelu")]
-    variants += [activating_variant("gated-silu", hopper.SHORT, FORMAT=name) for name in FORMATS]
+    variants += [
+        activating_variant("gated-silu", hopper.SHORT, FORMAT=name) for name in DECODERS[:4]
+    ]
     variants += [
         hopper.variant(BFLOAT16, BFLOAT16, form, False, True, GATHERED=role)
         for form, role in ((Form.ROWS, 1), (Form.K, 1), (Form.K, 2))
@@ -239,7 +245,7 @@ def test_one_of_each_family():
         hopper.variant(FLOAT32, FLOAT32, Form.BATCH, False, False),
         *(
             hopper.variant(*half, Form.ROWS, True, True, shape, FORMAT=format)
-            for format, shape in product(FORMATS, [hopper.SHORT, hopper.TALL])
+            for format, shape in zip(DECODERS, cycle([hopper.SHORT, hopper.TALL]))
         ),
         hopper_list.variant(FLOAT16, FLOAT16, {1, 3}),
         *(v for kind in ARITHMETIC for v in portable_variants(kind, FEW_LAYERS[::3], H100)),
@@ -287,7 +293,7 @@ PARAMETERS = [
     (group_pointers.VARIANT, ["PointerJob"]),
     (
         convert_gpu.variant(FORMATS["mxfp4"], "Plain<float32>", "Repacked"),
-        ["ConvertJob", "Plain<float>", "Checkpoint<float>", "QuantizedWeights<mxfp4>"],
+        ["ConvertJob", "Coded", "Plain<float>", "Checkpoint<float>", "QuantizedWeights<mxfp4>"],
     ),
 ]
 

@@ -35,7 +35,7 @@ def test_the_launch_of_an_expert_layer(fake):
     assert tuple(a.box) == (64, 32, 1, 0, 0)
     assert (b.pointer, *b.shape[:3], *b.strides[:2]) == (w.data.ptr, 72, 520, 3, 144, 74880)
     assert np.frombuffer(problem.tiling, np.uint32).tolist() == [
-        128, 5, 32, 1 << 31, 1000, 520, 72, 256, 33, 0
+        128, 5, 32, 1 << 31, 1000, 520, 72, 256, 33, 0, 0
     ]  # fmt: skip
     out, entries = problem.out, problem.sizes.entries
     assert (out.data, out.alpha.real, out.row_stride, out.column_stride) == (y.data.ptr, 2, 1040, 2)

@@ -1,33 +1,40 @@
-"""Weights in FP8, FP6 and MXFP4."""
+"""Weights in 4, 6 and 8 bits."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, Literal
 
-from .._arguments import quantized
+from .._arguments import checkpoints, quantized
 from .._core.dtypes import UINT8
 from .._core.tracing import never_compiled
 from .._frameworks import binding_for
-from .._quant.formats import Quantization
+from .._quant.formats import PACKED, Block, Quantization
 from .._quant.forms import Checkpoint, Plain, Repacked
 from .._runtime import convert
+from . import joined, stored
 
-FormatName = Literal["fp8_e4m3", "fp6_e3m2", "mxfp4"]
+PackedName = Literal["fp8_e4m3", "fp6_e3m2", "mxfp4"]
+FormatName = Literal[PackedName, "nvfp4", "int8", "int4"]
+
+_FIELDS = {1: ("format", "data", "scales", "dtype"), 2: ("format", "block", "k", "data", "dtype")}
 
 
 class QuantizedWeights:
     """Frozen weights for `ragged_matmul`, `gather_matmul` and `moe`. See `quantize`."""
 
     __module__ = "cublas_grouped"
-    __slots__ = ("_dtype", "_layout", "_memory")
+    __slots__ = ("_block", "_dtype", "_layout", "_memory")
 
     _memory: Any  # an array of bytes, with the groups first
     _layout: Quantization
+    _block: Block
     _dtype: str  # the source's
 
     def __init__(self) -> None:
-        raise TypeError("Make QuantizedWeights with quantize() or QuantizedWeights.from_packed().")
+        raise TypeError(
+            "Make QuantizedWeights with quantize(), from_checkpoint() or from_packed()."
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -36,7 +43,12 @@ class QuantizedWeights:
 
     @property
     def format(self) -> str:
-        return self._layout.name
+        return self._layout.format.public_name
+
+    @property
+    def block(self) -> tuple[int, int]:
+        """The weights that share a scale, along K and along N. A whole axis is -1."""
+        return self._block
 
     @property
     def nbytes(self) -> int:
@@ -52,7 +64,8 @@ class QuantizedWeights:
         """A new (G, K, N) array of each code times its scale, in float32 and then in `dtype`.
 
         Args:
-            dtype: A real type. By default it is the source's, or bfloat16 after `from_packed`.
+            dtype: A real type. By default it is the source's. After loading it is bfloat16, or
+                float16 if the checkpoint's scales are.
         """
         result = quantized.value_type(self._dtype if dtype is None else dtype)
         if traced := getattr(binding_for([self._memory]), "dequantize", None):
@@ -62,13 +75,18 @@ class QuantizedWeights:
     @never_compiled
     def to_packed(self) -> tuple[Any, Any]:
         """New arrays `(data, scales)` in the layout of a checkpoint. `data` is of uint8."""
+        if self._layout.format not in PACKED:
+            raise ValueError(
+                f"{self.format} with blocks of {self.block} has no packed layout. Pickle the "
+                "weights, which stores every kind."
+            )
         shapes = self._layout.data_shape, self._layout.scales_shape
         data, scales = self._convert(Checkpoint, shapes, [UINT8, self._layout.format.scale])
         return data, scales
 
     @staticmethod
     @never_compiled
-    def from_packed(data: Any, scales: Any, format: FormatName) -> "QuantizedWeights":
+    def from_packed(data: Any, scales: Any, format: PackedName) -> "QuantizedWeights":
         """Takes a checkpoint's weights as they are, on their own device.
 
             format    data                     scales
@@ -80,7 +98,42 @@ class QuantizedWeights:
             TypeError, ValueError: For a wrong type or shape, or NaN or Inf in codes or scales.
         """
         call, layout, source = quantized.checkpoint(data, scales, format)
-        return _made(layout, "bfloat16", convert.repack(call, layout, source))
+        return _made(layout, layout.format.block, "bfloat16", convert.repack(call, layout, source))
+
+    @staticmethod
+    @never_compiled
+    def from_checkpoint(
+        tensors: Mapping[str, Any] | Sequence[Mapping[str, Any]], layout: str | Mapping[str, Any]
+    ) -> "QuantizedWeights":
+        """Takes one projection of a checkpoint's experts as it is, on the device of its codes.
+
+        Args:
+            tensors: The checkpoint's own names, such as "weight" and "weight_scale_inv", with
+                arrays stacked over the experts. Or one such mapping for each expert.
+            layout: The model's `quantization_config` as a mapping, or one of "fp8", "mxfp4",
+                "compressed-tensors", "modelopt", "gptq", "gptq_v2" and "awq".
+
+        Raises:
+            TypeError, ValueError: For a wrong type or shape, NaN or Inf, a tensor that the layout
+                has no use for, or weights that we cannot represent.
+        """
+        call, own, block, dtype, matrices = checkpoints.parse(tensors, layout)
+        return _made(own, block, dtype, convert.assemble(call, own, block, len(matrices), matrices))
+
+    @staticmethod
+    @never_compiled
+    def concatenate(weights: Iterable["QuantizedWeights"]) -> "QuantizedWeights":
+        """Joins them along N, such as a gate and its up. No value changes.
+
+        Raises:
+            TypeError, ValueError: Unless they have one format, device, G, K and block along K.
+        """
+        if not (given := list(weights)) or not all(isinstance(x, QuantizedWeights) for x in given):
+            raise TypeError("weights must be one QuantizedWeights or more.")
+        memory, layout, block = joined.join(
+            [joined.Part(x._memory, x._layout, x._block) for x in given]
+        )
+        return _made(layout, block, given[0]._dtype, memory)
 
     def _convert(self, kind: Any, shapes: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
         call, memory = quantized.begin(self._memory, "The array in these weights")
@@ -90,38 +143,56 @@ class QuantizedWeights:
     # What pickle stores has to open in every later release.
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._layout.format not in PACKED:
+            quantized.check_memory(
+                quantized.begin(self._memory, "")[1], self._layout, "these weights"
+            )
+            matrices = joined.matrices_of(self._memory, self._layout)
+            return stored.state_of(self._memory, self._layout, self._block, matrices) | {
+                "dtype": self._dtype
+            }
         data, scales = self.to_packed()
         return dict(version=1, format=self.format, data=data, scales=scales, dtype=self._dtype)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        stored = state if isinstance(state, dict) else {}
-        if stored.get("version", 1) != 1:
+        given = state if isinstance(state, dict) else {}
+        if (version := given.get("version", 1)) not in (1, 2):
             raise ValueError(
-                f"These weights were stored in version {state['version']} of their format, but "
-                "this release reads version 1. Upgrade cublas_grouped."
+                f"These weights were stored in version {version} of their format, but "
+                "this release reads versions 1 and 2. Upgrade cublas_grouped."
             )
-        for field in "version", "format", "data", "scales", "dtype":
-            if field not in stored:
+        for field in "version", *_FIELDS[version]:
+            if field not in given:
                 raise ValueError(f"These stored weights are damaged: they have no {field!r}.")
-        weights = self.from_packed(state["data"], state["scales"], state["format"])
-        self._memory, self._layout = weights._memory, weights._layout
+        if version == 1:
+            weights = self.from_packed(state["data"], state["scales"], state["format"])
+        else:
+            memory, layout, block = stored.restore(state)
+            weights = _made(layout, block, "", memory)
+        self._memory, self._layout, self._block = weights._memory, weights._layout, weights._block
         self._dtype = quantized.value_type(state["dtype"]).name
 
 
 @never_compiled
-def quantize(b: Any, format: FormatName) -> QuantizedWeights:
+def quantize(
+    b: Any, format: FormatName, *, block: tuple[int, int] | None = None
+) -> QuantizedWeights:
     """Rounds weights to the nearest even code, on their own device.
 
     Args:
         b: Real weights of shape (G, K, N), with any strides. No gradient flows back to them.
-        format: "fp8_e4m3" has a scale for each 128 × 128 block, "fp6_e3m2" one for each column,
-            and "mxfp4" a power of two for each 32 along K.
+        format: "fp8_e4m3", "fp6_e3m2", "mxfp4", "nvfp4", "int8" or "int4".
+        block: The weights that share a scale, along K and along N, with -1 for a whole axis. By
+            default it is, in that order of the formats, (128, 128), (-1, 1), (32, 1), (16, 1),
+            (-1, 1) and (128, 1).
 
     Raises:
         TypeError, ValueError: For a bad argument, or NaN or Inf in `b`.
     """
-    call, layout, source = quantized.values(b, format)
-    return _made(layout, source.values.dtype.name, convert.repack(call, layout, source))
+    call, layout, source, block = quantized.values(b, format, block)
+    return _made(
+        layout, block, source.values.dtype.name, convert.repack(call, layout, source, block)
+    )
 
 
 def unpacked(b: Any) -> tuple[Any, Quantization | None]:
@@ -129,11 +200,12 @@ def unpacked(b: Any) -> tuple[Any, Quantization | None]:
     return (b._memory, b._layout) if isinstance(b, QuantizedWeights) else (b, None)
 
 
-def _made(layout: Quantization, dtype: str, memory: Any) -> QuantizedWeights:
+def _made(layout: Quantization, block: Block, dtype: str, memory: Any) -> QuantizedWeights:
     if "jax" in sys.modules:
         _register_pytree()
     weights = object.__new__(QuantizedWeights)
     weights._memory, weights._layout, weights._dtype = memory, layout, dtype
+    weights._block = block
     return weights
 
 
@@ -141,6 +213,6 @@ def _made(layout: Quantization, dtype: str, memory: Any) -> QuantizedWeights:
 def _register_pytree() -> None:
     sys.modules["jax"].tree_util.register_pytree_node(
         QuantizedWeights,
-        lambda weights: ([weights._memory], (weights._layout, weights._dtype)),
+        lambda weights: ([weights._memory], (weights._layout, weights._block, weights._dtype)),
         lambda fixed, leaves: _made(*fixed, *leaves),
     )

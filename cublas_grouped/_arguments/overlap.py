@@ -13,7 +13,7 @@ from .._core.problem import Product, View
 _MAX_WORK = 1 << 20  # deciding overlap exactly is NP-hard in general, and instant for real layouts
 
 
-def _span(view: View) -> tuple[int, int]:
+def span(view: View) -> tuple[int, int]:
     reaches = [(extent - 1) * step for extent, step in zip(view.shape, view.strides, strict=True)]
     start = view.pointer + sum(reach for reach in reaches if reach < 0)
     return start, start + sum(map(abs, reaches)) + view.dtype.size
@@ -27,13 +27,13 @@ def _share_memory(first: View, second: View) -> bool:
 
 
 def _overlaps_itself(view: View) -> bool:
-    span = view.dtype.size
+    reach = view.dtype.size
     for step, extent in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
-        if extent > 1 and step < span:  # the axes interleave, so look closely
+        if extent > 1 and step < reach:  # the axes interleave, so look closely
             # Any two entries meet as the first does with another.
             first, others = view.entry(0), view.rows(1, view.shape[0])
             return _overlaps_itself(first) or _share_memory(first, others)
-        span += (extent - 1) * step
+        reach += (extent - 1) * step
     return False
 
 
@@ -51,7 +51,7 @@ def quick_check(
             step = view.strides[axes[id(view)]] if id(view) in axes else 0
             if min(view.strides) < 0:
                 return None
-            spans.append((i, _span(view)[1] - view.pointer - product.length * step, step))
+            spans.append((i, span(view)[1] - view.pointer - product.length * step, step))
     if 0 in product.out.shape:
         return None
     *spans, (_, out_bytes, out_step) = spans
@@ -86,11 +86,11 @@ def check(
                     f"{name} has shape {out.shape} and byte strides {out.strides}, so some of its "
                     "elements share memory. Pass an array that is not broadcast."
                 )
-            entries.append((*_span(out), True, name, out))
+            entries.append((*span(out), True, name, out))
     device = entries[0][-1].device if entries else None
     for name, view in inputs:
         if view is not None and view.device == device and 0 not in view.shape:
-            entries.append((*_span(view), False, name, view))
+            entries.append((*span(view), False, name, view))
     entries.sort(key=lambda entry: entry[0])
 
     pitches = (max(map(abs, _steps(view)), default=0) for *_, view in entries)

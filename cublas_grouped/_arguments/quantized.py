@@ -1,24 +1,66 @@
 """The arguments of `quantize` and `from_packed`, and quantized weights as an operand."""
 
+import operator
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from .._arrays.library import Call
+import numpy as np
+
+from .._arrays.library import Call, Results
 from .._core.dtypes import COMPLEX, REAL_NAMES, UINT8, DType
+from .._core.errors import BackendError
 from .._core.problem import HOST, MAX_EXTENT, View
-from .._quant.formats import FORMATS, FP6, FP8, MXFP4, Format, Quantization
+from .._cuda.stream import Stream
+from .._quant.formats import (
+    BLOCKS,
+    FORMATS,
+    FP6,
+    FP8,
+    MXFP4,
+    PACKED,
+    Block,
+    Format,
+    Quantization,
+    format_for,
+)
 from .._quant.forms import Checkpoint, Plain, stand_in
-from . import operands, options, product
+from . import operands, options, overlap, product
 
 _BYTES = "uint8", "int8"
 _DATA_TYPES = {FP8: (*_BYTES, "float8_e4m3fn"), FP6: _BYTES, MXFP4: (*_BYTES, "float4_e2m1fn_x2")}
 _DATA_SHAPES = {FP8: "(G, N, K)", FP6: "(G, K, ceil(6 N / 8))", MXFP4: "(G, N, K / 32, 16)"}
 
 
-def _format(name: Any) -> Format:
-    if isinstance(name, str) and name in FORMATS:
-        return FORMATS[name]
-    raise ValueError(f"format is {name!r}, but must be one of {tuple(FORMATS)}.")
+def format_name(name: Any, among: Collection[str] = BLOCKS) -> str:
+    if isinstance(name, str) and name in among:
+        return str(name)
+    raise ValueError(f"format is {name!r}, but must be one of {tuple(among)}.")
+
+
+def integer_pair(block: Any, name: str) -> tuple[int, int]:
+    try:
+        first, second = map(operator.index, block)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} is {block!r}, but must be two integers.") from None
+    return first, second
+
+
+def on_host(array: Any, name: str) -> Any:
+    """As a NumPy array. It waits for the GPU."""
+    call, view = begin(array, name)
+    if view.device == HOST or 0 in view.shape:
+        return view.numpy()
+    start, end = overlap.span(view)
+    copy = np.empty(end - start, np.uint8)
+
+    def work(_: object, stream: Stream) -> None:
+        if stream.is_capturing():
+            raise BackendError(f"{name} has to be read, which a CUDA graph cannot capture.")
+        stream.download(start, copy)
+
+    call.run(Results(), work)
+    return np.ndarray(view.shape, view.dtype.numpy, copy, view.pointer - start, view.strides)
 
 
 def begin(array: Any, name: str) -> tuple[Call, View]:
@@ -26,19 +68,22 @@ def begin(array: Any, name: str) -> tuple[Call, View]:
     return operands.begin_with(array.detach() if hasattr(array, "detach") else array, name)
 
 
-def values(b: Any, format: Any) -> tuple[Call, Quantization, Plain]:
-    name, (call, view) = _format(format).name, begin(b, "b")
+def values(b: Any, format: Any, block: Any) -> tuple[Call, Quantization, Plain, Block]:
+    blocks = BLOCKS[format := format_name(format)]
+    if (block := blocks[0] if block is None else integer_pair(block, "block")) not in blocks:
+        raise ValueError(f"block is {block}, but for {format} must be one of {blocks}.")
+    name, (call, view) = format_for(format, block).name, begin(b, "b")
     if len(view.shape) != 3:
         raise ValueError(
             f"b has shape {view.shape}, but must be (G, K, N). For one matrix, pass b[None]."
         )
     operands.check_type_among(view.dtype.name, "b", REAL_NAMES)
     operands.count_groups(view.shape[0], "b")
-    return call, Quantization(name, *view.shape[1:]), Plain(operands.matrices(view, "b", 0))
+    return call, Quantization(name, *view.shape[1:]), Plain(operands.matrices(view, "b", 0)), block
 
 
 def checkpoint(data: Any, scales: Any, format: Any) -> tuple[Call, Quantization, Checkpoint]:
-    kind, (call, data) = _format(format), begin(data, "data")
+    kind, (call, data) = FORMATS[format_name(format, [x.name for x in PACKED])], begin(data, "data")
     scales = operands.read(call, scales.detach() if hasattr(scales, "detach") else scales, "scales")
     operands.check_type_among(data.dtype.name, "data", _DATA_TYPES[kind])
     operands.check_type_among(

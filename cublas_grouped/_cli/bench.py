@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._core.dtypes import BY_NAME, COMPLEX, FLOAT32
-from .._quant.formats import FORMATS
+from .._quant.formats import BLOCKS
 from . import survey, timing, work
 
 
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="nn",
         help="weights stored (G, k, n) or (G, n, k), or their gradient (default: %(default)s)",
     )
-    add("--quantize", choices=FORMATS, help="also time the weights in this format")
+    add("--quantize", choices=BLOCKS, help="also time the weights in this format")
     add = parser.add_argument_group("grouped_gemm, in place of those").add_argument
     add("--shapes", type=_shape, nargs="+", metavar="MxNxK", help="one for each pair")
     add = parser.add_argument_group("a fixed set of calls, in place of all those").add_argument

@@ -11,7 +11,7 @@ from .. import __version__
 from .._core.dtypes import BY_NAME, FLOAT32
 from .._cuda import install
 from .._cuda.device import current_device, probe
-from .._quant.formats import FORMATS
+from .._quant.formats import BLOCKS
 from . import doctor, timing, work
 
 # Of the largest result. The loop rounds too.
@@ -30,7 +30,7 @@ def cases() -> Iterator[_Case]:
     graph = partial(work.ragged, sizes=work.dealt(100_000, 20), k=64, n=64)
     shapes = [(8 + 37 * i % 200, 8 + 59 * i % 200, 8 + 83 * i % 200) for i in range(64)]
     yield from (("bfloat16", partial(training, form=form)) for form in ("nn", "nt", "wgrad"))
-    yield from (("bfloat16", partial(decoding, format=format)) for format in FORMATS)
+    yield from (("bfloat16", partial(decoding, format=format)) for format in BLOCKS)
     yield from ((dtype, graph) for dtype in ("float16", "tf32", "float32"))
     for dtype in "float16", "float32", "float64", "complex64":
         yield dtype, partial(work.listed, shapes=shapes)

@@ -1,53 +1,30 @@
-// Converts weights between three forms: plain values, a checkpoint's arrays, and our own units.
+// Converts weights between forms: plain values, the arrays of checkpoints, and our own units.
 //
 // A block takes a run of units of one slice. It loads each into shared memory as a code a byte, and
 // stores it from there. Defined by the build: FORMAT, SOURCE and TARGET (forms below), and MOVES.
-#include "formats.cuh"
+#include "rounding.cuh"
 #include "strided.cuh"
 
 using Format = FORMAT;
 
-constexpr u32 kSign = 1 << Format::kBits - 1, kMantissaShift = 23 - Format::kMantissaBits;
-constexpr u32 kHalfK = kUnitK / 2;
-
-__device__ inline float power_of_two(int exponent) { return __int_as_float(exponent + 127 << 23); }
-
-__device__ inline float value_of(u32 code) {
-  const u32 bits = (code & kSign) << 32 - Format::kBits | (code & kSign - 1) << kMantissaShift;
-  return __uint_as_float(bits) * power_of_two(127 - Format::kBias);
-}
-
-// The nearest, with ties to even.
-__device__ inline u32 code_of(float value) {
-  constexpr int kLeast = 1 - Format::kBias;
-  const float magnitude = fminf(fabsf(value), value_of(Format::kLargestCode));
-  const int exponent = max((__float_as_int(magnitude) >> 23) - 127, kLeast);
-  const u32 steps = __float2uint_rn(magnitude * power_of_two(Format::kMantissaBits - exponent));
-  return (signbit(value) ? kSign : 0) | (exponent - kLeast << Format::kMantissaBits) + steps;
-}
-
-// Of a block whose largest magnitude is `most`. Mirrored in convert_cpu.py.
-__device__ inline float scale_of(float most) {
-  const float largest = value_of(Format::kLargestCode);
-  if constexpr (kSame<Format::Scale, float>) {
-    return most == 0 ? 1 : fmaxf(most / largest, power_of_two(-126));
-  } else {
-    const auto floor = [](float x) { return __uint_as_float(__float_as_uint(x) & 0x7f800000); };
-    return fmaxf(floor(most) / floor(largest), PowerOfTwo(0.f));
-  }
-}
+constexpr u32 kHalfK = kUnitK / 2, kStepK = Format::kScaleK < kHalfK ? Format::kScaleK : kHalfK;
+constexpr bool kHasOneScale = Format::kScaleK == kAllK;  // for each column, in the header
 
 // Mirrored in structs.py.
 struct ConvertJob {
   u32 k, columns;
   u32 run;         // the units of one block. Quantizing needs all of a scale's in one run.
+  u32 block_k;     // that a new scale covers
   u32* bad_group;  // lowered to the first group that has NaN or Inf
+  u32* largest;    // null, or raised to each group's largest magnitude. A second launch uses that.
 };
 
 struct Unit {
   struct Contents {
     alignas(8) u8 codes[kUnitK][kUnitColumns + 8];
-    float scales[2][kUnitColumns];  // for each half of k
+    float scales[kUnitK / kStepK][kUnitColumns];
+    u8 zeros[kUnitK / kStepK][kUnitColumns];
+    float factors[2][kUnitColumns];
     u32 most;
   };
 
@@ -63,11 +40,25 @@ struct Unit {
     if (!is_finite) atomicMin(job.bad_group, group);
   }
 
-  // Each thread looks after one of `scales`.
+  // Each thread looks after the scales of one half of a column, and one of its factors.
   __device__ static u32 scale_column() { return threadIdx.x % kUnitColumns; }
-  __device__ static u32 scale_k() { return threadIdx.x / kUnitColumns * kHalfK; }
-  __device__ float& scale() const { return in.scales[scale_k() / kHalfK][scale_column()]; }
-  __device__ bool starts_scale() const { return (k + scale_k()) % Format::kScaleK == 0; }
+  __device__ static u32 half() { return threadIdx.x / kUnitColumns; }
+  __device__ float& scale(u32 down) const { return in.scales[down / kStepK][scale_column()]; }
+  __device__ u8& zero(u32 down) const { return in.zeros[down / kStepK][scale_column()]; }
+  __device__ float& factor() const { return in.factors[half()][scale_column()]; }
+  __device__ bool starts_scale(u32 down) const { return (k + down) % Format::kScaleK == 0; }
+
+  // Whether the matrix has that scale, and which it is of those of its column.
+  __device__ bool has_scale(u32 down) const {
+    return column + scale_column() < job.columns &&
+           (kHasOneScale || scale_number(down) * Format::kScaleK < job.k);
+  }
+  __device__ u32 scale_number(u32 down) const { return (k + down) / Format::kScaleK; }
+
+  template <class Visit>
+  __device__ static void each_scale(Visit visit) {
+    for (u32 step = 0; step < kHalfK; step += kStepK) visit(half() * kHalfK + step);
+  }
 };
 
 // (group, k, column)
@@ -77,15 +68,24 @@ struct Plain {
   u32 alignment;  // of all rows, up to 16 bytes
 
   __device__ void load(const Unit& unit) const {
-    if (Format::kScaleK < kUnitK || unit.k % Format::kScaleK == 0) {
-      unit.scale() = scale_of(largest_under_scale(unit));
-    }
+    u32* const largest = unit.job.largest ? unit.job.largest + unit.group : nullptr;
+    const float of_all = largest ? __uint_as_float(*largest) : 0,
+                factor = factor_of<Format>(of_all);
     const u32 across = unit.scale_column();
-    for (u32 down = unit.scale_k(); down < unit.scale_k() + kHalfK; ++down) {
-      const float value =
-          unit.has(down, across) ? at(unit, unit.k + down, unit.column + across) : 0;
-      unit.in.codes[down][across] = code_of(value / unit.scale());
-    }
+    unit.factor() = unit.half() ? 1 : factor;
+    unit.each_scale([&](u32 first) {
+      if (unit.k % unit.job.block_k == 0) {
+        const float most = largest_under_scale(unit, first);
+        if (largest && most > of_all) atomicMax(largest, __float_as_uint(most));
+        unit.scale(first) =
+            scale_of<Format>(largest && !Format::kHasFactors ? of_all : most, factor);
+      }
+      for (u32 down = first; down < first + kStepK; ++down) {
+        const float value =
+            unit.has(down, across) ? at(unit, unit.k + down, unit.column + across) : 0;
+        unit.in.codes[down][across] = code_of<Format>(value / (unit.scale(first) * factor));
+      }
+    });
   }
 
   // Its columns are contiguous.
@@ -98,7 +98,9 @@ struct Plain {
       Vector<T, 8> values;
 #pragma unroll
       for (u32 i = 0; i < 8; ++i) {
-        values[i] = T(value_of(codes[i]) * unit.in.scales[step / kHalfK][across + i]);
+        float value = value_of<Format>(codes[i]);
+        if (Format::kHasZeros) value -= value_of<Format>(unit.in.zeros[step / kStepK][across + i]);
+        values[i] = T(value * unit.in.scales[step / kStepK][across + i]);
       }
       T* to = reinterpret_cast<T*>(array.at(unit.group, unit.k + down, unit.column + across));
       if (alignment == 16 && unit.has(down, across + 7)) {
@@ -117,13 +119,13 @@ struct Plain {
     return ::load<T>(array.at(unit.group, k, column), alignment >= sizeof(T));
   }
 
-  __device__ float largest_under_scale(const Unit& unit) const {
+  __device__ float largest_under_scale(const Unit& unit, u32 down) const {
     constexpr bool kIsShared = Format::kScaleColumns > 1;
     static_assert(!kIsShared || Format::kScaleColumns == kUnitThreads);
     const u32 column = kIsShared ? unit.column / kUnitThreads * kUnitThreads + threadIdx.x
                                  : unit.column + unit.scale_column();
-    const u32 first = (unit.k + unit.scale_k()) / Format::kScaleK * Format::kScaleK;
-    const u32 end = column < unit.job.columns ? min(first + Format::kScaleK, unit.job.k) : 0;
+    const u32 first = (unit.k + down) / unit.job.block_k * unit.job.block_k;
+    const u32 end = column < unit.job.columns ? min(first + unit.job.block_k, unit.job.k) : 0;
     u32 most = 0;  // as integers, NaN and Inf are the largest magnitudes
     for (u32 k = first; k < end; ++k) most = max(most, __float_as_uint(at(unit, k, column)) << 1);
     if constexpr (kIsShared) {
@@ -138,11 +140,11 @@ struct Plain {
   }
 };
 
-// Each line of `data` is a stream of codes, from the lowest bit of its first byte. Lines run along
-// k, or in FP6 along the columns.
+// The arrays of `to_packed`. Each line of `data` is a stream of codes, from the lowest bit of its
+// first byte. Lines run along k, or in FP6 along the columns.
 template <class Scale>
 struct Checkpoint {
-  static constexpr bool kAlongK = Format::kHeaderBytes == 0;
+  static constexpr bool kAlongK = !kHasOneScale;
 
   Strided data;     // (group, line, 16 bytes)
   i64 byte_stride;  // within those
@@ -150,9 +152,11 @@ struct Checkpoint {
   u32 bits;         // that a code takes
 
   __device__ void load(const Unit& unit) const {
-    const bool has_scale = is_in_scales(unit);
-    unit.scale() = has_scale ? float(::load<Scale>(scale_at(unit), false)) : 1;
-    unit.require(isfinite(unit.scale()));
+    unit.each_scale([&](u32 down) {
+      unit.scale(down) =
+          unit.has_scale(down) ? float(::load<Scale>(scale_at(unit, down), false)) : 1;
+      unit.require(isfinite(unit.scale(down)));
+    });
     for (u32 i = threadIdx.x; i < kUnitK * kUnitColumns; i += kUnitThreads) {
       const u32 line = i / 64, place = i % 64, bit = place * bits;
       u32 code = 0;
@@ -161,16 +165,18 @@ struct Checkpoint {
         if (bit % 8 + bits > 8) code |= byte_at(unit, line, bit / 8 + 1) << 8;
         code = code >> bit % 8 & (1 << bits) - 1;
       }
-      unit.require((code & ~kSign) <= Format::kLargestCode);
+      unit.require(is_number<Format>(code));
       code_at(unit, line, place) = code;
     }
   }
 
   __device__ void store(const Unit& unit) const {
     const u32 column = unit.column + unit.scale_column();
-    if (is_in_scales(unit) && unit.starts_scale() && column % Format::kScaleColumns == 0) {
-      *reinterpret_cast<Scale*>(scale_at(unit)) = Scale(unit.scale());
-    }
+    unit.each_scale([&](u32 down) {
+      if (unit.has_scale(down) && unit.starts_scale(down) && column % Format::kScaleColumns == 0) {
+        *reinterpret_cast<Scale*>(scale_at(unit, down)) = Scale(unit.scale(down));
+      }
+    });
     for (u32 i = threadIdx.x; i < 64 * 8 * bits; i += kUnitThreads) {
       const u32 line = i / (8 * bits), byte = i % (8 * bits), place = 8 * byte / bits;
       if (!has(unit, line, place)) continue;
@@ -194,15 +200,44 @@ struct Checkpoint {
     return reinterpret_cast<u8&>(sixteen[byte % 16 * byte_stride]);
   }
 
-  __device__ static bool is_in_scales(const Unit& unit) {
-    const u32 first_k = (unit.k + unit.scale_k()) / Format::kScaleK * Format::kScaleK;
-    return unit.column + unit.scale_column() < unit.job.columns &&
-           (!kAlongK || first_k < unit.job.k);
+  __device__ char* scale_at(const Unit& unit, u32 down) const {
+    return scales.at(unit.group, (unit.column + unit.scale_column()) / Format::kScaleColumns,
+                     unit.scale_number(down));
+  }
+};
+
+// One matrix of another's checkpoint, with its scales already checked. See _quant/forms.py.
+struct Coded {
+  Strided data;         // (line, word, byte)
+  const float* scales;  // (column, k), in blocks
+  const u8* zeros;      // likewise
+  const float* factors;
+  u32 word_bytes, bits, flip, is_awq;
+
+  __device__ void load(const Unit& unit) const {
+    const u32 column = unit.column + unit.scale_column();
+    const u32 each = kHasOneScale ? 1 : ceil_div(unit.job.k, Format::kScaleK);
+    unit.factor() =
+        Format::kHasFactors && column < unit.job.columns ? factors[2 * column + unit.half()] : 1;
+    unit.each_scale([&](u32 down) {
+      const u64 index = u64(column / Format::kScaleColumns) * each + unit.scale_number(down);
+      unit.scale(down) = unit.has_scale(down) ? scales[index] : 1;
+      unit.zero(down) = Format::kHasZeros && unit.has_scale(down) ? zeros[index] : 0;
+    });
+    for (u32 i = threadIdx.x; i < kUnitK * kUnitColumns; i += kUnitThreads) {
+      const u32 down = is_awq ? i / 64 : i % 64, across = is_awq ? i % 64 : i / 64;
+      const u32 code = unit.has(down, across) ? code_at(unit.k + down, unit.column + across) : 0;
+      unit.require(is_number<Format>(code));
+      unit.in.codes[down][across] = code;
+    }
   }
 
-  __device__ char* scale_at(const Unit& unit) const {
-    return scales.at(unit.group, (unit.column + unit.scale_column()) / Format::kScaleColumns,
-                     (unit.k + unit.scale_k()) / Format::kScaleK);
+ private:
+  __device__ u32 code_at(u32 k, u32 column) const {
+    const u32 place = is_awq ? column / 8 * 8 + column % 8 / 2 + column % 2 * 4 : k;
+    const u32 byte = bits == 4 ? place / 2 : place, shift = bits == 4 ? place % 2 * 4 : 0;
+    const u8 stored = *data.at(is_awq ? k : column, byte / word_bytes, byte % word_bytes);
+    return (stored ^ flip) >> shift & (1 << Format::kBits) - 1;
   }
 };
 
@@ -215,7 +250,7 @@ struct Repacked : QuantizedWeights<Format> {
     MOVES
 #undef MOVE
     each_code(unit, codes, [](u8& shared, u32& held) { shared = held; });
-    unit.scale() = scale_at(unit);
+    unit.each_scale([&](u32 down) { load_scale(unit, down); });
   }
 
   __device__ void store(const Unit& unit) const {
@@ -225,7 +260,10 @@ struct Repacked : QuantizedWeights<Format> {
     MOVES
 #undef MOVE
     each_vector(unit, words, [](auto& stored, auto& held) { stored = held; });
-    store_scale(unit);
+    unit.each_scale([&](u32 down) { store_scale(unit, down); });
+    if (Format::kHasFactors && unit.k == 0) {
+      factors(unit.group, unit.column + unit.scale_column())[unit.half()] = unit.factor();
+    }
   }
 
  private:
@@ -233,20 +271,35 @@ struct Repacked : QuantizedWeights<Format> {
     return left < 0 ? bits >> -left : bits << left;
   }
 
-  __device__ Format::Scale& scale_at(const Unit& at) const {
-    char* base =
-        Format::kHeaderBytes ? header(at.group, at.column) : unit(at.group, at.column, at.k);
-    return reinterpret_cast<Format::Scale&>(
-        base[Format::scale_offset(at.scale_column(), at.scale_k())]);
+  __device__ Format::Scale& scale_at(const Unit& at, u32 down) const {
+    char* base = kHasOneScale ? header(at.group, at.column) : unit(at.group, at.column, at.k);
+    return reinterpret_cast<Format::Scale&>(base[Format::scale_offset(at.scale_column(), down)]);
+  }
+
+  template <class Stored = Format>
+  __device__ u8& zero_at(const Unit& at, u32 down) const {
+    return reinterpret_cast<u8*>(
+        unit(at.group, at.column, at.k))[Stored::zero_offset(at.scale_column(), down)];
+  }
+
+  // Only values are made of a format with factors, so those are applied now.
+  template <class Stored = Format>
+  __device__ void load_scale(const Unit& unit, u32 down) const {
+    const float* both = factors(unit.group, unit.column + unit.scale_column());
+    const float scale = scale_at(unit, down);
+    unit.scale(down) = Stored::kHasFactors ? scale * both[0] / both[1] : scale;
+    if constexpr (Stored::kHasZeros) unit.zero(down) = zero_at<Stored>(unit, down);
   }
 
   // Each has one writer. A unit's only scale is followed by zeros.
-  __device__ void store_scale(const Unit& unit) const {
-    if constexpr (Format::kScaleColumns > 1) {
+  template <class Stored = Format>
+  __device__ void store_scale(const Unit& unit, u32 down) const {
+    if constexpr (Stored::kScaleColumns > 1) {
       if (threadIdx.x < 4)
-        (&scale_at(unit))[threadIdx.x] = Format::Scale(threadIdx.x ? 0 : unit.scale());
-    } else if (unit.starts_scale()) {
-      scale_at(unit) = Format::Scale(unit.scale());
+        (&scale_at(unit, 0))[threadIdx.x] = Format::Scale(threadIdx.x ? 0 : unit.scale(0));
+    } else if (unit.starts_scale(down)) {
+      scale_at(unit, down) = Format::Scale(unit.scale(down));
+      if constexpr (Stored::kHasZeros) zero_at<Stored>(unit, down) = unit.zero(down);
     }
   }
 

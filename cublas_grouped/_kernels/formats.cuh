@@ -16,12 +16,15 @@ __device__ inline u32 pair_column(u32 thread, u32 pair) {
 
 __device__ inline u32 pair_k(u32 thread, u32 pair) { return pair / 2 * 8 + thread % 4 * 2; }
 
-// A code is a sign, an exponent and a mantissa. It has subnormals, and no infinity.
-template <u32 kExponent, u32 kMantissa>
-struct Codes {
-  static constexpr u32 kMantissaBits = kMantissa, kBits = 1 + kExponent + kMantissa;
-  static constexpr int kBias = (1 << kExponent - 1) - 1;
-  static constexpr u32 kCodeBytes = kUnitColumns * kUnitK * kBits / 8;
+// A thread's scales lie together, and those of its two columns in turn. It has `count` for each.
+__device__ inline u32 scale_index(u32 column, u32 k, u32 count) {
+  return ((column / 16 * 8 + column % 8) * count + k / (kUnitK / count)) * 2 + column / 8 % 2;
+}
+
+template <u32 kWidth>
+struct Packing {
+  static constexpr u32 kBits = kWidth, kCodeBytes = kUnitColumns * kUnitK * kBits / 8;
+  static constexpr bool kHasZeros = false, kHasFactors = false;
 
   // A thread has kBits words, in vectors that lie beside those of its neighbours.
   static constexpr u32 kVectorWords = kBits % 4 ? 2 : 4;
@@ -32,12 +35,30 @@ struct Codes {
   }
 };
 
+// A code is a sign, an exponent and a mantissa. It has subnormals, and no infinity.
+template <u32 kExponent, u32 kMantissa>
+struct Codes : Packing<1 + kExponent + kMantissa> {
+  static constexpr bool kAreIntegers = false;
+  static constexpr u32 kMantissaBits = kMantissa;
+  static constexpr int kBias = (1 << kExponent - 1) - 1;
+  static constexpr u32 kLargestCode =
+      (1 << kExponent + kMantissa) - 1 - (kExponent == 4);  // or NaN
+};
+
+// A code is a count from its zero point, which is the middle one unless the format stores another.
+template <u32 kWidth>
+struct IntegerCodes : Packing<kWidth> {
+  static constexpr bool kAreIntegers = true;
+  static constexpr u32 kMiddle = 1 << kWidth - 1, kLargestCode = 2 * kMiddle - 1;
+};
+
+constexpr u32 kAllK = 1u << 31;
+
 // A scale covers kScaleColumns by kScaleK weights. `scale_offset` counts from the unit, or from the
-// header if there is one, and takes a place within the unit.
+// header if it covers all k, and takes a place within the unit.
 
 struct fp8_e4m3 : Codes<4, 3> {
   using Scale = float;
-  static constexpr u32 kLargestCode = 0x7e;  // the next one is NaN
   static constexpr u32 kScaleColumns = 128, kScaleK = 128;
   static constexpr u32 kHeaderBytes = 0, kUnitBytes = kCodeBytes + 16;
 
@@ -46,8 +67,7 @@ struct fp8_e4m3 : Codes<4, 3> {
 
 struct fp6_e3m2 : Codes<3, 2> {
   using Scale = float;
-  static constexpr u32 kLargestCode = 0x1f;
-  static constexpr u32 kScaleColumns = 1, kScaleK = 1u << 31;
+  static constexpr u32 kScaleColumns = 1, kScaleK = kAllK;
   static constexpr u32 kHeaderBytes = kUnitColumns * 4, kUnitBytes = kCodeBytes;
 
   __device__ static u32 scale_offset(u32 column, u32) { return column * 4; }
@@ -64,13 +84,67 @@ struct PowerOfTwo {
 
 struct mxfp4 : Codes<2, 1> {
   using Scale = PowerOfTwo;
-  static constexpr u32 kLargestCode = 0x7;
   static constexpr u32 kScaleColumns = 1, kScaleK = 32;
   static constexpr u32 kHeaderBytes = 0, kUnitBytes = kCodeBytes + 128;
 
   // A thread's four are one word.
   __device__ static u32 scale_offset(u32 column, u32 k) {
     return kCodeBytes + (column / 16 * 8 + column % 8) * 4 + column / 8 % 2 * 2 + k / kScaleK;
+  }
+};
+
+// Each column has its own scales. One that covers several units is repeated in each.
+template <class Elements, u32 kK, bool kZeros = false>
+struct ByColumn : Elements {
+  using Scale = float;
+  static constexpr bool kHasZeros = kZeros;
+  static constexpr u32 kScaleColumns = 1, kScaleK = kK, kScales = kUnitK / kK;
+  static constexpr u32 kZerosStart = Elements::kCodeBytes + kUnitColumns * kScales * 4;
+  static constexpr u32 kHeaderBytes = 0, kUnitBytes = kZerosStart + kZeros * kUnitColumns * kScales;
+
+  __device__ static u32 scale_offset(u32 column, u32 k) {
+    return Elements::kCodeBytes + scale_index(column, k, kScales) * 4;
+  }
+  __device__ static u32 zero_offset(u32 column, u32 k) {
+    return kZerosStart + scale_index(column, k, kScales);
+  }
+};
+
+using fp8_e4m3_32 = ByColumn<Codes<4, 3>, 32>;
+using fp8_e4m3_64 = ByColumn<Codes<4, 3>, 64>;
+using int8_32 = ByColumn<IntegerCodes<8>, 32>;
+using int8_64 = ByColumn<IntegerCodes<8>, 64>;
+using int4_32 = ByColumn<IntegerCodes<4>, 32>;
+using int4_64 = ByColumn<IntegerCodes<4>, 64>;
+using int8_32_zeros = ByColumn<IntegerCodes<8>, 32, true>;
+using int8_64_zeros = ByColumn<IntegerCodes<8>, 64, true>;
+using int4_32_zeros = ByColumn<IntegerCodes<4>, 32, true>;
+using int4_64_zeros = ByColumn<IntegerCodes<4>, 64, true>;
+
+// It is made only of values that it holds.
+struct E4M3 {
+  u8 bits;
+
+  E4M3() = default;
+  __device__ explicit E4M3(float value) {
+    const u32 placed = __float_as_uint(value * 0x1p-120f);
+    bits = placed >> 24 & 0x80 | placed >> 20 & 0x7f;
+  }
+  __device__ operator float() const {
+    return __uint_as_float((bits & 0x80) << 24 | (bits & 0x7f) << 20) * 0x1p120f;
+  }
+};
+
+// The header has two factors for each column, which its scales are multiplied and then divided by.
+// Checkpoints have one or the other, and a reciprocal would round differently.
+struct nvfp4 : Codes<2, 1> {
+  using Scale = E4M3;
+  static constexpr bool kHasFactors = true;
+  static constexpr u32 kScaleColumns = 1, kScaleK = 16;
+  static constexpr u32 kHeaderBytes = kUnitColumns * 8, kUnitBytes = kCodeBytes + 256;
+
+  __device__ static u32 scale_offset(u32 column, u32 k) {
+    return kCodeBytes + scale_index(column, k, 4);
   }
 };
 
@@ -82,6 +156,10 @@ struct QuantizedWeights {
   __device__ char* header(u32 group, u32 column) const {
     const u64 slice_bytes = Format::kHeaderBytes + u64(units) * Format::kUnitBytes;
     return data + (u64(group) * slices + column / kUnitColumns) * slice_bytes;
+  }
+
+  __device__ float* factors(u32 group, u32 column) const {
+    return reinterpret_cast<float*>(header(group, column)) + column % kUnitColumns * 2;
   }
 
   __device__ char* unit(u32 group, u32 column, u32 k) const {

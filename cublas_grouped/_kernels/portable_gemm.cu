@@ -40,20 +40,38 @@ __device__ inline void fetch_early(const char* data, u32 bytes) {
   if (start < bytes) prefetch_to_l2(data + start, min(share, bytes - start));
 }
 
+// By one warp. A small product would wait longer for the scheduler than for its operands. So each
+// segment has blocks for all the rows that it might have, and those that get none leave.
+__device__ inline Tile own_tile(SegmentWindow& window, const GroupSizes& sizes,
+                                const Tiling& tiling) {
+  const u32 part = blockIdx.x / tiling.column_tiles, row = part / sizes.segments() * kTileRows;
+  const u32 column = blockIdx.x % tiling.column_tiles * kTileColumns;
+  window.load(sizes, 0);
+  const auto [group, start, length] = window.segment(sizes, 0, part % sizes.segments());
+  const u32 rows = row < length ? min(length - row, kTileRows) : 0;
+  const u32 columns = min(tiling.columns - column, kTileColumns);
+  return {group, start + row, rows, column, 0, group < 0 ? 0 : tiling.k, -1, columns};
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
     portable_gemm(const __grid_constant__ Matrices a, const __grid_constant__ Matrices b,
                   const __grid_constant__ Problem problem) {
   extern __shared__ __align__(128) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const u32 warp = uniform(threadIdx.x / kWarp);
-  TileScheduler<Form> scheduler(shared.scheduler, problem.sizes, problem.tiling, problem.counters,
-                                blockIdx.x, gridDim.x);
+  const bool has_own = FEW_GROUPS && problem.tiling.has_block_for_each;
+  TileScheduler<Form> scheduler(shared.scheduler, problem.sizes, problem.tiling,
+                                has_own ? nullptr : problem.counters, blockIdx.x, gridDim.x);
   if (threadIdx.x == kThreads - 1) fetch_early(b.data, problem.tiling.early_bytes);
   wait_for_earlier_grids();
   let_next_grid_start();
 
   while (true) {
-    const Tile next = warp == 0 ? scheduler.claimed_tile() : Tile{};
+    Tile next{};
+    if (warp == 0) {
+      next = has_own ? own_tile(shared.scheduler.window, problem.sizes, problem.tiling)
+                     : scheduler.claimed_tile();
+    }
     __syncthreads();
     if (threadIdx.x == 0) shared.tile = next;
     __syncthreads();
@@ -71,6 +89,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
              LoaderB(b, B_LOAD_BYTES, tile.group, tile.column, tile.columns, tile.k_start),
              problem.out.conjugated, tile, warp, [&] { scheduler.claim(); });
     finish_tile(shared, problem);
+    if (has_own) break;
   }
   if (warp == 0) scheduler.finish();
 }

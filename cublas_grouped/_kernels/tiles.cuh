@@ -41,12 +41,13 @@ __device__ void with_layout(u32 layout, Body body) {
 struct Tiling {
   u32 tile_columns;
   u32 column_tiles;
-  u32 row_step;          // parts start at multiples of this
-  u32 split_length;      // a ragged k that is longer is split; a multiple of KSplits::kStep
-  u32 rows, columns, k;  // of one group's product; the ragged one is not used
-  u32 heavy_length;      // segments that are longer go in the heavy queue
-  u32 heavy_workers;     // how many workers start on that queue
-  u32 early_bytes;       // of b, which are fetched before the sizes say which are needed
+  u32 row_step;            // parts start at multiples of this
+  u32 split_length;        // a ragged k that is longer is split; a multiple of KSplits::kStep
+  u32 rows, columns, k;    // of one group's product; the ragged one is not used
+  u32 heavy_length;        // segments that are longer go in the heavy queue
+  u32 heavy_workers;       // how many workers start on that queue
+  u32 early_bytes;         // of b, which are fetched before the sizes say which are needed
+  u32 has_block_for_each;  // tile that there might be: see `own_tile` in portable_gemm.cu
 };
 
 template <u32 kTileRows>

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -44,17 +45,42 @@ def _fp4_pair(pair: int) -> Any:
     return _masked(0x81C0, placed[pair % 4])
 
 
+def _int4_pair(pair: int) -> Any:
+    return _masked(0x000F, np.roll(32 * (pair // 4) + _BITS, -4 * (pair % 4)))
+
+
 @dataclass(frozen=True, eq=False)
 class Format:
+    """A layout in memory. Several blocks of one public format may share it, or have one each."""
+
     name: str
-    element: Any  # the type of a code in ml_dtypes
+    element: Any  # the type of a code in ml_dtypes, or None for an integer
     bits: int
     pair_bits: Callable[[int], Any]
-    scale: DType  # as it is stored. A byte is an exponent.
+    scale: DType  # as it is stored. A byte is an exponent, or with factors an e4m3.
     scale_columns: int
     scale_k: int
     header_bytes: int
     unit_scale_bytes: int
+    has_zeros: bool = False
+    has_factors: bool = False
+
+    @property
+    def block(self) -> "Block":
+        """That each stored scale covers."""
+        return -1 if self.scale_k == ALL_K else self.scale_k, self.scale_columns
+
+    @property
+    def public_name(self) -> str:
+        return next(name for name in BLOCKS if self.name.startswith(name))
+
+    @cached_property
+    def values(self) -> Any:
+        """Of each code. An integer's counts from the middle one."""
+        codes = np.arange(1 << self.bits, dtype=np.uint8)
+        if self.element is None:
+            return codes.astype(np.float32) - (1 << self.bits - 1)
+        return codes.view(self.element).astype(np.float32)
 
     @property
     def unit_bytes(self) -> int:
@@ -73,7 +99,60 @@ class Format:
 FP8 = Format("fp8_e4m3", ml_dtypes.float8_e4m3fn, 8, _fp8_pair, FLOAT32, 128, 128, 0, 16)
 FP6 = Format("fp6_e3m2", ml_dtypes.float6_e3m2fn, 6, _fp6_pair, FLOAT32, 1, ALL_K, 4 * UNIT, 0)
 MXFP4 = Format("mxfp4", ml_dtypes.float4_e2m1fn, 4, _fp4_pair, UINT8, 1, 32, 0, 2 * UNIT)
-FORMATS = {each.name: each for each in (FP8, FP6, MXFP4)}
+NVFP4 = replace(
+    MXFP4,
+    name="nvfp4",
+    scale_k=16,
+    header_bytes=8 * UNIT,
+    unit_scale_bytes=4 * UNIT,
+    has_factors=True,
+)
+PACKED = FP8, FP6, MXFP4  # those that `to_packed` has a layout for
+
+
+def _by_column(stem: str, element: Any, bits: int, k: int, has_zeros: bool = False) -> Format:
+    name, scale_bytes = f"{stem}_{k}{'_zeros' * has_zeros}", (4 + has_zeros) * UNIT * UNIT // k
+    pair_bits = _fp8_pair if bits == 8 else _int4_pair
+    return Format(name, element, bits, pair_bits, FLOAT32, 1, k, 0, scale_bytes, has_zeros)
+
+
+FORMATS = {
+    each.name: each
+    for each in (
+        *PACKED,
+        NVFP4,
+        *(_by_column(FP8.name, FP8.element, 8, k) for k in (32, 64)),
+        *(
+            _by_column(f"int{n}", None, n, k, has_zeros)
+            for n, k, has_zeros in product((8, 4), (32, 64), (False, True))
+        ),
+    )
+}
+
+Block = tuple[int, int]  # the weights that share a scale, along K and N. A whole axis is -1.
+
+# For each public format, those that `quantize` makes. The first is its default.
+_GROUPS = (32, 1), (64, 1), (256, 1), (-1, -1)
+BLOCKS: dict[str, tuple[Block, ...]] = {
+    "fp8_e4m3": ((128, 128), (-1, 1), (128, 1), *_GROUPS),
+    "fp6_e3m2": ((-1, 1),),
+    "mxfp4": ((32, 1),),
+    "nvfp4": ((16, 1),),
+    "int8": ((-1, 1), (128, 1), *_GROUPS),
+    "int4": ((128, 1), (-1, 1), *_GROUPS),
+}
+
+
+def format_for(name: str, block: Block, has_zeros: bool = False) -> Format:
+    """Checkpoints may have more blocks than `quantize` makes."""
+    if name in FORMATS and block == BLOCKS[name][0] and not has_zeros:
+        return FORMATS[name]
+    stored = f"{name}_{64 if block[0] < 0 or block[0] % 64 == 0 else 32}{'_zeros' * has_zeros}"
+    if stored not in FORMATS or not (block[0] == -1 or (block[0] > 0 and block[0] % 32 == 0)):
+        read = "-1 or a multiple of 32 along K" if f"{name}_32" in FORMATS else BLOCKS[name][0]
+        zeros = " and zero points" * has_zeros
+        raise ValueError(f"No kernel reads {name} with blocks of {block}{zeros}. They read {read}.")
+    return FORMATS[stored]
 
 
 class Quantization(NamedTuple):
@@ -100,7 +179,12 @@ class Quantization(NamedTuple):
         """Of a group's bytes in memory."""
         return self.slices, self.format.header_bytes + self.units * self.format.unit_bytes
 
-    # The rest is about checkpoints, whose layouts are set out in docs/quantized.md.
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Of the scales that are stored: along the columns, and along k."""
+        return self.scales_shape[0], (*self.scales_shape, 1)[1]
+
+    # The rest is about `to_packed`, whose layouts are set out in docs/quantized.md.
 
     @property
     def stored_bits(self) -> int:

@@ -1,10 +1,12 @@
-"""The three forms between which weights are converted. Each array has the groups first."""
+"""The forms between which weights are converted. Their arrays have the groups first."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from .._core.dtypes import UINT8, DType
 from .._core.problem import View, ceil_div
-from .formats import Quantization
+from .formats import Block, Quantization
 
 
 class Plain(NamedTuple):
@@ -24,6 +26,38 @@ class Repacked(NamedTuple):
     """The layout that our kernels read, which is C-contiguous. See formats.cuh."""
 
     memory: View
+
+
+class Codes(NamedTuple):
+    """Of one matrix, in lines along k, one for each column. Each has its low bits first.
+
+    AWQ's lines run along the columns, and a word has the columns 0, 2, 4, 6, 1, 3, 5 and 7.
+    """
+
+    data: Any  # bytes, as (line, word, byte): a view, or a NumPy array
+    bits: int  # that a code takes: 4 or 8
+    flip: int = 0  # bits to invert, which makes a signed byte count from the middle
+    is_awq: bool = False
+
+
+class Coded(NamedTuple):
+    """One matrix, with no axis of groups. All but its codes are NumPy arrays, columns first."""
+
+    codes: Codes
+    scales: Any  # float32
+    zeros: Any = None  # the codes that stand for zero, one for each scale
+    factors: Any = None  # (N, 2): what a column's scales are multiplied by, and then divided by
+
+    def regridded(self, k: int, n: int, old: Block, new: Block) -> "Coded":
+        """With a scale for each `new` block, which is that of its first weight."""
+        down, across = (
+            np.arange(0, extent, step) // (extent + 1 if before < 0 else before)
+            if step > 0
+            else np.zeros(1, int)
+            for extent, before, step in zip((k, n), old, new, strict=True)
+        )
+        scales, zeros = (x if x is None else x[np.ix_(across, down)] for x in self[1:3])
+        return self._replace(scales=scales, zeros=zeros)
 
 
 Weights = Plain | Checkpoint | Repacked

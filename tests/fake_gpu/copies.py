@@ -7,9 +7,9 @@ from checker import wide
 
 from cublas_grouped._backends.common import convert_cpu, structs
 from cublas_grouped._core.dtypes import BY_NAME, UINT8
-from cublas_grouped._core.problem import ceil_div
+from cublas_grouped._core.problem import ceil_div, contiguous_strides
 from cublas_grouped._quant.formats import Quantization
-from cublas_grouped._quant.forms import Checkpoint, Plain
+from cublas_grouped._quant.forms import Checkpoint, Coded, Codes, Plain
 
 from .base import Kernel, conjugate_if, scalar, view_of
 
@@ -68,13 +68,42 @@ class Copies(Kernel):
             view_of(data), view_of(scales[..., 0] if layout.name == "fp6_e3m2" else scales)
         )
 
+    def coded(self, source, layout):
+        def dense(pointer, shape, dtype):
+            return self.array(
+                pointer, shape, contiguous_strides(shape, np.dtype(dtype).itemsize), dtype
+            )
+
+        lines, length = layout[1:] if source.is_awq else layout[:0:-1]
+        shape = lines, ceil_div(length * source.bits, 8 * source.word_bytes), source.word_bytes
+        return Coded(
+            Codes(
+                self.strided(source.data, shape, np.uint8), source.bits, source.flip, source.is_awq
+            ),
+            dense(source.scales, layout.grid, np.float32),
+            dense(source.zeros, layout.grid, np.uint8) if layout.format.has_zeros else None,
+            dense(source.factors, (layout.n, 2), np.float32) if layout.format.has_factors else None,
+        )
+
     def convert(self, source, target, job):
         layout = Quantization(self.macros["FORMAT"], job.k, job.columns)
         groups, rest = divmod(self.launch.blocks, layout.slices * ceil_div(layout.units, job.run))
         assert not rest and self.launch[4:6] == (128, 0)
-        forms = (
-            self.weights("SOURCE", source, layout, groups),
-            self.weights("TARGET", target, layout, groups),
-        )
-        if (group := convert_cpu.run(layout, *forms)) is not None:
+        to, block = self.weights("TARGET", target, layout, groups), None
+        if self.macros["SOURCE"].startswith("Plain"):
+            assert job.block_k <= 64 * job.run and 64 * job.run % job.block_k == 0
+            assert job.largest or not layout.format.has_factors
+            is_whole = job.largest and not layout.format.has_factors
+            block = (
+                -1 if job.block_k == 1 << 31 else job.block_k,
+                -1 if is_whole else layout.format.scale_columns,
+            )
+            self.array(job.largest, (groups * bool(job.largest),), (4,), np.uint32)
+        if self.macros["SOURCE"] == "Coded":
+            group = None if convert_cpu.pack(layout, self.coded(source, layout), to.memory) else 0
+        else:
+            group = convert_cpu.run(
+                layout, self.weights("SOURCE", source, layout, groups), to, None, block
+            )
+        if group is not None:
             self.array(job.bad_group, (1,), (4,), np.uint32)[0] = group

@@ -104,6 +104,10 @@ class Ragged(Kernel):
         self.expect(
             min(self.launch.blocks, workers) if self.form == "RaggedRows" else workers, *block
         )
+        if problem.tiling.has_block_for_each:
+            parts = ceil_div(problem.sizes.length, macros["TILE_ROWS"]) * (problem.sizes.groups + 2)
+            assert macros["FEW_GROUPS"] and problem.sizes.groups <= 30 and "NESTED" not in macros
+            assert self.launch.blocks == parts * problem.tiling.column_tiles
         self.array(b.data, (problem.tiling.early_bytes,), (1,), np.uint8, 16)
         assert problem.tiling.tile_columns == macros["TILE_COLUMNS"]
         left = self.panel(a, macros["A_K_MAJOR"], macros["A_LOAD_BYTES"])
@@ -154,7 +158,7 @@ class Ragged(Kernel):
             values = np.empty((1, len(k), len(outer)), np.float32)
             units = self.units(weights.data + group * np.prod(layout.shape), layout, 1)
             convert_cpu.run(layout, units, Plain(view_of(values)))
-            return values[0].T if layout.name == "fp6_e3m2" else values[0].T.astype(self.operand)
+            return values[0].T if layout.format.header_bytes else values[0].T.astype(self.operand)
 
         return read
 

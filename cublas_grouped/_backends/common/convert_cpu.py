@@ -1,35 +1,91 @@
 """Converts weights on the host as _kernels/convert.cu does, a band of columns at a time.
 
-Between a source and a target, a matrix is a code a byte and a float32 scale a block, both with the
-columns first.
+Between a source and a target, a matrix has a code in each byte, and its stored scales.
 """
 
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from ..._core.problem import ceil_div
-from ..._quant.formats import FP6, FP8, MXFP4, THREAD_CODES, UNIT, UNIT_THREADS, Quantization
-from ..._quant.forms import Checkpoint, Plain, Repacked, Weights
+from ..._core.problem import View, ceil_div
+from ..._quant.formats import (
+    FP6,
+    FP8,
+    MXFP4,
+    THREAD_CODES,
+    UNIT,
+    UNIT_THREADS,
+    Block,
+    Format,
+    Quantization,
+)
+from ..._quant.forms import Checkpoint, Coded, Codes, Plain, Repacked, Weights
 
-_Matrix = tuple[Any, Any]
-_BAND = 128  # the most columns that share a scale
+_BAND = 128  # the most columns that share a stored scale
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word's columns
 
 
-def run(layout: Quantization, source: Weights, target: Weights, stream: None = None) -> int | None:
-    """Returns the first group that has NaN or Inf, if there is one."""
-    load, store = _LOADS[type(source)], _STORES[type(target)]
+class Matrix(NamedTuple):
+    """As `Coded`."""
+
+    codes: Any  # (N, K)
+    scales: Any
+    zeros: Any = None
+    factors: Any = None
+
+
+def run(
+    layout: Quantization,
+    source: Weights,
+    target: Weights,
+    stream: None = None,
+    block: Block | None = None,
+) -> int | None:
+    """Returns the first group that has NaN or Inf, if there is one. Plain values need a `block`."""
+    store = _STORES[type(target)]
     sources, targets = ([view.numpy() for view in views] for views in (source, target))
     with np.errstate(all="ignore"):
         for group, start in product(range(len(sources[0])), range(0, layout.n, _BAND)):
             band = layout._replace(n=min(_BAND, layout.n - start))
-            codes, scales = load(band, *_band(layout, source, sources, group, start))
-            if not (isinstance(source, Repacked) or _is_finite(band, codes, scales)):
+            arrays = _band(layout, source, sources, group, start)
+            if block is None:
+                matrix = _LOADS[type(source)](band, *arrays)
+            else:
+                if start == 0:
+                    most = _largest(sources[0][group]) if needs_largest(layout, block) else None
+                if (matrix := _rounded(band, arrays[0], block, most)) is None:
+                    return group
+            if not (isinstance(source, Repacked) or _is_finite(band, matrix)):
                 return group
-            store(band, codes, scales, *_band(layout, target, targets, group, start))
+            store(band, matrix, *_band(layout, target, targets, group, start))
     return None
+
+
+def needs_largest(layout: Quantization, block: Block) -> bool:
+    """Whether its scales depend on the largest magnitude in a whole matrix."""
+    return layout.format.has_factors or block[1] < 0
+
+
+def pack(layout: Quantization, source: Coded, memory: View, stream: None = None) -> bool:
+    """Into one group's `memory`. Returns whether each code is a number."""
+    matrix = Matrix(
+        unpacked(source.codes, layout.k, layout.n) & (1 << layout.format.bits) - 1, *source[1:]
+    )
+    _store_repacked(layout, matrix, memory.numpy()[0])
+    return _is_finite(layout, matrix)
+
+
+def unpacked(codes: Codes, k: int, n: int) -> Any:
+    """As (n, k), with a code in each byte."""
+    data = codes.data.numpy() if isinstance(codes.data, View) else codes.data
+    lines = data.reshape(len(data), data.shape[1] * data.shape[2]) ^ np.uint8(codes.flip)
+    if codes.bits == 4:
+        lines = np.stack([lines & 15, lines >> 4], -1).reshape(len(lines), 2 * lines.shape[1])
+    if codes.is_awq:
+        lines = lines.reshape(k, n // 8, 8)[..., _AWQ_PLACES].reshape(k, n).T
+    return lines[:n, :k]
 
 
 def _band(layout: Quantization, form: Weights, arrays: list[Any], group: int, start: int) -> Any:
@@ -48,18 +104,12 @@ def _band(layout: Quantization, form: Weights, arrays: list[Any], group: int, st
     return data, scales[columns(layout.format.scale_columns)]
 
 
-def _is_finite(layout: Quantization, codes: Any, scales: Any) -> bool:
-    is_code = (codes >> layout.format.bits - 1 <= 1).all()
-    return bool(is_code and np.isfinite(_decoded(layout, codes)).all() & np.isfinite(scales).all())
-
-
-def _decoded(layout: Quantization, codes: Any) -> Any:
-    every_code = np.arange(1 << layout.format.bits, dtype=np.uint8)
-    return every_code.view(layout.format.element).astype(np.float32)[codes]
-
-
-def _grid(layout: Quantization) -> tuple[int, ...]:
-    return (*layout.scales_shape, 1)[:2]
+def _is_finite(layout: Quantization, matrix: Matrix) -> bool:
+    is_code = (matrix.codes >> layout.format.bits - 1 <= 1).all()
+    return bool(
+        is_code
+        and np.isfinite(layout.format.values[matrix.codes]).all() & np.isfinite(matrix.scales).all()
+    )
 
 
 def _padded(array: Any, shape: tuple[int, ...], value: int = 0) -> Any:
@@ -67,38 +117,66 @@ def _padded(array: Any, shape: tuple[int, ...], value: int = 0) -> Any:
     return np.pad(array, extra, constant_values=value)
 
 
-def _each_scale(layout: Quantization, scales: Any) -> Any:
-    """Of every weight."""
+def _for_each_weight(layout: Quantization, grid: Any) -> Any:
     format = layout.format
-    by_column = scales[np.arange(layout.n) // format.scale_columns]
+    by_column = grid[np.arange(layout.n) // format.scale_columns]
     return by_column[:, np.arange(layout.k) // format.scale_k]
 
 
-def _load_values(layout: Quantization, matrix: Any) -> _Matrix:
-    format, values, (across, down) = layout.format, matrix.T.astype(np.float32), _grid(layout)
-    largest = np.float32(ml_dtypes.finfo(format.element).max)  # type: ignore[no-untyped-call]
-    columns, k = format.scale_columns, layout.k if format is FP6 else format.scale_k
+def _largest(matrix: Any) -> Any:
+    return np.max([abs(row.astype(np.float32)).max() for row in matrix], initial=np.float32(0))
+
+
+def _codes_of(format: Format, values: Any) -> Any:
+    held = values.clip(-(largest := np.nanmax(format.values)), largest)
+    if format.element is None:
+        return (np.rint(held) - format.values[0]).astype(np.uint8)
+    return held.astype(format.element).view(np.uint8)
+
+
+def _rounded(layout: Quantization, matrix: Any, block: Block, of_all: Any) -> Matrix | None:
+    """As _kernels/rounding.cuh. None if a value is not finite."""
+    format, values, factors = layout.format, matrix.T.astype(np.float32), None
+    if not np.isfinite(values).all():
+        return None
+    k, columns = max(layout.k, 1) if block[0] < 0 else block[0], max(block[1], 1)
+    across, down = ceil_div(layout.n, columns), max(ceil_div(layout.k, k), 1)
     blocks = _padded(abs(values), (across * columns, down * k)).reshape(across, columns, down, k)
-    most = blocks.max((1, 3), initial=0)
+    most, largest, factor = blocks.max((1, 3)), np.nanmax(format.values), np.float32(1)
     if format is MXFP4:
         floor = (most.view(np.uint32) & 0x7F800000).view(np.float32)
         scales = np.maximum(floor / 4, np.float32(2.0**-127))
+    elif format.has_factors:
+        if of_all != 0:
+            factor = np.maximum(of_all / (largest * np.nanmax(FP8.values)), np.float32(2.0**-117))
+        rounded = FP8.values[_codes_of(FP8, most / (largest * factor)).clip(1)]
+        scales = np.where(most == 0, 1, rounded)
+        factors = np.broadcast_to(np.array([factor, 1], np.float32), (layout.n, 2))
     else:
+        most = most if of_all is None else np.full_like(most, of_all)
         scales = np.where(most == 0, 1, np.maximum(most / largest, np.float32(2.0**-126)))
-    scaled = (values / _each_scale(layout, scales)).clip(-largest, largest)
-    return scaled.astype(format.element).view(np.uint8), scales
+    scales = scales[:, np.arange(layout.grid[1]) * format.scale_k // k]
+    codes = _codes_of(format, values / _for_each_weight(layout, scales * factor))
+    return Matrix(codes, scales, None, factors)
 
 
-def _store_values(layout: Quantization, codes: Any, scales: Any, matrix: Any) -> None:
-    matrix.T[...] = _decoded(layout, codes) * _each_scale(layout, scales)
+def _store_values(layout: Quantization, matrix: Matrix, to: Any) -> None:
+    (codes, scales, zeros, factors), values = matrix, layout.format.values
+    counts = (
+        values[codes] if zeros is None else values[codes] - _for_each_weight(layout, values[zeros])
+    )
+    scales = scales if factors is None else scales * factors[:, :1] / factors[:, 1:]
+    to.T[...] = counts * _for_each_weight(layout, scales)
 
 
-def _widened(scales: Any) -> Any:
-    is_exponent = scales.dtype == np.uint8
-    return (scales.view(ml_dtypes.float8_e8m0fnu) if is_exponent else scales).astype(np.float32)
+def _widened(layout: Quantization, scales: Any) -> Any:
+    kind = ml_dtypes.float8_e4m3fn if layout.format.has_factors else ml_dtypes.float8_e8m0fnu
+    return (scales.view(kind) if scales.dtype == np.uint8 else scales).astype(np.float32)
 
 
 def _narrowed(layout: Quantization, scales: Any) -> Any:
+    if layout.format.has_factors:
+        return scales.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
     return (scales.view(np.uint32) >> 23).astype(np.uint8) if layout.format is MXFP4 else scales
 
 
@@ -107,16 +185,19 @@ def _lines(layout: Quantization) -> tuple[int, int]:
     return (layout.k, layout.n) if layout.format is FP6 else (layout.n, layout.k)
 
 
-def _load_checkpoint(layout: Quantization, data: Any, scales: Any) -> _Matrix:
+def _load_checkpoint(layout: Quantization, data: Any, scales: Any) -> Matrix:
     (lines, length), bits = _lines(layout), layout.stored_bits
     codes = data.reshape(lines, ceil_div(length * bits, 8))
     if bits < 8:
         stream = np.unpackbits(codes, 1, length * bits, "little").reshape(lines, length, bits)
         codes = sum(stream[..., bit] << bit for bit in range(bits))
-    return codes.T if layout.format is FP6 else codes, _widened(scales).reshape(_grid(layout))
+    return Matrix(
+        codes.T if layout.format is FP6 else codes, _widened(layout, scales).reshape(layout.grid)
+    )
 
 
-def _store_checkpoint(layout: Quantization, codes: Any, scales: Any, data: Any, to: Any) -> None:
+def _store_checkpoint(layout: Quantization, matrix: Matrix, data: Any, to: Any) -> None:
+    codes, scales, _, _ = matrix
     (lines, length), bits = _lines(layout), layout.stored_bits
     codes = codes.T if layout.format is FP6 else codes
     if bits < 8:
@@ -131,38 +212,59 @@ def _by_thread(layout: Quantization, codes: Any) -> Any:
     return split.transpose(5, 2, 7, 0, 4, 1, 3, 6)
 
 
-def _parts(layout: Quantization, memory: Any) -> tuple[list[Any], Any]:
-    """Views of each word of every thread, and of the scales."""
+def _parts(layout: Quantization, memory: Any) -> tuple[list[Any], Any, Any, Any]:
+    """Views of each word of every thread, and of the scales, zeros and factors, columns first."""
     format, outer = layout.format, (layout.slices, layout.units)
-    units = memory[:, format.header_bytes :].reshape(*outer, format.unit_bytes)
-    codes, scales = np.split(units, [UNIT_THREADS * 4 * format.bits], -1)
+    header, units = np.split(memory, [format.header_bytes], 1)
+    codes, rest = np.split(
+        units.reshape(*outer, format.unit_bytes), [UNIT_THREADS * 4 * format.bits], -1
+    )
     width = 2 if format.bits % 4 else 4
     vectors = codes.view(np.uint32).reshape(*outer, -1, 4, 8, 4, width)
     words = [vectors[:, :, word // width, ..., word % width] for word in range(format.bits)]
     if format is MXFP4:  # as (slice, column // 16, column // 8 % 2, column % 8, unit, half)
-        return words, scales.reshape(*outer, 4, 8, 2, 2).transpose(0, 2, 4, 3, 1, 5)
-    scales = scales[..., :4] if format is FP8 else memory[:, : format.header_bytes]
-    return words, scales.view(np.float32)
+        return words, rest.reshape(*outer, 4, 8, 2, 2).transpose(0, 2, 4, 3, 1, 5), None, None
+    if format in (FP8, FP6):
+        return words, (rest[..., :4] if format is FP8 else header).view(np.float32), None, None
+
+    def by_column(part: Any) -> Any:
+        return part.reshape(*outer, 4, 8, -1, 2).transpose(0, 2, 5, 3, 1, 4)
+
+    scales, zeros = np.split(rest, [UNIT * UNIT // format.scale_k * format.scale.size], -1)
+    return (
+        words,
+        by_column(scales.view(format.scale.numpy)),
+        by_column(zeros) if format.has_zeros else None,
+        header.view(np.float32) if format.has_factors else None,
+    )
 
 
 def _turned(bits: Any, left: int) -> Any:
     return bits << left if left > 0 else bits >> -left
 
 
-def _load_repacked(layout: Quantization, memory: Any) -> _Matrix:
-    (words, scales), (across, down) = _parts(layout, memory), _grid(layout)
+def load_repacked(layout: Quantization, memory: Any) -> Matrix:
+    (words, scales, zeros, factors), (across, down) = _parts(layout, memory), layout.grid
     codes = np.zeros((layout.slices * UNIT, layout.units * UNIT), np.uint8)
     threads = _by_thread(layout, codes)
     for code, word, shift, mask in layout.format.moves:
         threads[code // 4, code // 2 % 2, code % 2] |= _turned(words[word], -shift) & mask
     scales = scales[::2, ::2, 0] if layout.format is FP8 else scales.reshape(len(codes), -1)
-    return codes[: layout.n, : layout.k], _widened(scales[:across, :down])
+    return Matrix(
+        codes[: layout.n, : layout.k],
+        _widened(layout, scales[:across, :down]),
+        None if zeros is None else zeros.reshape(len(codes), -1)[:across, :down],
+        None if factors is None else factors.reshape(-1, 2)[:across],
+    )
 
 
-def _store_repacked(layout: Quantization, codes: Any, scales: Any, memory: Any) -> None:
+def _store_repacked(layout: Quantization, matrix: Matrix, memory: Any) -> None:
     memory[...] = 0
-    (words, to), columns = _parts(layout, memory), layout.slices * UNIT
-    threads = _by_thread(layout, _padded(codes, (columns, layout.units * UNIT)))
+    (words, to, zeros, factors), columns = _parts(layout, memory), layout.slices * UNIT
+    threads, scales = (
+        _by_thread(layout, _padded(matrix.codes, (columns, layout.units * UNIT))),
+        matrix.scales,
+    )
     held = threads.astype(np.uint32).reshape(THREAD_CODES, *words[0].shape)
     for code, word, shift, mask in layout.format.moves:
         words[word] |= _turned(held[code] & mask, shift)
@@ -170,12 +272,15 @@ def _store_repacked(layout: Quantization, codes: Any, scales: Any, memory: Any) 
         scales = scales.repeat(2, 0).repeat(2, 1)[: layout.slices, : layout.units]
     shape = to.shape[:2] if layout.format is FP8 else (columns, to.size // columns)
     to[...] = _narrowed(layout, _padded(scales, shape, 1)).reshape(to.shape)
+    if zeros is not None:
+        zeros[...] = _padded(matrix.zeros, shape).reshape(zeros.shape)
+    if factors is not None:
+        factors[...] = _padded(matrix.factors, (columns, 2), 1).reshape(factors.shape)
 
 
 _LOADS: dict[type, Any] = {
-    Plain: _load_values,
     Checkpoint: _load_checkpoint,
-    Repacked: _load_repacked,
+    Repacked: load_repacked,
 }
 _STORES: dict[type, Any] = {
     Plain: _store_values,

@@ -2,21 +2,25 @@
 
 import ctypes
 import math
+from typing import Any
 
 import numpy as np
 
 from ..._core.dtypes import UINT8
 from ..._core.errors import BackendError
-from ..._core.problem import ceil_div
+from ..._core.problem import View, ceil_div
 from ..._cuda.compiler import Variant
 from ..._cuda.launch import Launcher
 from ..._cuda.stream import Stream
-from ..._quant.formats import UNIT, UNIT_THREADS, Format, Quantization
-from ..._quant.forms import Checkpoint, Plain, Repacked, Weights
+from ..._quant.formats import ALL_K, UNIT, UNIT_THREADS, Block, Format, Quantization
+from ..._quant.forms import Checkpoint, Coded, Plain, Repacked, Weights
 from . import structs
+from .convert_cpu import needs_largest
 
 _NO_GROUP = 0xFFFFFFFF
 _RUN = 2  # units for each block, unless a scale needs more
+
+_Form = tuple[str, ctypes.Structure]  # a struct of convert.cu: its name, and its contents
 
 
 def variant(format: Format, source: str, target: str) -> Variant:
@@ -24,8 +28,7 @@ def variant(format: Format, source: str, target: str) -> Variant:
     return Variant.of("convert", FORMAT=format.name, SOURCE=source, TARGET=target, MOVES=moves)
 
 
-def _describe(layout: Quantization, weights: Weights) -> tuple[str, ctypes.Structure]:
-    """The struct in convert.cu: its name, and its contents."""
+def _describe(layout: Quantization, weights: Weights) -> _Form:
     if isinstance(weights, Plain):
         (view,) = weights
         alignment = math.gcd(16, view.pointer, *view.strides[:2])
@@ -41,24 +44,63 @@ def _describe(layout: Quantization, weights: Weights) -> tuple[str, ctypes.Struc
     return "Repacked", structs.QuantizedWeights(weights.memory.pointer, layout.slices, layout.units)
 
 
-def run(layout: Quantization, source: Weights, target: Weights, stream: Stream) -> int | None:
+def run(
+    layout: Quantization,
+    source: Weights,
+    target: Weights,
+    stream: Stream,
+    block: Block | None = None,
+) -> int | None:
     """Returns the first group that has NaN or Inf, and so waits, unless the source is our own."""
-    groups, bad_group = source[0].shape[0], np.array([_NO_GROUP], np.uint32)
-    if not (groups and layout.n):
-        return None
-    is_checked = not isinstance(source, Repacked)
-    if is_checked and stream.is_capturing():
+    forms = _describe(layout, source), _describe(layout, target)
+    return _launch(layout, source[0].shape[0], *forms, stream, block)
+
+
+def pack(layout: Quantization, source: Coded, memory: View, stream: Stream) -> bool:
+    """Into one group's `memory`. Returns whether each code is a number, and so waits."""
+    _require_waiting(stream)
+
+    def uploaded(array: Any) -> int:
+        return 0 if array is None or not array.size else stream.upload(array.tobytes())
+
+    data, *settings = source.codes
+    if not isinstance(data, View):
+        data = View.contiguous(True, uploaded(data), data.shape, UINT8, memory.device)
+    arrays = (data.pointer, *data.strides), *map(uploaded, source[1:])
+    coded = "Coded", structs.Coded(*arrays, data.shape[2], *settings)
+    return _launch(layout, 1, coded, _describe(layout, Repacked(memory)), stream, None) is None
+
+
+def _require_waiting(stream: Stream) -> None:
+    if stream.is_capturing():
         raise BackendError(
             "New weights are checked for NaN and Inf, which a CUDA graph cannot capture. "
             "Make them beforehand."
         )
-    bad_group_at = stream.upload(bad_group.tobytes()) if is_checked else 0
-    run = max(layout.format.scale_k // UNIT, _RUN) if isinstance(source, Plain) else _RUN
-    (loads, old), (stores, new) = _describe(layout, source), _describe(layout, target)
-    parameters = old, new, structs.ConvertJob(layout.k, layout.n, run, bad_group_at)
-    blocks = groups * layout.slices * ceil_div(layout.units, run)
-    kernel = variant(layout.format, loads, stores)
-    Launcher(kernel, stream.device, parameters, blocks, UNIT_THREADS).step(stream)
-    if is_checked:
-        stream.download(bad_group_at, bad_group)
+
+
+def _launch(
+    layout: Quantization,
+    groups: int,
+    source: _Form,
+    target: _Form,
+    stream: Stream,
+    block: Block | None,
+) -> int | None:
+    if not (groups and layout.n):
+        return None
+    job, bad_group = structs.ConvertJob(layout.k, layout.n, _RUN), np.array([_NO_GROUP], np.uint32)
+    if source[0] != "Repacked":
+        _require_waiting(stream)
+        job.bad_group = stream.upload(bad_group.tobytes())
+    if block:
+        job.block_k = ALL_K if block[0] < 0 else block[0]
+        job.run = max(job.block_k // UNIT, _RUN)
+        job.largest = stream.upload(bytes(4 * groups)) if needs_largest(layout, block) else 0
+    blocks = groups * layout.slices * ceil_div(layout.units, job.run)
+    kernel, parameters = variant(layout.format, source[0], target[0]), (source[1], target[1], job)
+    for _ in range(2 if job.largest else 1):
+        Launcher(kernel, stream.device, parameters, blocks, UNIT_THREADS).step(stream)
+    if job.bad_group:
+        stream.download(job.bad_group, bad_group)
     return None if bad_group[0] == _NO_GROUP else int(bad_group[0])

@@ -123,7 +123,8 @@ class GroupSizes(Structure):
 class Tiling(Structure):
     _fields_ = (
         *_of(c_uint32, "tile_columns column_tiles row_step split_length"),
-        *_of(c_uint32, "rows columns k heavy_length heavy_workers early_bytes"),
+        *_of(c_uint32, "rows columns k heavy_length heavy_workers"),
+        *_of(c_uint32, "early_bytes has_block_for_each"),
     )
 
 
@@ -181,7 +182,7 @@ class BlendJob(Structure):
 
 
 class ConvertJob(Structure):
-    _fields_ = (*_of(c_uint32, "k columns run"), ("bad_group", c_uint64))
+    _fields_ = (*_of(c_uint32, "k columns run block_k"), *_of(c_uint64, "bad_group largest"))
 
 
 class Plain(Structure):
@@ -194,6 +195,14 @@ class Checkpoint(Structure):
         ("byte_stride", c_int64),
         ("scales", Strided),
         ("bits", c_uint32),
+    )
+
+
+class Coded(Structure):
+    _fields_ = (
+        ("data", Strided),
+        *_of(c_uint64, "scales zeros factors"),
+        *_of(c_uint32, "word_bytes bits flip is_awq"),
     )
 
 

@@ -117,7 +117,7 @@ class PortableLaunch(RaggedLaunch):
         if product.form is Form.ROWS:  # both now, so that no later length has to wait for one
             self._main, self._short_length = kernel(tall), few_rows
             if groups <= _FEW_GROUPS and not product.nesting:
-                self._macros["FEW_GROUPS"] = 1
+                self._macros["FEW_GROUPS"], short = 1, short.for_all_of(tiling.k, device)
             self._short, self._early_bytes = kernel(short), _early_bytes(product)
         else:
             self._main = kernel(short if groups * tiling.rows <= few_rows else tall)
@@ -150,11 +150,20 @@ class PortableLaunch(RaggedLaunch):
             tiling.tile_columns, tiling.column_tiles, tiling.row_step = kernel.tiling
             if self._tiles:  # a ragged k: tiles over an eighth of a worker's share go first
                 tiling.heavy_length = min(length * self._tiles // (8 * kernel.workers), length)
-            if length <= self._short_length:  # so soon done that idle blocks would show
-                parts = min(self._groups + 2, length) + length // _SHORT_ROWS
-                blocks = min(max(parts, 1) * tiling.column_tiles, kernel.workers)
-                kernel.launcher.configuration.blocks = blocks
-            are_all_needed = 2 * self._groups <= length <= self._short_length  # most likely
-            tiling.early_bytes = self._early_bytes if are_all_needed else 0
+            tiling.early_bytes = tiling.has_block_for_each = 0
+            if length <= self._short_length:
+                self._start_sooner(length)
             self._launcher, self._set_for = kernel.launcher, length
         return self._launcher
+
+    def _start_sooner(self, length: int) -> None:
+        """A short product is so soon done that idle blocks, and each wait at its start, show."""
+        tiling, (launcher, workers, _), segments = self._tiling, self._short, self._groups + 2
+        blocks = segments * ceil_div(length, _SHORT_ROWS) * tiling.column_tiles
+        if "FEW_GROUPS" in self._macros and blocks <= workers:
+            tiling.has_block_for_each = True
+        else:
+            blocks = (min(segments, length) + length // _SHORT_ROWS) * tiling.column_tiles
+        launcher.configuration.blocks = max(min(blocks, workers), 1)
+        if length >= 2 * self._groups:  # most of which then have rows
+            tiling.early_bytes = self._early_bytes

@@ -50,6 +50,14 @@ class Tile:
         tile = replace(self, gathers=True)
         return replace(tile, blocks=tile.resident(device))
 
+    def for_all_of(self, k: int, device: Device) -> "Tile":
+        """With one more stage, if all of `k` is then on its way at once."""
+        deeper = replace(self, stages=self.stages + 1)
+        is_one_short = (self.stages - 1) * self.block_k < k <= self.stages * self.block_k
+        if is_one_short and deeper.resident(device) >= max(self.blocks - 1, 2):
+            return replace(deeper, blocks=deeper.resident(device))
+        return self
+
     def macros(self, result: DType) -> dict[str, object]:
         """Those of portable/block_tile.cuh."""
         down, across, in_k = self.warps

@@ -188,6 +188,17 @@ __device__ u32 multiply_pairs(u32 first, u32 second) {
 }
 
 template <class T>
+__device__ u32 multiply_add_pairs(u32 first, u32 second, u32 addend) {
+  u32 sum;
+  if constexpr (kSame<T, float16>) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(first), "r"(second), "r"(addend));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(first), "r"(second), "r"(addend));
+  }
+  return sum;
+}
+
+template <class T>
 __device__ u32 max_pairs(u32 first, u32 second) {
   static_assert(kSame<T, bfloat16>);
   u32 larger;

@@ -76,9 +76,12 @@ struct QuantizedStage {
   __device__ static void finish(Accumulator& sum, const QuantizedWeights<Format>& b,
                                 const Tile& tile, const Slice& slice) {
     if (Format::kHeaderBytes == 0 || slice.rows == 0 || tile.k_length == 0) return;
-    const char* at = b.header(tile.group, slice.column) + Format::scale_offset(thread_column(), 0);
-    const float scales[2] = {*reinterpret_cast<const float*>(at),
-                             *reinterpret_cast<const float*>(at + Format::scale_offset(8, 0))};
+    const auto of_column = [&](u32 column) {
+      const float* factors = b.factors(tile.group, slice.column + column);
+      const char* scale = b.header(tile.group, slice.column) + Format::scale_offset(column, 0);
+      return Format::kHasFactors ? factors[0] / factors[1] : *reinterpret_cast<const float*>(scale);
+    };
+    const float scales[2] = {of_column(thread_column()), of_column(thread_column() + 8)};
 #pragma unroll
     for (u32 i = 0; i < sum.kValues; ++i) sum.values[i] *= scales[i / 2 % 2];
   }

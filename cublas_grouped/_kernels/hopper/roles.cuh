@@ -98,6 +98,7 @@ __device__ void gather(Shared<Work>& shared, const Work& work, u32 warp) {
         if (k >= tile.k_length) break;
         gatherer.prepare(k, parity);
         const auto [address, full] = stages.acquire(Block::bytes(tile, work.row_step()));
+        __syncwarp();  // all lanes have the same positions
         gatherer.load(address, full, k);
       }
     }
