@@ -130,18 +130,23 @@ def pytorch(case: Case, sizes: np.ndarray) -> Entry | None:
     return _returning(call)
 
 
+def padded_layout(sizes: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+    """For DeepGEMM: each row's place among groups of whole 128 rows, and each place's group."""
+    padded = -(-sizes // 128) * 128
+    owners = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+    rows = np.arange(len(owners)) + ((padded - sizes).cumsum() - (padded - sizes))[owners]
+    layout = np.full(padded.sum(), -1, np.int32)
+    layout[rows] = owners
+    return torch.from_numpy(rows).cuda(), torch.from_numpy(layout).cuda()
+
+
 def deep_gemm(case: Case, sizes: np.ndarray) -> Entry | None:
     """On rows that are already padded to 128 a group."""
     if case.a.dtype != torch.bfloat16 or case.is_gradient or not find_spec("deep_gemm"):
         return None
     import deep_gemm
 
-    padded = -(-sizes // 128) * 128
-    owners = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
-    rows = np.arange(len(owners)) + ((padded - sizes).cumsum() - (padded - sizes))[owners]
-    layout = np.full(padded.sum(), -1, np.int32)
-    layout[rows] = owners
-    rows, layout = torch.from_numpy(rows).cuda(), torch.from_numpy(layout).cuda()
+    rows, layout = padded_layout(sizes)
     x, out = (case.a.new_zeros(len(layout), width) for width in case.b.shape[1:])
     x[rows] = case.a
     form = case.workload.form

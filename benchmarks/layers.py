@@ -48,7 +48,7 @@ class Layer(NamedTuple):
         return [_random(ids.numel(), self.hidden), _random(ids.numel(), self.inner), sizes]
 
 
-def _layers(suite: str) -> list[Layer]:
+def load(suite: str) -> list[Layer]:
     with Path(__file__).with_name("workloads_layers.csv").open() as file:
         rows = list(csv.reader(file))
     return [Layer(name, *map(int, extents)) for kind, name, *extents in rows if kind == suite]
@@ -123,11 +123,11 @@ def _training(layer: Layer, has_backward: bool) -> Row:
 
 
 def forward() -> Iterator[Job]:
-    return ((layer.name, partial(_training, layer, False)) for layer in _layers("train"))
+    return ((layer.name, partial(_training, layer, False)) for layer in load("train"))
 
 
 def with_backward() -> Iterator[Job]:
-    return ((layer.name, partial(_training, layer, True)) for layer in _layers("train"))
+    return ((layer.name, partial(_training, layer, True)) for layer in load("train"))
 
 
 def _in_graphs(contenders: dict[str, timing.Calls]) -> dict[str, float]:
@@ -157,7 +157,7 @@ def _decoding(layer: Layer, format: str | None) -> Row:
 
 def decoding() -> Iterator[Job]:
     for format in None, "mxfp4":
-        for layer in _layers("decode"):
+        for layer in load("decode"):
             yield f"{layer.name}/{format or 'bf16'}", partial(_decoding, layer, format)
 
 
@@ -223,7 +223,7 @@ def _experts(layer: Layer) -> Row:
 
 def experts() -> Iterator[Job]:
     """An experts module's forward and backward, against transformers' grouped_mm."""
-    return ((layer.name, partial(_experts, layer)) for layer in _layers("train"))
+    return ((layer.name, partial(_experts, layer)) for layer in load("train"))
 
 
 def _generate(layer: Layer, **options: Any) -> Row:
@@ -248,7 +248,7 @@ def _generate(layer: Layer, **options: Any) -> Row:
 
 def generate() -> Iterator[Job]:
     """For each token, against the faster of transformers' own two. A static cache compiles it."""
-    run = partial(_generate, _layers("decode")[0])
+    run = partial(_generate, load("decode")[0])
     yield "generate, four layers, eager", run
     yield "generate, four layers, compiled", partial(run, cache_implementation="static")
 

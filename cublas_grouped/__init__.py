@@ -6,6 +6,7 @@ from ._api.plan import Plan
 from ._api.products import grouped_gemm, plan, ragged_matmul
 from ._api.quantized import QuantizedWeights, quantize
 from ._api.routed import gather_matmul, moe
+from ._api.rows import QuantizedRows, quantize_rows
 from ._arguments.blocks import Blocks
 from ._core.activation import Activation
 from ._core.errors import BackendError
@@ -15,6 +16,7 @@ __all__ = [
     "BackendError",
     "Blocks",
     "Plan",
+    "QuantizedRows",
     "QuantizedWeights",
     "capabilities",
     "explain",
@@ -23,6 +25,7 @@ __all__ = [
     "moe",
     "plan",
     "quantize",
+    "quantize_rows",
     "ragged_matmul",
 ]
 __version__ = "0.1.0"

@@ -2,6 +2,7 @@ import os
 from dataclasses import replace
 from importlib.util import find_spec
 
+import emulation
 import fake_gpu
 import formats
 import pytest
@@ -29,7 +30,13 @@ def pytest_addoption(parser):
     add("--require-gpu", action="store_true", help="fail GPU tests that would be left out")
     add("--exhaustive", action="store_true", help="add the compile matrix and the long runs")
     add("--cases", type=int, default=600, help="random calls on the CPU, and on the GPU")
+    add("--as-card", choices=emulation.CARDS, help="run the GPU as one of this compute capability")
     add("--seed", type=int, default=0, help="for those calls")
+
+
+def pytest_configure(config):
+    if card := config.getoption("--as-card"):
+        emulation.pretend(emulation.CARDS[card])
 
 
 def is_faked(item):

@@ -257,7 +257,9 @@ class Runner:
         old = sample(rng, shape, result, exact) if options.get("beta") else nans(shape, result)
         shift = sample(rng, (len(sizes), n), dtype, exact) if bias else None
         values = formats.values(codes, scales, format)
-        if not (self.backend == "hopper" and format == "fp6_e3m2"):  # which scales the sums
+        if not (
+            self.backend in ("hopper", "portable") and format == "fp6_e3m2" and dtype.itemsize == 2
+        ):  # scaled sums
             values = values.astype(dtype)
         expected = checker.ragged_reference(x, values, offsets, old=old, bias=shift, **options)
 

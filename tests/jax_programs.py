@@ -21,6 +21,12 @@ def _quantized(x, w, sizes):
     return y, pull(y * 0 + 1), w.dequantize()
 
 
+def _fp8(x, w, sizes):
+    rows = cg.quantize_rows(x * 7)
+    rounded = cg.ragged_matmul(x * 7, w, sizes, precision="fp8")
+    return cg.ragged_matmul(rows, w, sizes), rows.dequantize(), rounded
+
+
 def _layer(x, w, sizes):
     ids = (x[:, :2].astype("int32") + 3) % 4
     return cg.moe(x, w, w[:, :36], ids, x[:, :2], activation="reglu")
@@ -36,6 +42,7 @@ FUNCTIONS = {
     "list": lambda x, w, sizes: _list(x, w),
     "hopper list": lambda x, w, sizes: cg.grouped_gemm([x, x], [w[0], w[1]], backend="hopper"),
     "quantized": _quantized,
+    "fp8": _fp8,
     "layer": _layer,
 }
 
@@ -45,6 +52,8 @@ def arguments(name, rows=2100):
     x, w = (np.sign(each) for each in harness.integers([(rows, 72), (3, 72, 72)], BF16))
     w = jax.numpy.asarray(w)
     sizes = np.array([3, 0, rows - 5], "int32")
+    if name == "fp8":  # whose scales are then powers of two
+        return x, cg.quantize(w * 7, "fp8_e4m3"), sizes
     return x, cg.quantize(w, "mxfp4") if name == "quantized" else w, sizes
 
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import cycle, permutations, product
 
 import pytest
@@ -14,14 +15,14 @@ from processes import ROOT, output_of, start
 import cublas_grouped as cg
 from cublas_grouped._backends.common import blend, convert_gpu, passes, ragged_launch, structs
 from cublas_grouped._backends.cublas import group_pointers
-from cublas_grouped._backends.hopper import OLDEST_NVRTC, gated
+from cublas_grouped._backends.hopper import OLDEST_NVRTC, fp8, gated
 from cublas_grouped._backends.hopper import lists as hopper_list
 from cublas_grouped._backends.hopper import ragged as hopper
 from cublas_grouped._backends.portable import few_rows
 from cublas_grouped._backends.portable import lists as portable_list
 from cublas_grouped._backends.portable import ragged as portable
 from cublas_grouped._backends.portable.ragged import Reading
-from cublas_grouped._backends.portable.tiles import choose
+from cublas_grouped._backends.portable.tiles import choose, decoding, large
 from cublas_grouped._core.dtypes import (
     BFLOAT16,
     EXACT,
@@ -41,7 +42,8 @@ pytestmark = pytest.mark.skipif(bool(install.nvrtc().error), reason="needs NVRTC
 SMALL = group_pointers.VARIANT, "sm_90a"
 HALF, SINGLE = EXACT[FLOAT16], EXACT[FLOAT32]
 ARITHMETIC = [each for each in Arithmetic if each is not HALF]  # which has the tiles of bfloat16
-DECODERS = "fp8_e4m3", "fp6_e3m2", "mxfp4", "nvfp4", "fp8_e4m3_32", "int8_64_zeros", "int4_32_zeros"
+DECODERS = "fp8_e4m3_blocks", "fp6_e3m2", "mxfp4", "nvfp4", "fp8_e4m3", "fp8_e4m3_columns"
+DECODERS += "fp8_e4m3_32", "int8_64_zeros", "int4_32_zeros"
 SIDES = 16, 32, 64, 128
 # Rows, columns and k, with None for the ragged one.
 LAYERS = [
@@ -85,7 +87,21 @@ def test_each_decoder_neither_spills_nor_serialises(format):
     kinds += [(BFLOAT16, FLOAT32, Form.ROWS, True, 0)]
     shapes = hopper.SHORT, hopper.TALL
     variants = [hopper.variant(*kind, shape, FORMAT=format) for kind in kinds for shape in shapes]
-    assert_clean_builds(variants, "sm_90a", 16 * (format in DECODERS[4:]))  # for their scales
+    assert_clean_builds(variants, "sm_90a", 16 * (format in DECODERS[5:]))  # for their scales
+
+
+def fp8_variant(result=BFLOAT16, name=None, format="fp8_e4m3_blocks"):
+    activation = name and ACTIVATIONS[name]
+    macros = passes.activation_macros(activation) if name else {}
+    return fp8.variant(BFLOAT16, result, result.size == 2, activation, FORMAT=format, **macros)
+
+
+@pytest.mark.exhaustive
+def test_fp8_neither_spills_nor_serialises():
+    variants = [fp8_variant(), fp8_variant(FLOAT32), fp8_variant(format="fp8_e4m3_columns")]
+    variants += (fp8_variant(FLOAT32, name) for name in ("gated-silu", "gpt-oss"))
+    assert_clean_builds(variants, "sm_90a")
+    assert_clean_builds([fp8_variant(FLOAT32, "limit")], "sm_90a", 32)  # within its epilogue
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90a"])
@@ -107,6 +123,18 @@ def portable_variants(arithmetic, layers, device, load_bytes=16, b_k_major=False
         tile, form = choose(arithmetic, rows, columns, k, device), Form.ROWS if k else Form.K
         a, b = Reading(k is not None, load_bytes), Reading(b_k_major, load_bytes)
         yield portable.variant(tile.operand, form, tile, a, b, **macros)
+
+
+def fused_variants(device, formats=DECODERS):
+    """Those that decode, fetch ahead or activate."""
+    aligned, macros = Reading(True, 16), passes.activation_macros(SWIGLU)
+    tall = large(choose(EXACT[BFLOAT16], None, 4096, 4096, device), device)
+    tiles = [decoding(BFLOAT16, FORMATS[x], k, 1, device) for x in formats for k in (256, None)]
+    for tile in tall, *tiles:
+        yield portable.variant(BFLOAT16, Form.ROWS, tile, aligned, aligned)
+    yield portable.variant(BFLOAT16, Form.K, tall, Reading(False, 16), Reading(False, 16))
+    for tile in replace(tall, panels=2), decoding(BFLOAT16, FORMATS["mxfp4"], 256, 2, device):
+        yield portable.variant(FLOAT32, Form.ROWS, tile, aligned, aligned, **macros)
 
 
 def list_variants(device, which=slice(None), kinds=((portable_list.ANY_LAYOUT, False),)):
@@ -162,6 +190,7 @@ def test_portable_on_each_architecture(device):
         *(v for kind in ARITHMETIC for v in portable_variants(kind, FEW_LAYERS, device)),
         *(ragged_launch.sum_variant(operand, operand) for operand in TYPES),
         *list_variants(device, slice(1)),
+        *fused_variants(device, DECODERS[:1] + DECODERS[2:4] + DECODERS[-1:]),
     ]
     assert_clean_builds(variants, "sm_{}{}".format(*device.compute_capability), PORTABLE_SPILL)
 
@@ -180,7 +209,18 @@ def test_what_surrounds_the_products_on_each_architecture(architecture):
 def test_every_portable_tile_fits_in_shared_memory(device):
     for arithmetic, layer in product(ARITHMETIC, LAYERS):
         tile = choose(arithmetic, *layer, device)
-        assert tile.blocks >= 1 and tile.shared_bytes <= device.multiprocessor_shared_bytes - 1024
+        assert fits(tile, device)
+    for format, k, panels in product(FORMATS.values(), (128, 256, None), (1, 2)):
+        tile = decoding(BFLOAT16, format, k, panels, device)
+        assert fits(tile, device) and fits(tile.gathering(device), device), tile
+    tile = large(choose(HALF, None, 4096, 4096, device), device)
+    assert fits(tile, device) and tile.fetches_ahead == (
+        device.multiprocessor_shared_bytes > 1 << 17
+    )
+
+
+def fits(tile, device):
+    return 0 < tile.blocks * (tile.shared_bytes + 1024) <= device.multiprocessor_shared_bytes
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90a"])
@@ -196,6 +236,8 @@ def pass_variants(activations, dtype=BFLOAT16, count=8):
     yield variant("sort_slots", ID="i64")
     yield variant("sort_few_rows", ID="u8", PIECE="uint4")
     yield variant("spread_rows", PIECE="uint4")
+    yield variant("convert_rows", SOURCE=dtype, TARGET="u8")
+    yield variant("convert_rows", SOURCE="u8", TARGET=dtype)
     yield variant("sum_slots", ROW=dtype, WEIGHT=FLOAT32, RESULT=dtype, COUNT=count)
     for macros in map(passes.activation_macros, activations):
         yield variant("activate_rows", RESULT=dtype, COUNT=min(count, 4), **macros)
@@ -256,6 +298,8 @@ def test_one_of_each_family():
         convert_gpu.variant(FORMATS["mxfp4"], "Repacked", "Checkpoint<PowerOfTwo>"),
         blend.variant(*half),
         gated_variant(BFLOAT16, GATHERED=1),
+        fp8_variant(FLOAT32, "gated-silu"),
+        *fused_variants(H100, DECODERS[:1]),
         activating_variant("gpt-oss"),
         hopper.variant(*half, Form.K, False, True, GATHERED=2),
         few_rows.variant(INT64, *half, False),
@@ -290,6 +334,7 @@ PARAMETERS = [
     (ragged_launch.sum_variant(FLOAT32, FLOAT32), ["Problem", "Matrices"]),
     (hopper_list.variant(FLOAT16, FLOAT16, {1}), ["Pair", "Reduction", "List"]),
     (blend.variant(FLOAT32, FLOAT32), ["BlendJob"]),
+    (compiler.Variant.of("convert_rows", SOURCE="u8", TARGET="u8"), ["Rows"]),
     (group_pointers.VARIANT, ["PointerJob"]),
     (
         convert_gpu.variant(FORMATS["mxfp4"], "Plain<float32>", "Repacked"),

@@ -10,7 +10,7 @@ from checker import BF16, F16, F32
 import cublas_grouped as cg
 from cublas_grouped._arrays import borrowed
 from cublas_grouped._cli import doctor
-from cublas_grouped._cuda import device, driver, install
+from cublas_grouped._cuda import compiler, device, driver, install
 from cublas_grouped._cuda.stream import LEGACY_STREAM, Stream
 
 pytestmark = pytest.mark.fake_gpu
@@ -165,9 +165,17 @@ def test_doctor_multiplies_on_each_backend_that_it_calls_ready(fake, monkeypatch
     assert "cublasGemmEx" in fake.log
 
 
-@pytest.mark.parametrize(("capability", "remedy"), [((3, 5), "CUDA 12"), ((99, 0), "Upgrade")])
-def test_a_gpu_that_nvrtc_cannot_target(capability, remedy):
-    assert remedy in install.nvrtc_for(capability).error and not install.nvrtc_for((8, 6)).error
+def test_a_gpu_that_is_too_old_for_nvrtc():
+    assert "CUDA 12" in install.nvrtc_for((3, 5)).error and not install.nvrtc_for((8, 6)).error
+
+
+def test_a_gpu_that_nvrtc_does_not_know_gets_ptx(monkeypatch):
+    monkeypatch.setattr(install, "_targets", lambda: [(8, 0), (8, 6), (9, 0), (10, 0), (12, 0)])
+    expected = {(8, 6): "sm_86", (9, 0): "sm_90a", (10, 3): "compute_100", (99, 0): "compute_120"}
+    assert {each: install.architecture(each) for each in expected} == expected
+    assert not install.nvrtc_for((99, 0)).error
+    text, _ = compiler.build(compiler.Variant("write_table"), "compute_120")
+    assert b".target sm_120" in text and text.endswith(b"\0")
 
 
 def test_libraries_of_a_later_cuda_than_the_drivers():

@@ -273,7 +273,8 @@ def test_explain_on_a_gpu():
     assert not cg.explain(cg.moe, **given | {"expert_ids": arrays["expert_ids"]}).syncs
     packed = {"w_out": cg.quantize(given["w_out"], "mxfp4")}
     assert len(cg.explain(cg.moe, **given | packed).copies) == 1
-    assert "w_out is" in cg.explain(cg.moe, **given | packed, backend="portable").copies[2]
+    assert len(cg.explain(cg.moe, **given | packed, backend="portable").copies) == 1
+    assert "w_out is" in cg.explain(cg.moe, **given | packed, backend="cublas").copies[2]
     with pytest.raises(ValueError, match="expert_weights is on the host"):
         cg.moe(**given | {"expert_weights": arrays["expert_weights"]})
 

@@ -34,7 +34,8 @@ PUBLIC = {
         "capabilities": "(device=None)",
         "quantize": "(b, format, *, block=None)",
         **dict.fromkeys(["Activation", "BackendError", "Blocks", "Plan", "QuantizedWeights"]),
-        **dict.fromkeys(["compat", "integrations"]),
+        "quantize_rows": "(a)",
+        **dict.fromkeys(["QuantizedRows", "compat", "integrations"]),
     },
     cg.Blocks: {
         "pack": "(arrays)",
@@ -46,6 +47,10 @@ PUBLIC = {
         ["function", "gated", "interleaved", "alpha", "limit", "limit_after", "shift"]
     ),
     cg.Plan: {"run": "(self)"},
+    cg.QuantizedRows: {
+        "dequantize": "(self, dtype=None)",
+        **dict.fromkeys(["data", "scales", "shape"]),
+    },
     cg.QuantizedWeights: {
         "dequantize": "(self, dtype=None)",
         "to_packed": "(self)",

@@ -7,7 +7,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from .._arguments import blocks, companions, list_arrays, lists, operands, options, ragged, vectors
+from .._arguments import (
+    blocks,
+    companions,
+    list_arrays,
+    lists,
+    operands,
+    options,
+    ragged,
+    rows,
+    vectors,
+)
 from .._arguments.routed import (
     Gathering,
     bias_type,
@@ -27,10 +37,12 @@ from .._core.problem import HOST, Product, View
 from .._core.spec import BACKENDS
 from .._cuda.device import probe
 from .._frameworks import binding_for, callback_reason
+from .._runtime import fp8_layer
 from .._runtime import gather as gather_plans
 from .._runtime import layer as layer_plans
 from . import products, routed
 from .quantized import unpacked
+from .rows import QuantizedRows
 
 _LIST_NAMES = dict(zip(("a", "b", "out", "bias"), ROLE_NAMES, strict=True))
 
@@ -91,8 +103,14 @@ def _as_run(given: list[Any], out_dtype: Any) -> list[Any]:
 def _explain_ragged(a: Any, b: Any, out: Any, bias: Any, beta: Any, **rest: Any) -> Explanation:
     b, layout = unpacked(b)
     spec = ragged.specify(**rest, quantization=layout)
-    a, b, _, bias = _as_run([a, b, out, bias], spec.out_dtype)
     sizes = rest["offsets"] if rest["group_sizes"] is None else rest["group_sizes"]
+    if isinstance(a, QuantizedRows):
+        spec, scales = rows.specified(spec, out is None), a.scales.T
+        a, b, _, bias = _as_run([a.data, b, out, bias], "float64")
+        return _explain_product(
+            *rows.parse((a, b, bias, sizes, scales), spec, out, beta), spec.backend
+        )
+    a, b, _, bias = _as_run([a, b, out, bias], spec.out_dtype)
     return _explain_product(*ragged.parse((a, b, bias, sizes, None), spec, out, beta), spec.backend)
 
 
@@ -105,6 +123,10 @@ def _explain_product(
         return Explanation(name, refused, [], False)
     if call.device == HOST:
         copies = [f"{names[1]} is dequantized to {product.operand}, a group at a time"]
+        if product.is_fp8:
+            copies.insert(
+                0, f"{names[0]} is {'dequantized' if product.scaled else 'rounded to e4m3'}"
+            )
         return Explanation(name, refused, copies if product.quantization else [], False)
     method = select.method(name, product)
     called = dict(zip("ab", names, strict=True))
@@ -136,10 +158,10 @@ def _explain_gather(
         return own
     if out is not None:
         spec = spec._replace(out_dtype=operands.inspect(out, "out")[1].dtype.name)
-    call, rows = _begin(a, "a", ids=ids)
+    call, view = _begin(a, "a", ids=ids)
     product = _explain_product(
         call,
-        sorted_product(call, temporary(call, rows.shape, rows.dtype), b, bias, spec),
+        sorted_product(call, temporary(call, view.shape, view.dtype), b, bias, spec),
         spec.backend,
     )
     copies = ["a is sorted by its ids", *product.copies, "the result is put back in their order"]
@@ -183,9 +205,12 @@ def _explain_moe(
     how = "a function, and so unfused" if callable(activation) else "a pass of its own"
     stored = [f"h is stored for the activation, which is {how}"]
     spread = ["x is copied for each slot, sorted by expert"]
-    if layer_plans.takes(checked) and layer_plans.has_epilogue(call, checked, both[0]):
-        up, stored = replace(up, backend="hopper"), []
-        if both[0].length > FEW_SLOTS and layer_plans.gathers(both[0]):
+    if layer_plans.takes(checked) and fp8_layer.takes(call, checked, *both):
+        up, down = (replace(each, copies=[]) for each in (up, down))
+        spread, stored = ["x is quantized to e4m3 for each slot, sorted by expert"], []
+    elif layer_plans.takes(checked) and (name := layer_plans.activating(call, checked, both[0])):
+        up, stored = replace(up, backend=name), []
+        if both[0].length > FEW_SLOTS and layer_plans.gathers(name, checked, both[0]):
             spread = []
     copies = [
         *spread,

@@ -3,19 +3,21 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
-from .._arguments import options, ragged
+from .._arguments import options, ragged, rows
 from .._arguments.blocks import Blocks
 from .._core.tracing import is_compiling
 from .._frameworks import call
-from .._ops import RAGGED
+from .._ops import RAGGED, SCALED
 from .._runtime import warm
 from . import lists
 from .plan import Plan
 from .quantized import QuantizedWeights
+from .rows import QuantizedRows
 
 Array = Any  # of CuPy, PyTorch, JAX, NumPy or any other DLPack producer
 Transpose = bool | Literal["H"]
 Precision = Literal["highest", "tf32"] | None
+RowsPrecision = Precision | Literal["fp8"]
 Backend = Literal["auto", "cublas", "hopper", "portable", "cpu"]
 
 
@@ -100,7 +102,7 @@ def ragged_matmul(
     trans_a: Transpose = False,
     trans_b: Transpose = False,
     out_dtype: Any = None,
-    precision: Precision = None,
+    precision: RowsPrecision = None,
     backend: Backend = "auto",
 ) -> Array:
     """Computes `alpha * A @ B + beta * out + bias` for each group. The ranks pick the form.
@@ -115,7 +117,8 @@ def ragged_matmul(
     on the host are checked. Sizes on the GPU cannot be, so they are clamped to the ragged axis.
 
     Args:
-        a: The left operand.
+        a: The left operand, or in the first form `QuantizedRows`, which imply "fp8" and by default
+            a bfloat16 result.
         b: The right operand, or `QuantizedWeights`, which take the type of `a`.
         group_sizes: G integers, in a sequence or an array on the host or the operands' GPU.
         offsets: G + 1 boundaries, like a CSR pointer, in place of `group_sizes`.
@@ -127,6 +130,7 @@ def ragged_matmul(
         trans_b: Likewise for `b`.
         out_dtype: The operands' promoted type, or float32 from 16-bit operands.
         precision: For float32, "highest" or "tf32". None follows the array library's matmul.
+            "fp8" rounds the rows as `quantize_rows` does, and needs the first form and FP8 weights.
         backend: "auto", or the name of the one backend that may run the call.
 
     Returns:
@@ -149,4 +153,7 @@ def ragged_matmul(
         group_sizes, offsets, alpha, trans_a, trans_b, out_dtype, precision, backend, layout
     )
     outs, beta = None if out is None else [out], options.number(beta, "beta")
+    if isinstance(a, QuantizedRows):
+        arrays = a.data, b, bias, sizes, a.scales.T
+        return call(SCALED, arrays, rows.specified(spec, out is None), outs, beta)[0]
     return call(RAGGED, (a, b, bias, sizes, None), spec, outs, beta, key)[0]

@@ -9,7 +9,7 @@ from .._arguments import checkpoints, quantized
 from .._core.dtypes import UINT8
 from .._core.tracing import never_compiled
 from .._frameworks import binding_for
-from .._quant.formats import PACKED, Block, Quantization
+from .._quant.formats import FP8, OLD_FP8, PACKED, Block, Quantization
 from .._quant.forms import Checkpoint, Plain, Repacked
 from .._runtime import convert
 from . import joined, stored
@@ -214,5 +214,13 @@ def _register_pytree() -> None:
     sys.modules["jax"].tree_util.register_pytree_node(
         QuantizedWeights,
         lambda weights: ([weights._memory], (weights._layout, weights._block, weights._dtype)),
-        lambda fixed, leaves: _made(*fixed, *leaves),
+        _of_leaves,
     )
+
+
+def _of_leaves(fixed: Any, leaves: Any) -> QuantizedWeights:
+    """A leaf that the first release stored may be put back into a tree of this one."""
+    (layout, block, dtype), (memory,) = fixed, leaves
+    old = layout._replace(name=OLD_FP8.name)
+    is_old = layout.format is FP8 and getattr(memory, "shape", ())[-2:] == old.shape
+    return _made(old if is_old else layout, block, dtype, memory)

@@ -17,7 +17,7 @@ from .._ops.routed import Gather
 from .._ops.routing import Routing, route
 from .._runtime import gather as gather_plans
 from .._runtime import warm, warm_layer
-from .products import Array, Backend, Precision, Transpose
+from .products import Array, Backend, RowsPrecision, Transpose
 from .quantized import unpacked
 
 
@@ -32,7 +32,7 @@ def gather_matmul(
     beta: complex = 0.0,
     trans_b: Transpose = False,
     out_dtype: Any = None,
-    precision: Precision = None,
+    precision: RowsPrecision = None,
     backend: Backend = "auto",
 ) -> Array:
     """Row i is `alpha * a[i] @ b[ids[i]] + beta * out[i] + bias[ids[i]]`.
@@ -49,6 +49,7 @@ def gather_matmul(
         trans_b: Whether `b` is stored as (G, N, K). "H" also conjugates.
         out_dtype: The operands' promoted type, or float32 from 16-bit operands.
         precision: For float32, "highest" or "tf32". None follows the array library's matmul.
+            "fp8" rounds the rows as `quantize_rows` does, and needs FP8 weights.
         backend: "auto", or the name of the one backend that may run the product.
 
     Returns:
@@ -76,7 +77,7 @@ def moe(
     bias_out: Array | None = None,
     trans_b: bool = False,
     first_expert: int | Array = 0,
-    precision: Precision = None,
+    precision: RowsPrecision = None,
     backend: Backend = "auto",
 ) -> Array:
     """A mixture-of-experts layer. With `e = expert_ids[t, j] - first_expert`, token t gets
@@ -99,6 +100,7 @@ def moe(
         trans_b: Whether dense weights have their last two axes swapped, as in `nn.Linear`.
         first_expert: The id of `w_in[0]`, where each rank holds some of the experts.
         precision: For float32, "highest" or "tf32". None follows the array library's matmul.
+            "fp8" rounds the rows as `quantize_rows` does, and needs FP8 weights.
         backend: "auto", or the name of the one backend that may run the products.
 
     Returns:

@@ -23,6 +23,11 @@ def inspect(array: Any, name: str) -> tuple[Library, View]:
                 f"{name} is quantized, as only a stack of weights on the right may be. Pass its "
                 "dequantize()."
             )
+        if type(array).__name__ == "QuantizedRows":
+            raise TypeError(
+                f"{name} is quantized rows, as only the a of ragged_matmul may be. Pass its "
+                "dequantize()."
+            )
         raise TypeError(
             f"{name} is of type {type(array).__name__}, but must be a CuPy, PyTorch, JAX or NumPy "
             "array, or support DLPack or __cuda_array_interface__."

@@ -74,9 +74,11 @@ def matrix_op(value: Any, name: str) -> int:
     raise ValueError(f'{name} is {value!r}, but must be False, True or "H".')
 
 
-def check_settings(precision: Any, backend: Any) -> None:
-    if not (precision is None or (isinstance(precision, str) and precision in ("highest", "tf32"))):
-        raise ValueError(f'precision is {precision!r}, but must be None, "highest" or "tf32".')
+def check_settings(precision: Any, backend: Any, has_fp8: bool = False) -> None:
+    names = ("highest", "tf32", "fp8")[: 2 + has_fp8]
+    if not (precision is None or (isinstance(precision, str) and precision in names)):
+        listed = '"highest", "tf32" or "fp8"' if has_fp8 else '"highest" or "tf32"'
+        raise ValueError(f"precision is {precision!r}, but must be None, {listed}.")
     if not (isinstance(backend, str) and (backend == "auto" or backend in BACKENDS)):
         raise ValueError(f'backend is {backend!r}, but must be "auto" or one of {BACKENDS}.')
 

@@ -14,11 +14,9 @@ from .._core.problem import HOST, MAX_EXTENT, View
 from .._cuda.stream import Stream
 from .._quant.formats import (
     BLOCKS,
-    FORMATS,
     FP6,
     FP8,
     MXFP4,
-    PACKED,
     Block,
     Format,
     Quantization,
@@ -83,7 +81,8 @@ def values(b: Any, format: Any, block: Any) -> tuple[Call, Quantization, Plain, 
 
 
 def checkpoint(data: Any, scales: Any, format: Any) -> tuple[Call, Quantization, Checkpoint]:
-    kind, (call, data) = FORMATS[format_name(format, [x.name for x in PACKED])], begin(data, "data")
+    kinds = {kind.public_name: kind for kind in _DATA_TYPES}
+    kind, (call, data) = kinds[format := format_name(format, kinds)], begin(data, "data")
     scales = operands.read(call, scales.detach() if hasattr(scales, "detach") else scales, "scales")
     operands.check_type_among(data.dtype.name, "data", _DATA_TYPES[kind])
     operands.check_type_among(
@@ -94,12 +93,12 @@ def checkpoint(data: Any, scales: Any, format: Any) -> tuple[Call, Quantization,
     layout = _layout_of(kind, data.shape, scales.shape)
     if layout is None:
         raise ValueError(
-            f"data has shape {data.shape}, but {kind.name} is stored as {_DATA_SHAPES[kind]}."
+            f"data has shape {data.shape}, but {format} is stored as {_DATA_SHAPES[kind]}."
         )
     needed = operands.count_groups(data.shape[0], "data"), *layout.scales_shape
     if scales.shape != needed:
         raise ValueError(
-            f"scales has shape {scales.shape}, but {kind.name} data of shape {data.shape} needs "
+            f"scales has shape {scales.shape}, but {format} data of shape {data.shape} needs "
             f"shape {needed}."
         )
     scales = replace(scales, dtype=UINT8) if kind is MXFP4 else scales

@@ -6,7 +6,7 @@ from typing import Any
 from .._arrays.library import Call
 from .._core.problem import Encoding, Form, Nesting, Product, View
 from .._core.spec import NAMES, Spec
-from .._quant.formats import Quantization
+from .._quant.formats import FORMATS, Quantization
 from . import operands, options, overlap, product, quantized, sizes
 
 # By the operands' ranks. Ragged columns are run as the ragged rows of the transposed product.
@@ -26,7 +26,7 @@ def specify(
 ) -> Spec:
     if group_sizes is not None and offsets is not None:
         raise TypeError("Give exactly one of group_sizes and offsets, but both were given.")
-    options.check_settings(precision, backend)
+    options.check_settings(precision, backend, has_fp8=True)
     encoding = Encoding.SIZES if offsets is None else Encoding.OFFSETS
     result = options.result_type(out_dtype)
     ops = options.matrix_op(trans_a, "trans_a"), options.matrix_op(trans_b, "trans_b")
@@ -47,10 +47,35 @@ def specify(
 def parse(
     arrays: Sequence[Any], spec: Spec, out: Any = None, beta: Any = 0.0
 ) -> tuple[Call, Product]:
-    a, b, bias, given_sizes, group_offset = arrays
+    name = spec.names.partition(" ")[0]
+    call, a = operands.begin_with(arrays[0], name)
+    return call, parse_rest(call, a, [(name, a)], arrays[1:], spec, out, beta)
+
+
+def check_fp8(spec: Spec, name: str) -> None:
+    """`name` is that of the weights."""
+    if spec.precision == "fp8" and not (spec.format or "").startswith("fp8_e4m3"):
+        found = FORMATS[spec.format].public_name if spec.format else "not quantized"
+        raise ValueError(
+            f'{name} is {found}, but precision="fp8" and QuantizedRows need FP8 weights. Make them '
+            'with quantize(b, "fp8_e4m3").'
+        )
+
+
+def parse_rest(
+    call: Call,
+    a: View,
+    inputs: list[tuple[str, Any]],
+    arrays: Sequence[Any],
+    spec: Spec,
+    out: Any,
+    beta: Any,
+) -> Product:
+    """`inputs` have the memory that `a` stands for, and `arrays` are those that follow it."""
+    b, bias, given_sizes, group_offset = arrays
     *stems, sizes_name = spec.names.split()
     names = product.Names._make((*stems, "alpha", "beta", stems[1] == "b" and not spec.format))
-    call, a = operands.begin_with(a, names.a)
+    check_fp8(spec, names.b)
     b = stored_b = operands.read(call, b, names.b)
     if quantization := Quantization(spec.format, spec.k, spec.n) if spec.format else None:
         b = quantized.operand(stored_b, quantization, a, names)
@@ -60,6 +85,8 @@ def parse(
             f"{names.a} has shape {a.shape} and {names.b} has shape {b.shape}, but each must have "
             "2 or 3 axes."
         )
+    if spec.precision == "fp8" and form is not Form.ROWS:
+        raise ValueError(f'{names.a} has shape {a.shape}, but with precision="fp8" must be (M, K).')
     transposed = len(a.shape) > len(b.shape)
     a, b = operands.matrices(a, names.a, spec.op_a), operands.matrices(b, names.b, spec.op_b)
     if out is not None:
@@ -87,15 +114,16 @@ def parse(
         call, names, a, b, out, bias, spec.alpha, beta, result, spec.precision, stack, bias_shape
     )
     if out is not None:
-        inputs = [(names.a, a), (names.b, stored_b), (names.bias, bias), (sizes_name, entries)]
+        inputs = [*inputs, (names.b, stored_b), (names.bias, bias), (sizes_name, entries)]
         overlap.check([(names.out, out)], inputs)
     ragged.form, ragged.sizes, ragged.encoding = form, entries, kind
     ragged.nesting, ragged.group_offset = nesting, group_offset
     ragged.quantization, ragged.is_b_transposed = quantization, bool(quantization and spec.op_b)
+    ragged.is_fp8 = spec.precision == "fp8"
     if transposed:
         ragged.is_transposed = True
         ragged.a, ragged.b, ragged.out = b.transposed(), a.transposed(), ragged.out.transposed()
-    return call, ragged
+    return ragged
 
 
 def _missing(spec: Spec, names: product.Names, sizes_name: str) -> str:

@@ -60,6 +60,7 @@ def gathering(
     """`settings` are alpha, trans_b, out_dtype, precision and backend. The product checks what
     this leaves."""
     spec = _specify(f"a b out bias {ids_name}", *settings, quantization)
+    ragged.check_fp8(spec, "b")
     a = companions.leader(matrices[0], "a")
     b, bias = companions.matrix(matrices[1], "b", a), _bias(matrices[2], "bias", a)
     operands.check_rank(a, "a", 2)
@@ -149,6 +150,8 @@ def layer(
         dense if each is None else dense._replace(op_b=0, format=each.name, k=each.k, n=each.n)
         for each in quantizations
     )
+    ragged.check_fp8(spec_in, "w_in")
+    ragged.check_fp8(spec_out, "w_out")
 
     types = [_real_type(x, "x")]
     types += [] if spec_in.format else [_real_type(w_in, "w_in")]

@@ -1,20 +1,24 @@
 """NumPy, for arrays on the host."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from .._arrays import numpy
-from .._core.dtypes import accumulator
+from .._core.dtypes import EXACT, accumulator
 from .._core.pairs import Pairs, Values
 from .._core.problem import HOST, Form, Nesting, Product, View
 from .._quant.forms import Plain, Repacked, memory_of
-from .common import Launch, convert_cpu, launch_of
+from .common import Launch, convert_cpu, launch_of, rows
 
 
 def prepare(product: Product) -> Launch:
+    if product.is_fp8:  # no code times its scale is rounded to 16 bits
+        wide = accumulator(product.operand)
+        return rows.rounding(prepare, replace(product, arithmetic=EXACT[wide]), wide)
     return launch_of(product, lambda product, _: _multiply_each(_groups(product)))
 
 

@@ -23,15 +23,18 @@ from .._core.problem import Form, Product, ceil_div
 from .._core.spec import BACKENDS
 from .._cuda.device import Device
 from . import cublas, hopper, portable, rates
-from .common import ListMethod, RaggedMethod
+from .common import FusedMethod, ListMethod, RaggedMethod
 from .common.dequantizing import Dequantizing
 from .common.passes import FEW_SLOTS
+from .common.rows import Rounding
 from .cublas import lists as cublas_lists
 from .cublas import ragged as cublas_ragged
+from .hopper import fp8 as hopper_fp8
 from .hopper import fused as hopper_fused
 from .hopper import lists as hopper_lists
 from .hopper import quantized as hopper_quantized
 from .hopper import ragged as hopper_ragged
+from .portable import fused as portable_fused
 from .portable import lists as portable_lists
 from .portable import ragged as portable_ragged
 
@@ -40,11 +43,21 @@ class Backend(NamedTuple):
     unavailable_reason: Callable[[Device], str | None]
     ragged: RaggedMethod
     lists: ListMethod
+    decoding: RaggedMethod | None = None  # of quantized weights, in registers
+    fused: FusedMethod | None = None
 
 
 GPU_BACKENDS = {
-    "hopper": Backend(hopper.unavailable_reason, hopper_ragged, hopper_lists),
-    "portable": Backend(portable.unavailable_reason, portable_ragged, portable_lists),
+    "hopper": Backend(
+        hopper.unavailable_reason, hopper_ragged, hopper_lists, hopper_quantized, hopper_fused
+    ),
+    "portable": Backend(
+        portable.unavailable_reason,
+        portable_ragged,
+        portable_lists,
+        portable_ragged,
+        portable_fused,
+    ),
     "cublas": Backend(cublas.unavailable_reason, cublas_ragged, cublas_lists),
 }
 
@@ -110,10 +123,14 @@ class Choice(NamedTuple):
 
 def method(name: str, product: Product) -> RaggedMethod:
     """How a GPU backend runs the product."""
-    if name == "hopper" and hopper_quantized.decodes(product):
-        return hopper_quantized
+    if name == "hopper" and hopper_fp8.multiplies(product):
+        return hopper_fp8
     ragged = GPU_BACKENDS[name].ragged
-    return Dequantizing(ragged) if product.quantization else ragged
+    if product.is_decodable and (decoding := GPU_BACKENDS[name].decoding):
+        ragged = decoding
+    elif product.quantization:
+        ragged = Dequantizing(ragged)
+    return Rounding(ragged) if product.is_fp8 else ragged
 
 
 def for_ragged(product: Product, device: Device | None, backend: str) -> Choice:
@@ -122,7 +139,7 @@ def for_ragged(product: Product, device: Device | None, backend: str) -> Choice:
     first = reasons.first_usable(backend)
     if device is None or backend != "auto" or reasons["portable"]:
         return Choice(first)
-    if first == "hopper" and hopper_quantized.decodes(product):
+    if first == "hopper" and (product.is_decodable or hopper_fp8.multiplies(product)):
         return Choice(first)
 
     conjugates = product.a.conjugated or product.b.conjugated  # cuBLAS might need a copy
@@ -139,10 +156,14 @@ def for_ragged(product: Product, device: Device | None, backend: str) -> Choice:
     return Choice("portable") if choice.short_length == math.inf else choice
 
 
-def activates(product: Product, device: Device, backend: str, activation: Activation) -> bool:
-    """For a layer's first product. That saves a kernel, so it holds even for a few rows."""
-    is_hopper = for_ragged(product, device, backend).backend == "hopper"
-    return is_hopper and hopper_fused.activates(product, activation)
+def activating(
+    product: Product, device: Device, backend: str, activation: Activation
+) -> str | None:
+    """The backend that applies it in a layer's first product, if any. That saves a kernel, so it
+    holds even for a few rows."""
+    name = for_ragged(product, device, backend).backend
+    fused = GPU_BACKENDS[name].fused
+    return name if fused and fused.activates(product, activation) else None
 
 
 def gathers(product: Product, device: Device, backend: str) -> bool:

@@ -125,6 +125,17 @@ def contiguous_strides(shape: tuple[int, ...], size: int) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
+class ScaledRows(NamedTuple):
+    """In e4m3. See _quant/rows.py."""
+
+    codes: View
+    scales: View
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+
 class Form(Enum):
     """What groups cut. The values name the structs in _kernels/tiles.cuh."""
 
@@ -192,6 +203,8 @@ class Product:
     quantization: "Quantization | None" = None  # `b` is then a `forms.stand_in`
     is_b_transposed: bool = False  # it stands for the transpose of the quantized matrices
     group_range: range | None = None  # the only matrices to multiply by, which start `b` and `bias`
+    is_fp8: bool = False  # the rows of `a` are rounded to e4m3
+    scaled: ScaledRows | None = None  # they have been, and a launch takes this for `a`, a stand-in
 
     # For `RaggedLaunch.fused`
     gathered: str | None = None  # the operand whose pointer is that of tokens yet to be sorted
@@ -204,7 +217,8 @@ class Product:
             x and (x.array.tobytes() if x.device == HOST else x.pointer)
             for x in (self.sizes, self.group_offset)
         )
-        pointers = self.a.pointer, self.b.pointer, self.out.pointer, self.bias and self.bias.pointer
+        a = self.scaled or self.a.pointer
+        pointers = a, self.b.pointer, self.out.pointer, self.bias and self.bias.pointer
         return (
             self.length,
             *(0 if x is None else x for x in (*pointers, *integers)),
@@ -259,6 +273,11 @@ class Product:
     def has_sums(self) -> bool:
         """Whether any element of `a` meets any of `b`."""
         return 0 not in self.a.shape and 0 not in self.b.shape
+
+    @property
+    def is_decodable(self) -> bool:
+        """Quantized weights lie as 16-bit tensor cores need them for `a @ b`, and not `a @ b.T`."""
+        return bool(self.quantization) and self.operand.size == 2 and not self.is_b_transposed
 
     def host_offsets(self) -> list[list[int]]:
         """Of each batch, from its own start."""

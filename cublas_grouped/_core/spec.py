@@ -13,6 +13,11 @@ def backend_for_gradients(backend: str) -> str:
     return "auto" if backend == "hopper" else backend
 
 
+def precision_for_gradients(precision: str | None) -> str | None:
+    """They pass straight through the rounding to FP8."""
+    return None if precision == "fp8" else precision
+
+
 class Spec(NamedTuple):
     """Of a ragged product."""
 

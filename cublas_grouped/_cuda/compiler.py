@@ -44,7 +44,10 @@ def source(name: str) -> str:
 
 
 def build(variant: Variant, architecture: str) -> tuple[bytes, str]:
-    """Returns the cubin and the compiler's report. Needs neither a GPU nor a driver."""
+    """Returns the cubin, or for a virtual architecture PTX, and the compiler's report.
+
+    Needs neither a GPU nor a driver.
+    """
     from cuda.bindings import nvrtc
 
     options = [option.encode() for option in _options(variant, architecture)]
@@ -57,8 +60,9 @@ def build(variant: Variant, architecture: str) -> tuple[bytes, str]:
         report = log.rstrip(b"\0").decode()
         if status:
             raise BackendError(f"NVRTC could not build {variant} for {architecture}:\n{report}")
-        binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, binary)
+        kind = "PTX" if architecture.startswith("compute") else "CUBIN"
+        binary = bytearray(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{kind}")(program, binary)
         return bytes(binary), report
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -102,20 +102,27 @@ def for_gpu(name: str, library: Component) -> Component:
     return replace(library, error=f"{problem} {_EXTRAS}")
 
 
-def nvrtc_for(compute_capability: tuple[int, int]) -> Component:
-    library = for_gpu("NVRTC", nvrtc())
-    if library.error or not library.version:
-        return library
+@cache
+def _targets() -> list[tuple[int, int]]:
     from cuda.bindings import nvrtc as bindings
 
-    targets = [divmod(number, 10) for number in bindings.nvrtcGetSupportedArchs()[1]]
-    if compute_capability in targets:
+    return [divmod(number, 10) for number in bindings.nvrtcGetSupportedArchs()[1]]
+
+
+def architecture(compute_capability: tuple[int, int]) -> str:
+    """To build for. A GPU that NVRTC does not know gets PTX, which its driver compiles."""
+    major, minor = newest = max(each for each in _targets() if each <= compute_capability)
+    if newest != compute_capability:
+        return f"compute_{major}{minor}"
+    return f"sm_{major}{minor}{'a' if major == 9 else ''}"
+
+
+def nvrtc_for(compute_capability: tuple[int, int]) -> Component:
+    library = for_gpu("NVRTC", nvrtc())
+    if library.error or not library.version or compute_capability >= min(_targets()):
         return library
-    remedy = "Upgrade nvidia-cuda-nvrtc."
-    if compute_capability < min(targets):
-        remedy = f"It needs CUDA 12. {_EXTRAS}"
     problem = (
         f"NVRTC {dotted(library.version)} cannot build for compute capability "
-        f"{dotted(compute_capability)}. {remedy}"
+        f"{dotted(compute_capability)}. It needs CUDA 12. {_EXTRAS}"
     )
     return replace(library, error=problem)

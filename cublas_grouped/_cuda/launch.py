@@ -6,7 +6,7 @@ from ctypes import c_uint32, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
-from . import driver
+from . import driver, install
 from .compiler import Variant, cubin
 from .device import Device
 from .stream import Stream
@@ -35,8 +35,7 @@ class Configuration(ctypes.Structure):
 
 @cache
 def _load(variant: Variant, device: Device, shared_bytes: int) -> c_void_p:
-    major, minor = device.compute_capability
-    binary = cubin(variant, f"sm_{major}{minor}{'a' if major == 9 else ''}")
+    binary = cubin(variant, install.architecture(device.compute_capability))
     limit = driver.bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     with driver.outside_capture():
         module = driver.call("cuModuleLoadData", binary)

@@ -30,7 +30,7 @@ def maps_in(part: object) -> list[tuple[int, int]]:
 
 
 class TensorMap:
-    """Of 16-bit or TF32 data, with the 128-byte swizzle.
+    """Of bytes, or 16-bit or TF32 data, with the 128-byte swizzle.
 
     Axes run from the contiguous one, which has no stride, outwards. `shape`, `strides` and `box`
     may be changed in place before `encode`, which fills `parameter`.
@@ -40,8 +40,12 @@ class TensorMap:
         self, size: int, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]
     ) -> None:
         rank, names = len(shape), driver.bindings()
-        types = names.CUtensorMapDataType  # the second rounds, where wgmma would truncate
-        kind = {2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16, 4: types.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32}
+        types = names.CUtensorMapDataType
+        kind = {
+            1: types.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            4: types.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,  # which rounds, where wgmma would truncate
+        }
         memory = ctypes.create_string_buffer(MAP_BYTES + 63)
         start = -ctypes.addressof(memory) % 64
         self.parameter = _Parameter.from_buffer(memory, start)

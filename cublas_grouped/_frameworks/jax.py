@@ -31,7 +31,8 @@ OWN = "a JAX array under a JAX transformation"
 def call(operation: Operation, arrays: Arrays, spec: Any, *unused: object) -> Sequence[Any]:
     """Integers on the host are checked now, and become constants. So does JAX's precision."""
     require_own(jax.Array, OWN, operation, arrays, spec)
-    own = list(map(_on_device, arrays))
+    count = len(arrays) - operation.integers
+    own = [*arrays[:count], *map(_on_device, arrays[count:])]
     symbols: dict[Any, int] = {}
     described = [
         given if x is None else describe(x, symbols) for x, given in zip(own, arrays, strict=True)
@@ -41,7 +42,6 @@ def call(operation: Operation, arrays: Arrays, spec: Any, *unused: object) -> Se
         x if isinstance(y, View) or y is None else jnp.asarray(y, jnp.int32)
         for x, y in zip(own, checked, strict=True)
     ]
-    count = len(arrays) - operation.integers
     arrays[count:] = [x if x is None else jnp.atleast_1d(x) for x in arrays[count:]]
     return FRAMEWORK.apply(operation, arrays, with_precision(spec))
 

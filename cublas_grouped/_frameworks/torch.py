@@ -23,7 +23,7 @@ def call(
     operation: Operation, arrays: Arrays, spec: Any, kept: Sequence[str], key: object = None
 ) -> Sequence[Any]:
     require_own(torch.Tensor, OWN, operation, arrays, spec)
-    if private.is_any_autocast_enabled():
+    if private.is_any_autocast_enabled() and operation.is_promoted:
         count = len(arrays) - operation.integers
         types = {name_of(x.dtype) for x in arrays[:count] if x is not None}
         if len(types) > 1 or not types <= set(kept):

@@ -35,7 +35,8 @@ def call(framework: Framework, operation: Operation, arrays: Arrays, spec: Any) 
         _check_meta(operation, arrays, spec)
     operator = getattr(torch.ops.cublas_grouped, operation.name)
     if not operation.is_list:
-        return [operator(*arrays, *spec)]
+        results = operator(*arrays, *spec)
+        return results if operation.result_count > 1 else [results]
     return operator(*_by_role(operation, arrays), *spec) if arrays else []
 
 
@@ -82,15 +83,15 @@ def _schema(operation: Operation) -> str:
     for name, kind in operation.spec.__annotations__.items():
         fields.append(("SymInt" if name in _EXTENTS else _TYPES[kind], name))
     arguments = ", ".join(f"{kind} {_STORED.get(name, name)}" for kind, name in fields)
-    return f"({arguments}) -> Tensor{'[]' * operation.is_list}"
+    return f"({arguments}) -> Tensor{'[]' * (operation.is_list or operation.result_count > 1)}"
 
 
 def define(operation: Operation, save: Any, backward: Any, batched: Callable[..., Any]) -> None:
     """The last three are those of the eager binding."""
-    is_list = operation.is_list
+    is_list, has_many = operation.is_list, operation.is_list or operation.result_count > 1
 
     def returned(results: Sequence[Any]) -> Any:
-        return list(results) if is_list else results[0]
+        return list(results) if has_many else results[0]
 
     def real(*inputs: Any) -> Any:
         with LIBRARY.in_compiled_graph():
@@ -109,7 +110,7 @@ def define(operation: Operation, save: Any, backward: Any, batched: Callable[...
         save(ctx, operation, spec, arrays, output)
 
     def gradients(ctx: Any, dys: Any) -> tuple[Any, ...]:
-        flat, rest = backward(ctx, dys if is_list else [dys]), [None] * len(operation.spec._fields)
+        flat, rest = backward(ctx, dys if has_many else [dys]), [None] * len(operation.spec._fields)
         if not is_list:
             return *flat, *rest
         *lists, places = _by_role(operation, flat, ctx.places)

@@ -21,6 +21,7 @@ from .._core.spec import TRANSPOSE, ListSpec, Spec
 from .._cuda.device import probe
 from .._ops import OPERATIONS
 from .._ops.operation import Arrays, Operation
+from .._ops.ragged import Ragged
 from .._quant.formats import Quantization
 from .._quant.forms import Plain, Repacked
 from .._runtime import convert
@@ -82,7 +83,7 @@ def _restore(fields: dict[str, Any]) -> Any:
 
 
 def _check(spec: Spec | ListSpec) -> None:
-    options.check_settings(spec.precision, spec.backend)
+    options.check_settings(spec.precision, spec.backend, has_fp8=isinstance(spec, Spec))
     for each in [spec] if isinstance(spec, Spec) else map(spec.of, range(len(spec.alphas))):
         are_known = each.encoding in range(3) and {each.op_a, each.op_b} <= {*range(4)}
         if not are_known or each.share < 1 or each.batches < 1 or each.batches % each.share:
@@ -107,17 +108,20 @@ def scratch_bytes(operation: Operation, arrays: Arrays, spec: Any, results: Arra
             _splits_bytes(y, k, _MOST_PARTIAL_BYTES) for y, k in zip(results, ks, strict=True)
         )
         return _LEAST_BYTES + _PAIR_BYTES * len(results) + min(sums, _MOST_PARTIAL_BYTES)
+    if not isinstance(operation, Ragged):
+        return _LEAST_BYTES
     a, b, *_ = arrays
     if a.ndim == b.ndim == 2:
         k = a.shape[0 if spec.op_a & TRANSPOSE else 1]
         return _LEAST_BYTES + _splits_bytes(results[0], k, _MOST_SPLIT_BYTES)
     if not spec.format:
         return _LEAST_BYTES
-    group = spec.k * (spec.n * a.dtype.itemsize + 16) + 16
+    size = (a if operation.is_promoted else results[0]).dtype.itemsize
+    group = spec.k * (spec.n * size + 16) + 16
     nbytes = _LEAST_BYTES + min(b.shape[0] * group, max(group, _DEQUANTIZED_BYTES))
     k = a.shape[-2 if spec.op_a & TRANSPOSE else -1]
-    if spec.op_a or k % 8:  # TMA cannot read those rows
-        nbytes += a.size // max(k, 1) * (k * a.dtype.itemsize + 16)
+    if spec.op_a or k % 8 or spec.precision == "fp8":  # the rows are copied
+        nbytes += a.size // max(k, 1) * (k * size + 20)
     return nbytes
 
 

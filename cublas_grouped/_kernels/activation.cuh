@@ -4,7 +4,10 @@
 #pragma once
 #include "types.cuh"
 
-#ifndef FUNCTION
+#ifdef FUNCTION
+[[maybe_unused]] constexpr bool kActivates = true;
+#else
+[[maybe_unused]] constexpr bool kActivates = false;
 #define FUNCTION identity
 #define GATE none
 #define LIMIT none
@@ -104,18 +107,22 @@ struct GateAndUp {
   }
 };
 
+template <class T, u32 kCount>
+__device__ GateAndUp<T, kCount> rounded(GateAndUp<float, kCount> sums) {
+  GateAndUp<T, kCount> result;
+#pragma unroll
+  for (u32 i = 0; i < kCount; ++i) result.gate(i) = T(sums.gate(i)), result.up(i) = T(sums.up(i));
+  return result;
+}
+
 // One piece of a row, from its unrounded sums. They are also `kept` rounded, unless that is null.
 template <class T, u32 kCount>
 __device__ void write_activated(const Activation& activation, GateAndUp<float, kCount> sums,
                                 u64 row, u32 width, u32 piece, Vector<T, kCount>* activated,
                                 Vector<T, kCount>* kept) {
-  GateAndUp<T, kCount> rounded;
   Vector<T, kCount> result;
 #pragma unroll
-  for (u32 i = 0; i < kCount; ++i) {
-    result[i] = T(activation(sums.gate(i), sums.up(i)).value);
-    rounded.gate(i) = T(sums.gate(i)), rounded.up(i) = T(sums.up(i));
-  }
+  for (u32 i = 0; i < kCount; ++i) result[i] = T(activation(sums.gate(i), sums.up(i)).value);
   activated[row * width + piece] = result;
-  if (kept) rounded.store(kept, row, width, piece);
+  if (kept) rounded<T>(sums).store(kept, row, width, piece);
 }

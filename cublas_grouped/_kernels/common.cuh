@@ -36,6 +36,19 @@ using Choose = typename Choice<kFirst, A, B>::Type;
 // Tells the compiler that all lanes hold the same value, so that it may use uniform registers.
 __device__ inline u32 uniform(u32 value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// Keeps the compiler from working it out again wherever it is needed.
+template <class T>
+__device__ T pinned(T value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+#endif
+  return value;
+}
+
 __device__ inline void prefetch(const char* address) {
 #ifdef __CUDA_ARCH__  // the scheduler's tests build this file for the CPU
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));

@@ -291,25 +291,35 @@ struct Repacked : QuantizedWeights<Format> {
     if constexpr (Stored::kHasZeros) unit.zero(down) = zero_at<Stored>(unit, down);
   }
 
-  // Each has one writer. A unit's only scale is followed by zeros.
+  // Each has one writer. A unit's only scale is followed by zeros, and its header has only those.
   template <class Stored = Format>
   __device__ void store_scale(const Unit& unit, u32 down) const {
     if constexpr (Stored::kScaleColumns > 1) {
-      if (threadIdx.x < 4)
-        (&scale_at(unit, 0))[threadIdx.x] = Format::Scale(threadIdx.x ? 0 : unit.scale(0));
+      if (threadIdx.x >= 4) return;
+      (&scale_at(unit, 0))[threadIdx.x] = Format::Scale(threadIdx.x ? 0 : unit.scale(0));
+      if (Stored::kHeaderBytes && unit.k == 0) factors(unit.group, unit.column)[threadIdx.x] = 0;
     } else if (unit.starts_scale(down)) {
       scale_at(unit, down) = Format::Scale(unit.scale(down));
       if constexpr (Stored::kHasZeros) zero_at<Stored>(unit, down) = unit.zero(down);
     }
   }
 
-  template <class Visit>
+  template <class Visit, class Stored = Format>
   __device__ void each_vector(const Unit& at, u32* words, Visit visit) const {
-    using Words = Format::Words;
+    char* codes = unit(at.group, at.column, at.k);
+    if constexpr (Stored::kIsKMajor) {
 #pragma unroll
-    for (u32 word = 0; word < Format::kBits; word += Format::kVectorWords) {
-      char* stored = unit(at.group, at.column, at.k) + Format::word_offset(threadIdx.x, word);
-      visit(reinterpret_cast<Words&>(*stored), reinterpret_cast<Words&>(words[word]));
+      for (u32 pair = 0; pair < kPairs; ++pair) {
+        visit(reinterpret_cast<u16&>(codes[Stored::pair_offset(threadIdx.x, pair)]),
+              reinterpret_cast<u16*>(words)[pair]);
+      }
+    } else {
+      using Words = Format::Words;
+#pragma unroll
+      for (u32 word = 0; word < Format::kBits; word += Format::kVectorWords) {
+        visit(reinterpret_cast<Words&>(codes[Format::word_offset(threadIdx.x, word)]),
+              reinterpret_cast<Words&>(words[word]));
+      }
     }
   }
 

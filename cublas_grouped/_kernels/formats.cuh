@@ -7,8 +7,8 @@
 #pragma once
 #include "types.cuh"
 
-constexpr u32 kUnitColumns = 64, kUnitK = 64, kUnitThreads = 128;
-constexpr u32 kPairs = 16;  // of codes in a thread, which are neighbours along k
+[[maybe_unused]] constexpr u32 kUnitColumns = 64, kUnitK = 64, kUnitThreads = 128;
+[[maybe_unused]] constexpr u32 kPairs = 16;  // of codes in a thread, which are neighbours along k
 
 __device__ inline u32 pair_column(u32 thread, u32 pair) {
   return thread / kWarp * 16 + thread % kWarp / 4 + pair % 2 * 8;
@@ -24,7 +24,7 @@ __device__ inline u32 scale_index(u32 column, u32 k, u32 count) {
 template <u32 kWidth>
 struct Packing {
   static constexpr u32 kBits = kWidth, kCodeBytes = kUnitColumns * kUnitK * kBits / 8;
-  static constexpr bool kHasZeros = false, kHasFactors = false;
+  static constexpr bool kHasZeros = false, kHasFactors = false, kIsKMajor = false;
 
   // A thread has kBits words, in vectors that lie beside those of its neighbours.
   static constexpr u32 kVectorWords = kBits % 4 ? 2 : 4;
@@ -52,18 +52,33 @@ struct IntegerCodes : Packing<kWidth> {
   static constexpr u32 kMiddle = 1 << kWidth - 1, kLargestCode = 2 * kMiddle - 1;
 };
 
+// e4m3 as wgmma reads it from shared memory: in cores of 8 columns, each with 16 codes along k.
+struct Cores : Codes<4, 3> {
+  static constexpr bool kIsKMajor = true;
+
+  __device__ static u32 pair_offset(u32 thread, u32 pair) {
+    const u32 column = pair_column(thread, pair), k = pair_k(thread, pair);
+    return (column / 8 * kUnitK / 16 + k / 16) * 128 + column % 8 * 16 + k % 16;
+  }
+};
+
 constexpr u32 kAllK = 1u << 31;
 
 // A scale covers kScaleColumns by kScaleK weights. `scale_offset` counts from the unit, or from the
 // header if it covers all k, and takes a place within the unit.
 
-struct fp8_e4m3 : Codes<4, 3> {
+template <class Elements, u32 kHeader>
+struct ByBlock : Elements {
   using Scale = float;
   static constexpr u32 kScaleColumns = 128, kScaleK = 128;
-  static constexpr u32 kHeaderBytes = 0, kUnitBytes = kCodeBytes + 16;
+  static constexpr u32 kHeaderBytes = kHeader, kUnitBytes = Elements::kCodeBytes + 16;
 
-  __device__ static u32 scale_offset(u32, u32) { return kCodeBytes; }
+  __device__ static u32 scale_offset(u32, u32) { return Elements::kCodeBytes; }
 };
+
+// Only what users have stored still has the first. An empty header tells the second from it.
+using fp8_e4m3 = ByBlock<Codes<4, 3>, 0>;
+using fp8_e4m3_blocks = ByBlock<Cores, 16>;
 
 struct fp6_e3m2 : Codes<3, 2> {
   using Scale = float;
@@ -112,6 +127,7 @@ struct ByColumn : Elements {
 
 using fp8_e4m3_32 = ByColumn<Codes<4, 3>, 32>;
 using fp8_e4m3_64 = ByColumn<Codes<4, 3>, 64>;
+using fp8_e4m3_columns = ByColumn<Cores, 64>;  // whose scales are the same in every unit
 using int8_32 = ByColumn<IntegerCodes<8>, 32>;
 using int8_64 = ByColumn<IntegerCodes<8>, 64>;
 using int4_32 = ByColumn<IntegerCodes<4>, 32>;
@@ -150,16 +166,28 @@ struct nvfp4 : Codes<2, 1> {
 
 template <class Format>
 struct QuantizedWeights {
+  static constexpr bool kScalesSums = Format::kHasFactors || Format::kScaleK == kAllK;
+
   char* data;
   u32 slices, units;  // in a group, and in a slice
 
+  __device__ u64 slice_bytes() const {
+    return Format::kHeaderBytes + u64(units) * Format::kUnitBytes;
+  }
+
   __device__ char* header(u32 group, u32 column) const {
-    const u64 slice_bytes = Format::kHeaderBytes + u64(units) * Format::kUnitBytes;
-    return data + (u64(group) * slices + column / kUnitColumns) * slice_bytes;
+    return data + (u64(group) * slices + column / kUnitColumns) * slice_bytes();
   }
 
   __device__ float* factors(u32 group, u32 column) const {
     return reinterpret_cast<float*>(header(group, column)) + column % kUnitColumns * 2;
+  }
+
+  // What a column's sums have yet to be multiplied by, if it `kScalesSums`.
+  __device__ float scale_of_sums(u32 group, u32 column) const {
+    if (Format::kHasFactors) return factors(group, column)[0] / factors(group, column)[1];
+    const char* scale = header(group, column) + Format::scale_offset(column % kUnitColumns, 0);
+    return *reinterpret_cast<const float*>(scale);
   }
 
   __device__ char* unit(u32 group, u32 column, u32 k) const {

@@ -14,7 +14,7 @@ struct Work : RaggedWork<RaggedRows<kTileRows>, AlternatingMap> {
     for (u32 i = 0; i < kParts; ++i) {
       epilogue.write_activated(sum.part(i), problem.activation, problem.out, slice.part(i));
     }
-    if (problem.kept) epilogue.take(sum, Epilogue::kept(problem), 0, slice, columns);
+    if (problem.kept) epilogue.take(sum, kept_sums<Operand>(problem), 0, slice, columns);
   }
 };
 

@@ -4,7 +4,8 @@
 // Warp 0 also runs the scheduler.
 //
 // Defined by the build: FORM (from tiles.cuh), how each operand lies and is loaded, and what
-// block_tile.cuh needs. With a GATHERED `a`, each row's result goes to where the row came from.
+// block_tile.cuh needs. With a FUNCTION, `out` takes the activated sums. Otherwise, with a GATHERED
+// `a`, each row's result goes to where the row came from.
 #include "launch.cuh"
 #include "portable/block_tile.cuh"
 #include "problem.cuh"
@@ -12,7 +13,13 @@
 using Form = FORM<kTileRows>;
 constexpr bool kGathers = kGathered == Gathered::a;
 using LoaderA = PanelLoader<PanelA<A_K_MAJOR>, A_LOAD_BYTES, A_LOAD_BYTES, kThreads, kGathers>;
+#ifdef FORMAT
+using Right = QuantizedWeights<FORMAT>;
+using LoaderB = UnitLoader<PanelB<true>, kThreads>;
+#else
+using Right = Matrices;
 using LoaderB = PanelLoader<PanelB<B_K_MAJOR>, B_LOAD_BYTES, B_LOAD_BYTES, kThreads>;
+#endif
 
 struct Shared {
   Workspace workspace;
@@ -22,9 +29,34 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-__device__ inline void finish_tile(Shared& shared, const Problem& problem) {
+// A thread takes 8 activated columns at a time.
+template <class T>
+__device__ void write_activated(Workspace& shared, const Problem& problem, const Tile& tile) {
+  using Sums = GateAndUp<float, 8>;
+  constexpr u32 kRun = 8 * Sums::kPieces, kRuns = kTileColumns / kRun;
+  const u32 run = threadIdx.x % kRuns, piece = tile.column / kRun + run;
+  if (run * kRun >= tile.columns) return;
+  for (u32 row = threadIdx.x / kRuns; row < tile.rows; row += kThreads / kRuns) {
+    Sums sums;
+#pragma unroll
+    for (u32 i = 0; i < Sums::kPieces; ++i) {
+      const u32 column = HALVES ? i * kPanelColumns + 8 * run : run * kRun + 8 * i;
+      const u32 stored = HALVES ? i * problem.tiling.columns / 2 + 8 * piece : tile.column + column;
+      sums.pieces[i] =
+          affine<T, float>(problem.out, tile.group, stored, 1.f, sums_at<8>(shared, row, column));
+    }
+    write_activated(problem.activation, sums, tile.row + row, problem.tiling.columns / kRun, piece,
+                    reinterpret_cast<Vector<T, 8>*>(problem.out.data),
+                    reinterpret_cast<Vector<T, 8>*>(problem.kept));
+  }
+}
+
+template <class T>
+__device__ void finish_tile(Shared& shared, const Problem& problem) {
   const Tile tile = shared.tile;
-  if (Form::kRaggedK && tile.partial >= 0) {
+  if constexpr (kActivates && sizeof(T) <= 4) {
+    write_activated<T>(shared.workspace, problem, tile);
+  } else if (Form::kRaggedK && tile.partial >= 0) {
     each_run<kRun, false>(shared.workspace, tile, [&](u32 row, u32 column, auto sums) {
       *reinterpret_cast<decltype(sums)*>(problem.partials.at(tile.partial, row, column)) = sums;
     });
@@ -54,7 +86,7 @@ __device__ inline Tile own_tile(SegmentWindow& window, const GroupSizes& sizes,
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
-    portable_gemm(const __grid_constant__ Matrices a, const __grid_constant__ Matrices b,
+    portable_gemm(const __grid_constant__ Matrices a, const __grid_constant__ Right b,
                   const __grid_constant__ Problem problem) {
   extern __shared__ __align__(128) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -79,16 +111,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
     if (uniform(tile.rows) == 0) break;
     if constexpr (kGathers) {
       const u32* order = problem.tokens.order + tile.row;
-      if (threadIdx.x < kTileRows)
-        shared.rows[threadIdx.x] = order[min(threadIdx.x, tile.rows - 1)];
+      if (threadIdx.x < kTileRows) {
+        shared.rows[threadIdx.x] = problem.tokens.of_slot(order[min(threadIdx.x, tile.rows - 1)]);
+      }
       __syncthreads();
     }
 
+    const auto right = [&](u32 panel) {
+      const u32 first = tile.column / kPanels + panel * (problem.tiling.columns / 2);
+      return LoaderB(b, B_LOAD_BYTES, tile.group, first, tile.columns / kPanels, tile.k_start);
+    };
     multiply(shared.workspace,
              LoaderA(a, A_LOAD_BYTES, tile.group, tile.row, tile.rows, tile.k_start, shared.rows),
-             LoaderB(b, B_LOAD_BYTES, tile.group, tile.column, tile.columns, tile.k_start),
-             problem.out.conjugated, tile, warp, [&] { scheduler.claim(); });
-    finish_tile(shared, problem);
+             right, problem.out.conjugated, tile, warp, [&] { scheduler.claim(); });
+    finish_tile<Operand>(shared, problem);
     if (has_own) break;
   }
   if (warp == 0) scheduler.finish();

@@ -72,9 +72,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
       using A = PanelA<layout.kAKMajor>;
       using B = PanelB<layout.kBKMajor>;
       const u32 k_start = HAS_PARTIALS ? tile.k_start : 0;
+      const auto right = [&](u32) {
+        return loader<B>(pair.b, pair.columns, pair.k, tile.column, tile.columns, k_start);
+      };
       multiply(shared.workspace, loader<A>(pair.a, pair.rows, pair.k, tile.row, tile.rows, k_start),
-               loader<B>(pair.b, pair.columns, pair.k, tile.column, tile.columns, k_start),
-               pair.out.conjugated, tile, warp, [&] { scheduler.claim(); });
+               right, pair.out.conjugated, tile, warp, [&] { scheduler.claim(); });
     });
     finish_tile(shared, list);
   }

@@ -18,3 +18,10 @@ struct Problem {
 
   __device__ operator const Output&() const { return out; }  // all that most epilogues need
 };
+
+template <class T>
+__device__ Output kept_sums(const Problem& problem) {
+  Output h{problem.kept};
+  h.row_stride = problem.tiling.columns * sizeof(T), h.column_stride = sizeof(T);
+  return h;
+}

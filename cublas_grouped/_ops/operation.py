@@ -40,6 +40,8 @@ class Operation(ABC):
     roles: tuple[str, ...]  # of the arrays. One that may be absent ends in a question mark.
     integers = 0  # how many of the last roles have no gradient
     is_list = False  # each role then has one array for each result
+    result_count = 1  # of one that is no list
+    is_promoted = True  # it is a product of numbers, which autocast and XLA may cast beforehand
 
     def may_be_absent(self, index: int, arrays: Arrays) -> bool:
         return "?" in self.roles[index * len(self.roles) // len(arrays)]

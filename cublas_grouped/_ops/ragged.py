@@ -6,7 +6,7 @@ from typing import Any
 from .._arguments import ragged
 from .._backends import select
 from .._core.problem import HOST, Encoding
-from .._core.spec import TRANSPOSE, Spec, backend_for_gradients
+from .._core.spec import TRANSPOSE, Spec, backend_for_gradients, precision_for_gradients
 from .._runtime import ragged as plans
 from .._runtime import warm
 from . import rule, vmap
@@ -25,6 +25,7 @@ _AXES = {
 class Ragged(Operation):
     name, spec, integers = "ragged_matmul", Spec, 2
     roles = "a", "b", "bias?", "sizes?", "group_offset?"
+    parse = staticmethod(ragged.parse)
 
     def names(self, arrays: Arrays, spec: Spec) -> Sequence[str]:
         a, b, _, bias, _ = spec.names.split()
@@ -40,7 +41,7 @@ class Ragged(Operation):
         return [rule.result(a, shape, typed, (spec.op_a, spec.op_b), stack, spec.out_dtype)]
 
     def check(self, arrays: Arrays, spec: Spec) -> tuple[Callable[[Any], set[str]], Arrays, Spec]:
-        _, product = ragged.parse(arrays, spec)
+        _, product = self.parse(arrays, spec)
         views = product.sizes, product.group_offset
         sizes, offset = (
             view.array if view and view.device == HOST else given
@@ -66,14 +67,14 @@ class Ragged(Operation):
             )
             if result is not None:
                 return (result,)
-        call, product = ragged.parse(arrays, spec, given[4], beta)
+        call, product = self.parse(arrays, spec, given[4], beta)
         plan = plans.plan_for(call, product, spec.backend)
         results = plans.run(plan, call, product)
         if key is not None:
             warm.remember(key, plan, call, product, given, spec)
         return out or results
 
-    def bind(self, arrays: Arrays, spec: Spec, out: Arrays) -> Callable[..., None]:
+    def bind(self, arrays: Arrays, spec: Spec, out: Arrays) -> Callable[..., None] | None:
         call, product = ragged.parse(arrays, spec, out[0])
         length, alpha, is_transposed = product.length, product.alpha, product.is_transposed
         launch = plans.plan_for(call, product, spec.backend).launch_for(length)
@@ -135,9 +136,10 @@ class Ragged(Operation):
     ) -> Any:
         """Another product over the same groups. If it gives a stack, that has `groups`."""
         a, b, op_a, op_b, alpha = product
-        backend, share = backend_for_gradients(spec.backend), spec.share
+        precision, share = precision_for_gradients(spec.precision), spec.share
+        backend = backend_for_gradients(spec.backend)
         spec = Spec(
-            spec.names, spec.encoding, op_a, op_b, alpha, None, spec.precision, backend, *spec[8:]
+            spec.names, spec.encoding, op_a, op_b, alpha, None, precision, backend, *spec[8:]
         )
         arrays = a, b, None, values[3], values[4]
         if a.ndim + b.ndim > 4 or (spec.batches == 1 and values[4] is None):
@@ -155,6 +157,7 @@ class Ragged(Operation):
         self, framework: Framework, arrays: Arrays, tangents: Arrays, spec: Spec
     ) -> list[list[Any]]:
         (a, b, _, *integers), (da, db, dbias, _, _) = arrays, tangents
+        spec = spec._replace(precision=precision_for_gradients(spec.precision))
         calls = [((da, b, None), spec)] * (da is not None) + [((a, db, None), spec)] * (
             db is not None
         )

@@ -39,6 +39,12 @@ def _unfolded(x: Any, like: Batched, axis: int, outer: int = 1) -> Any:
     return like.xp.moveaxis(x, axis + 1, 0).reshape(size, *before, extent, *after)
 
 
+def split(x: Any, like: Batched, axis: int, extent: int) -> Any:
+    """Undoes `folded` for an axis of that `extent`, even if nothing is mapped over."""
+    x = x.reshape(*x.shape[:axis], like.size, extent, *x.shape[axis + 1 :])
+    return like.xp.moveaxis(x, axis, 0)
+
+
 def ragged_axes(a_rank: int, b_rank: int, spec: Spec) -> tuple[int, int]:
     """Of each operand as it is stored, if it is a matrix."""
     is_k = a_rank == b_rank

@@ -64,6 +64,7 @@ class Format:
     unit_scale_bytes: int
     has_zeros: bool = False
     has_factors: bool = False
+    is_k_major: bool = False  # its codes lie as FP8 arithmetic reads them, in `Cores`
 
     @property
     def block(self) -> "Block":
@@ -96,7 +97,9 @@ class Format:
         return [(*where, mask) for where, mask in masks.items()]
 
 
-FP8 = Format("fp8_e4m3", ml_dtypes.float8_e4m3fn, 8, _fp8_pair, FLOAT32, 128, 128, 0, 16)
+# A program or a pytree's leaf that was stored with the first release still has the first of these.
+OLD_FP8 = Format("fp8_e4m3", ml_dtypes.float8_e4m3fn, 8, _fp8_pair, FLOAT32, 128, 128, 0, 16)
+FP8 = replace(OLD_FP8, name="fp8_e4m3_blocks", header_bytes=16, is_k_major=True)
 FP6 = Format("fp6_e3m2", ml_dtypes.float6_e3m2fn, 6, _fp6_pair, FLOAT32, 1, ALL_K, 4 * UNIT, 0)
 MXFP4 = Format("mxfp4", ml_dtypes.float4_e2m1fn, 4, _fp4_pair, UINT8, 1, 32, 0, 2 * UNIT)
 NVFP4 = replace(
@@ -107,7 +110,7 @@ NVFP4 = replace(
     unit_scale_bytes=4 * UNIT,
     has_factors=True,
 )
-PACKED = FP8, FP6, MXFP4  # those that `to_packed` has a layout for
+PACKED = OLD_FP8, FP8, FP6, MXFP4  # those that `to_packed` has a layout for
 
 
 def _by_column(stem: str, element: Any, bits: int, k: int, has_zeros: bool = False) -> Format:
@@ -121,7 +124,8 @@ FORMATS = {
     for each in (
         *PACKED,
         NVFP4,
-        *(_by_column(FP8.name, FP8.element, 8, k) for k in (32, 64)),
+        *(_by_column("fp8_e4m3", FP8.element, 8, k) for k in (32, 64)),
+        replace(_by_column("", FP8.element, 8, 64), name="fp8_e4m3_columns", is_k_major=True),
         *(
             _by_column(f"int{n}", None, n, k, has_zeros)
             for n, k, has_zeros in product((8, 4), (32, 64), (False, True))
@@ -145,8 +149,11 @@ BLOCKS: dict[str, tuple[Block, ...]] = {
 
 def format_for(name: str, block: Block, has_zeros: bool = False) -> Format:
     """Checkpoints may have more blocks than `quantize` makes."""
+    is_fp8 = name == FP8.public_name
     if name in FORMATS and block == BLOCKS[name][0] and not has_zeros:
-        return FORMATS[name]
+        return FP8 if is_fp8 else FORMATS[name]
+    if is_fp8 and block[0] == -1 and not has_zeros:
+        return FORMATS["fp8_e4m3_columns"]
     stored = f"{name}_{64 if block[0] < 0 or block[0] % 64 == 0 else 32}{'_zeros' * has_zeros}"
     if stored not in FORMATS or not (block[0] == -1 or (block[0] > 0 and block[0] % 32 == 0)):
         read = "-1 or a multiple of 32 along K" if f"{name}_32" in FORMATS else BLOCKS[name][0]

@@ -10,14 +10,13 @@ from .._arrays.namespaces import namespace_of
 from .._backends import select
 from .._backends.common import passes
 from .._backends.common.passes import Routed
-from .._backends.hopper import fused
 from .._core.activation import Activation
 from .._core.dtypes import BY_NAME, DType, name_of
 from .._core.problem import Form, Product
 from .._cuda import driver
 from .._cuda.stream import Stream
-from . import cache, ragged
-from .passes import can_move, is_sortable, read, routing_results
+from . import cache, fp8_layer, ragged
+from .passes import Kept, can_move, is_sortable, read
 
 ANY_SLOTS = 2  # a plan serves every number, but an axis of one has no stride of its own
 
@@ -30,14 +29,14 @@ class LayerPlan:
         assert device and isinstance(activation, Activation)
         (groups, inner, hidden), dtype, slot = down.b.shape, up.operand, down.out.dtype
         self.arithmetic, self._top_k = up.arithmetic, layer.ids.shape[1]
-        self._h = groups, up.out.shape[1], dtype
+        self.kept = Kept(self._top_k, groups, up.out.shape[1], dtype)
 
         self._sort = passes.Sort(device, ids, groups, hidden * dtype.size)
         self._activating = self._gathering = None
-        if has_epilogue(call, layer, up):
+        if (name := activating(call, layer, up)) and (fused := select.GPU_BACKENDS[name].fused):
             up = replace(up, activation=activation, top_k=self._top_k)
             self._activating = fused.prepare(up, device)
-            if gathers(up):
+            if gathers(name, layer, up):
                 self._gathering = fused.prepare(replace(up, gathered="a"), device)
         else:
             self._up = ragged.plan_for(call, up, backend)
@@ -49,12 +48,6 @@ class LayerPlan:
         sum_bytes = 0 if self._activating else up.out.strides[0]
         self._slot_bytes = hidden * slot.size, inner * dtype.size, sum_bytes
         self._all_bytes = sum(self._slot_bytes) + 8, Routed.nbytes(0, groups)  # with the routing
-
-    def kept(self, tokens: int) -> tuple[list[Any], list[Any]]:
-        """The shapes and types of h and the routing."""
-        groups, columns, dtype = self._h
-        shapes, dtypes = routing_results((tokens, self._top_k), groups)
-        return [(tokens * self._top_k, columns), *shapes], [dtype, *dtypes]
 
     def run(
         self, stream: Stream, tokens: int, first: int, arrays: Sequence[int], y: int, *kept: int
@@ -96,18 +89,19 @@ def takes(layer: Layer) -> bool:
     )
 
 
-def has_epilogue(call: Call, layer: Layer, up: Product) -> bool:
-    """Whether the first product of a layer that it `takes` applies the activation itself."""
+def activating(call: Call, layer: Layer, up: Product) -> str | None:
+    """Of a layer that it `takes`: the backend whose first product applies the activation itself."""
     device, activation = call.gpu(), layer.activation
     assert device and isinstance(activation, Activation)
-    return select.activates(up, device, layer.spec_in.backend, activation)
+    return select.activating(up, device, layer.spec_in.backend, activation)
 
 
-def gathers(up: Product) -> bool:
-    """Whether one that has an epilogue reads the tokens themselves, if they are many."""
-    return fused.pays_to_gather(Form.ROWS, up.b.shape[2]) and fused.gathers(
-        replace(up, gathered="a")
-    )
+def gathers(name: str, layer: Layer, up: Product) -> bool:
+    """Whether that backend reads the tokens themselves, if they are many."""
+    fused, activation = select.GPU_BACKENDS[name].fused, layer.activation
+    assert fused and isinstance(activation, Activation)
+    product = replace(up, gathered="a", activation=activation)
+    return fused.pays_to_gather(Form.ROWS, up.b.shape[2]) and fused.gathers(product)
 
 
 def run(layer: Layer, keeps: bool) -> tuple[LayerPlan, list[Any]]:
@@ -121,8 +115,9 @@ def run(layer: Layer, keeps: bool) -> tuple[LayerPlan, list[Any]]:
 
     key = layer.activation, top_k, types, *(ragged.key_of(call, x, backend) for x in (up, down))
     if (plan := cache.find(key)) is None:
+        kind = fp8_layer.Fp8LayerPlan if fp8_layer.takes(call, layer, up, down) else LayerPlan
         with driver.context(call.device):
-            cache.add(key, plan := LayerPlan(call, layer, up, down, *types))
+            cache.add(key, plan := kind(call, layer, up, down, *types))
 
     kept_shapes, kept_types = plan.kept(tokens) if keeps else ([], [])
     shapes, dtypes = [views[0].shape, *kept_shapes], [up.operand, *kept_types]

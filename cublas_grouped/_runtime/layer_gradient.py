@@ -19,7 +19,7 @@ from .._backends.hopper import fused
 from .._core.activation import Activation
 from .._core.dtypes import name_of
 from .._core.problem import Form, View
-from .._core.spec import TRANSPOSE, Spec, backend_for_gradients
+from .._core.spec import TRANSPOSE, Spec, backend_for_gradients, precision_for_gradients
 from .._cuda import driver
 from .._cuda.device import probe
 from .._cuda.stream import Stream
@@ -80,9 +80,11 @@ class _Plan:
         top_k = self._top_k if fused.pays_to_gather(Form.K, columns) else 0
 
         def changed(spec: Spec, **fields: Any) -> Spec:
-            return spec._replace(
-                out_dtype=None, backend=backend_for_gradients(spec.backend), **fields
+            backend, precision = (
+                backend_for_gradients(spec.backend),
+                precision_for_gradients(spec.precision),
             )
+            return spec._replace(out_dtype=None, precision=precision, backend=backend, **fields)
 
         def of_rows(dy: View, w: View, spec: Spec, top_k: int) -> _Product:
             return _Product(call, dy, w, changed(spec, op_b=spec.op_b ^ TRANSPOSE), groups, top_k)

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._arguments import operands
 from .._arrays.library import Call
 from .._arrays.namespaces import Namespace, namespace_of
 from .._backends.common import passes
 from .._core.activation import Activation
-from .._core.dtypes import BY_NAME, FLOAT32, INT32, INT64, name_of
+from .._core.dtypes import BY_NAME, FLOAT32, INT32, INT64, DType, name_of
 from .._core.problem import MAX_EXTENT, View
 from .._cuda.stream import Stream
 
@@ -56,6 +56,20 @@ def among(made: Sequence[Any], wanted: Sequence[object], absent: Any) -> list[An
 def routing_results(slots: Sequence[int], groups: int) -> tuple[list[Any], list[Any]]:
     """The shapes and types of a `Routing`."""
     return [(slots[0] * slots[1],), tuple(slots), (groups + 1,)], [INT32, INT32, INT64]
+
+
+class Kept(NamedTuple):
+    """What a layer keeps for its gradient."""
+
+    top_k: int
+    groups: int
+    columns: int  # of h
+    dtype: DType
+
+    def __call__(self, tokens: int) -> tuple[list[Any], list[Any]]:
+        """The shapes and types of h and the routing."""
+        shapes, dtypes = routing_results((tokens, self.top_k), self.groups)
+        return [(tokens * self.top_k, self.columns), *shapes], [self.dtype, *dtypes]
 
 
 def sort(ids: Any, groups: int, first: int) -> list[Any]:

@@ -35,6 +35,7 @@ def key_of(call: Call, product: Product, backend: str) -> object:
         sizes and (sizes.dtype, sizes.pointer & 7, sizes.shape, sizes.strides, sizes.device),
         offset and (offset.dtype, offset.shape, offset.strides, offset.device),
         product.encoding, product.nesting, product.quantization, product.is_b_transposed,
+        product.is_fp8, not product.scaled,
     )  # fmt: skip
 
 

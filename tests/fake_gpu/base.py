@@ -102,7 +102,8 @@ class Kernel:
 
     def hopper_block(self):
         each = 2 if self.macros["TILE_ROWS"] == 32 else 1
-        return MULTIPROCESSORS * each, 384, (228 // each - 1) * 1024
+        threads = 512 if self.macros["TILE_ROWS"] == 192 else 384
+        return MULTIPROCESSORS * each, threads, (228 // each - 1) * 1024
 
     def units(self, pointer, layout, groups):
         shape = groups, *layout.shape

@@ -27,7 +27,9 @@ def parameters_of(name, macros):
     """The types that the kernel declares."""
     kinds = {"TensorMap": TensorMap, "u32": ctypes.c_uint32, "Repacked": structs.QuantizedWeights}
     kinds["AlternatingMap"], kinds["Chunk"] = TensorMap, ctypes.c_ubyte * 3968
-    kinds["Weights"] = structs.QuantizedWeights if "FORMAT" in macros else TensorMap
+    kinds["Weights"], kinds["Right"] = TensorMap, structs.Matrices
+    if "FORMAT" in macros:
+        kinds["Weights"] = kinds["Right"] = structs.QuantizedWeights
     names = (macros.get(text, text).partition("<")[0] for text in _declaration(name))
     return [
         ctypes.c_uint64 if text[-1] == "*" else kinds.get(text) or getattr(structs, text)

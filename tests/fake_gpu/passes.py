@@ -1,5 +1,6 @@
 """As `kernels`, for those around a routed product. Their parameters are plain values."""
 
+import fp8
 import numpy as np
 from checker import wide
 from experts import activated
@@ -81,6 +82,36 @@ class Passes:
         self.expect(slots << lane_bits)
         assert lane_bits <= 8
         self.copy(tokens, places, slots, top_k, width, to)
+
+    def strided(self, pointer, shape, strides, dtype):
+        return memory.array(pointer, shape, strides, np.dtype(dtype), self.launch.device)
+
+    def convert_rows(self, source, target, places, top_k, rows, columns):
+        blocks, is_coded = (
+            -(-columns // 128),
+            {x: self.macros[x] == "u8" for x in ("SOURCE", "TARGET")},
+        )
+        self.expect(rows * blocks * 16)
+
+        def arrays(described, role, count):
+            dtype = np.dtype("u1") if is_coded[role] else BY_NAME[self.macros[role]].numpy
+            size, scales = dtype.itemsize, described.scales
+            strides = described.row_stride, described.column_stride
+            if described.has_vectors:
+                assert (described.data | strides[0]) % min(8 * size, 16) == columns % 8 == 0
+            assert strides[1] == size or not (described.has_vectors or role == "TARGET")
+            yield self.strided(described.data, (count, columns), strides, dtype)
+            if is_coded[role]:
+                yield self.strided(
+                    scales.data, (count, blocks), (scales.row_stride, scales.block_stride), "f4"
+                )
+
+        given = [*arrays(source, "SOURCE", rows)]
+        coded = given if is_coded["SOURCE"] else fp8.quantized(*given)
+        places = self.array(places, (rows * top_k,), "u4") if places else slice(None)
+        results = coded if is_coded["TARGET"] else [fp8.values(*coded)]
+        for to, values in zip(arrays(target, "TARGET", rows * top_k), results, strict=True):
+            to[places] = values.repeat(top_k, 0)
 
     def sum_slots(self, rows, weights, places, offsets, groups, tokens, top_k, width, sums):
         self.expect(tokens * width)

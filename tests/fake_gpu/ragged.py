@@ -1,5 +1,6 @@
 """As `kernels`, for ragged products."""
 
+import fp8
 import numpy as np
 from checker import wide
 
@@ -112,10 +113,17 @@ class Ragged(Kernel):
         assert problem.tiling.tile_columns == macros["TILE_COLUMNS"]
         left = self.panel(a, macros["A_K_MAJOR"], macros["A_LOAD_BYTES"])
         right = self.panel(b, macros["B_K_MAJOR"], macros["B_LOAD_BYTES"])
+        right = self.decoded(b, problem.tiling) if "FORMAT" in macros else right
+        assert ("HALVES" in macros) == (macros.get("GATE") == "halves")
+        assert (
+            "HALVES" not in macros
+            or problem.tiling.columns % (128 if "FORMAT" in macros else 16) == 0
+        )
 
         def gathered(group, rows, k):
             assert macros["A_K_MAJOR"]
-            return left(group, range(problem.sizes.length), k)[self.order(problem, rows)]
+            picked = self.order(problem, rows) * problem.tokens.multiplier >> problem.tokens.shift
+            return left(group, range(int(picked.max()) + 1), k)[picked]
 
         rows = gathered if "GATHERED" in macros else left
         self.ragged(problem, self.launch.blocks, rows, right, 16 // self.sum.itemsize)
@@ -147,7 +155,7 @@ class Ragged(Kernel):
 
         return read
 
-    def decoded(self, weights, tiling):
+    def decoded(self, weights, tiling, is_exact=False):
         layout = Quantization(self.macros["FORMAT"], tiling.k, tiling.columns)
 
         def read(group, outer, k):
@@ -158,7 +166,11 @@ class Ragged(Kernel):
             values = np.empty((1, len(k), len(outer)), np.float32)
             units = self.units(weights.data + group * np.prod(layout.shape), layout, 1)
             convert_cpu.run(layout, units, Plain(view_of(values)))
-            return values[0].T if layout.format.header_bytes else values[0].T.astype(self.operand)
+            return (
+                values[0].T
+                if is_exact or layout.name in ("fp6_e3m2", "nvfp4")
+                else values[0].T.astype(self.operand)
+            )
 
         return read
 
@@ -181,6 +193,35 @@ class Ragged(Kernel):
             assert tiling.tile_columns == 256
             assert "FORMAT" not in self.macros or tiling.columns % 128 == 0
         self.hopper_ragged(problem, left, right)
+
+    def row_scales(self, scales, rows, columns):
+        strides, pointer = (
+            (scales.row_stride, scales.block_stride),
+            scales.data + rows.start * scales.row_stride,
+        )
+        return self.array(pointer, (len(rows), ceil_div(columns, 128)), strides, np.float32)
+
+    def hopper_fp8(self, a, b, problem, of_a, of_out):
+        tiling, epilogue, self.of_out = problem.tiling, self.macros["EPILOGUE"], of_out
+        self.expect(*self.hopper_block())
+        assert self.macros["FORMAT"] in ("fp8_e4m3_blocks", "fp8_e4m3_columns")
+        assert 64 % tiling.row_step == 0 and tiling.tile_columns == 256
+        assert not (epilogue.startswith("Staged") and scalar(problem.out.beta))
+        problem.out.has_vectors = epilogue.startswith("Staged")
+        if "FUNCTION" in self.macros:
+            assert self.macros["GATE"] != "none"
+            assert (
+                ("HALVES" in self.macros)
+                == (self.macros["GATE"] == "halves")
+                == ("Halves" in self.macros["FORM"])
+            )
+        (codes,) = a.read((128, tiling.row_step, 1), np.dtype("u1"), self.launch.device)
+        assert codes.shape == (problem.sizes.length, tiling.k)
+
+        def left(group, rows, k):
+            return fp8.values(codes[rows.start : rows.stop], self.row_scales(of_a, rows, len(k)))
+
+        self.ragged(problem, self.launch.blocks // 2, left, self.decoded(b, tiling, True), 8)
 
     def hopper_gated(self, a, b, problem):
         tiling, out = problem.tiling, problem.out
@@ -214,10 +255,16 @@ class Ragged(Kernel):
             pointer = out.bias + group * out.bias_group_stride
             h = h + wide(self.array(pointer, h.shape[1:], (out.bias_column_stride,), dtype))
         rows = activate(h, activation_of(self.macros, problem.activation))
-        for to, values in (out.data, rows), (problem.kept, h):
+        rows = rows.astype(self.operand)
+        if self.launch.name == "hopper_fp8":
+            rows, scales = fp8.quantized(rows)
+            self.row_scales(self.of_out, range(row, row + len(rows)), rows.shape[1])[:] = scales
+        for to, values in (out.data, rows), (problem.kept, h.astype(self.operand)):
             if to:
-                pitch = 2 * values.shape[1]
-                self.array(to + row * pitch, values.shape, (pitch, 2), self.operand, 16)[:] = values
+                strides = values.shape[1] * values.itemsize, values.itemsize
+                self.array(to + row * strides[0], values.shape, strides, values.dtype, 16)[:] = (
+                    values
+                )
 
     def group_pointers(self, job):
         self.expect(1, 32)

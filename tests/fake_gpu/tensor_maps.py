@@ -5,7 +5,7 @@ from ctypes import c_uint32, c_uint64
 
 from . import memory
 
-_SIZES = {1: 2, 11: 4}  # of CU_TENSOR_MAP_DATA_TYPE_UINT16 and _TFLOAT32
+_SIZES = {0: 1, 1: 2, 11: 4}  # of CU_TENSOR_MAP_DATA_TYPE_UINT8, _UINT16 and _TFLOAT32
 
 
 class TensorMap(ctypes.Structure):

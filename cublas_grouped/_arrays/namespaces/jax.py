@@ -31,6 +31,9 @@ class Jax(Namespace):
         """Gathered if it is sharded, which neither a product nor a sort takes."""
         return jax.sharding.reshard(x, jax.P()) if any(jax.typeof(x).sharding.spec) else x
 
+    def detached(self, x: Any) -> Any:
+        return jax.lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x
+
     def from_host(self, values: NDArray[Any], like: Any) -> Any:
         return jax.device_put(values, None if self.device(like) is None else like.device)
 

@@ -27,6 +27,10 @@ class Namespace:
         """One of its own arrays, as the other methods need it."""
         return np.asarray(x)
 
+    def detached(self, x: Any) -> Any:
+        """So that no gradient reaches it."""
+        return x
+
     def suits_kernels(self, arrays: Sequence[Any]) -> bool:
         """Whether a kernel of ours may stand in for its functions on these, unseen by it."""
         return False

@@ -32,6 +32,9 @@ class PyTorch(Namespace):
                 LIBRARY.view(x)  # which refuses what no kernel could read
         return x
 
+    def detached(self, x: Any) -> Any:
+        return x.detach() if x.requires_grad else x
+
     def suits_kernels(self, arrays: Sequence[Any]) -> bool:
         if not is_eager(arrays) or private.is_in_forward_mode():
             return False

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from ..._core.activation import Activation
 from ..._core.dtypes import DType
 from ..._core.pairs import Pairs, Values
-from ..._core.problem import Product
+from ..._core.problem import Form, Product
 from ..._cuda.device import Device
 from ..._cuda.stream import Stream
 
@@ -34,6 +35,21 @@ class RaggedMethod(Protocol):
         """The operands that it would not use in place."""
 
     def prepare(self, product: Product, device: Device) -> Launch: ...
+
+
+class FusedMethod(Protocol):
+    """For a layer's products."""
+
+    def activates(self, product: Product, activation: Activation) -> bool: ...
+
+    def pays_to_gather(self, form: Form, columns: int) -> bool:
+        """In a layer whose h has that many."""
+
+    def gathers(self, product: Product) -> bool:
+        """Whether it can read the `gathered` operand."""
+
+    def prepare(self, product: Product, device: Device) -> Any:
+        """A `RaggedLaunch`."""
 
 
 class ListMethod(Protocol):

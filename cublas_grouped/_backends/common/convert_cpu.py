@@ -212,6 +212,14 @@ def _by_thread(layout: Quantization, codes: Any) -> Any:
     return split.transpose(5, 2, 7, 0, 4, 1, 3, 6)
 
 
+def _cores(layout: Quantization, codes: Any, memory: Any) -> tuple[Any, Any]:
+    """Views of padded codes, and of the same ones in memory that has them k-major."""
+    format, outer = layout.format, (layout.slices, layout.units)
+    units = memory[:, format.header_bytes :].reshape(*outer, format.unit_bytes)
+    split = codes.reshape(layout.slices, 8, 8, layout.units, 4, 16).transpose(0, 3, 1, 4, 2, 5)
+    return split, units[..., : UNIT * UNIT].reshape(split.shape)
+
+
 def _parts(layout: Quantization, memory: Any) -> tuple[list[Any], Any, Any, Any]:
     """Views of each word of every thread, and of the scales, zeros and factors, columns first."""
     format, outer = layout.format, (layout.slices, layout.units)
@@ -224,8 +232,8 @@ def _parts(layout: Quantization, memory: Any) -> tuple[list[Any], Any, Any, Any]
     words = [vectors[:, :, word // width, ..., word % width] for word in range(format.bits)]
     if format is MXFP4:  # as (slice, column // 16, column // 8 % 2, column % 8, unit, half)
         return words, rest.reshape(*outer, 4, 8, 2, 2).transpose(0, 2, 4, 3, 1, 5), None, None
-    if format in (FP8, FP6):
-        return words, (rest[..., :4] if format is FP8 else header).view(np.float32), None, None
+    if format.scale_columns > 1 or format is FP6:
+        return words, (header if format is FP6 else rest[..., :4]).view(np.float32), None, None
 
     def by_column(part: Any) -> Any:
         return part.reshape(*outer, 4, 8, -1, 2).transpose(0, 2, 5, 3, 1, 4)
@@ -247,9 +255,14 @@ def load_repacked(layout: Quantization, memory: Any) -> Matrix:
     (words, scales, zeros, factors), (across, down) = _parts(layout, memory), layout.grid
     codes = np.zeros((layout.slices * UNIT, layout.units * UNIT), np.uint8)
     threads = _by_thread(layout, codes)
-    for code, word, shift, mask in layout.format.moves:
-        threads[code // 4, code // 2 % 2, code % 2] |= _turned(words[word], -shift) & mask
-    scales = scales[::2, ::2, 0] if layout.format is FP8 else scales.reshape(len(codes), -1)
+    if layout.format.is_k_major:
+        np.copyto(*_cores(layout, codes, memory))
+    else:
+        for code, word, shift, mask in layout.format.moves:
+            threads[code // 4, code // 2 % 2, code % 2] |= _turned(words[word], -shift) & mask
+    scales = (
+        scales[::2, ::2, 0] if layout.format.scale_columns > 1 else scales.reshape(len(codes), -1)
+    )
     return Matrix(
         codes[: layout.n, : layout.k],
         _widened(layout, scales[:across, :down]),
@@ -261,16 +274,16 @@ def load_repacked(layout: Quantization, memory: Any) -> Matrix:
 def _store_repacked(layout: Quantization, matrix: Matrix, memory: Any) -> None:
     memory[...] = 0
     (words, to, zeros, factors), columns = _parts(layout, memory), layout.slices * UNIT
-    threads, scales = (
-        _by_thread(layout, _padded(matrix.codes, (columns, layout.units * UNIT))),
-        matrix.scales,
-    )
-    held = threads.astype(np.uint32).reshape(THREAD_CODES, *words[0].shape)
-    for code, word, shift, mask in layout.format.moves:
-        words[word] |= _turned(held[code] & mask, shift)
-    if layout.format is FP8:
+    codes, scales = _padded(matrix.codes, (columns, layout.units * UNIT)), matrix.scales
+    if layout.format.is_k_major:
+        np.copyto(*_cores(layout, codes, memory)[::-1])
+    else:
+        held = _by_thread(layout, codes).astype(np.uint32).reshape(THREAD_CODES, *words[0].shape)
+        for code, word, shift, mask in layout.format.moves:
+            words[word] |= _turned(held[code] & mask, shift)
+    if has_blocks := layout.format.scale_columns > 1:
         scales = scales.repeat(2, 0).repeat(2, 1)[: layout.slices, : layout.units]
-    shape = to.shape[:2] if layout.format is FP8 else (columns, to.size // columns)
+    shape = to.shape[:2] if has_blocks else (columns, to.size // columns)
     to[...] = _narrowed(layout, _padded(scales, shape, 1)).reshape(to.shape)
     if zeros is not None:
         zeros[...] = _padded(matrix.zeros, shape).reshape(zeros.shape)

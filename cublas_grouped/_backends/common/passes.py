@@ -32,21 +32,22 @@ _PARAMETERS = {
     "sort_slots": "P I I I P P P P",
     "sort_few_rows": "P I I I P P P P I I P",
     "spread_rows": "P P I I I I P",
+    "convert_rows": "56s 56s P I I I",
     "sum_slots": "P P P P I I I I P",
     "activate_rows": "P 12s I I P P",
     "activation_gradient": "P P P P P 12s I I I P P P",
 }
 
 
-class _Pass:
+class Pass:
     def __init__(self, variant: Variant, device: Device) -> None:
         codes = _PARAMETERS[variant.name].split()
         ends = [struct.calcsize("".join(codes[: i + 1])) for i in range(len(codes))]
         self._pack = struct.Struct("".join(codes)).pack_into
         self._packed, self._lock = create_string_buffer(ends[-1]), new_lock()
         parameters = [
-            c_char.from_buffer(self._packed, end - struct.calcsize(code))
-            for code, end in zip(codes, ends, strict=True)
+            (c_char * size).from_buffer(self._packed, end - size)
+            for size, end in zip(map(struct.calcsize, codes), ends, strict=True)
         ]
         self._launcher = Launcher(variant, device, parameters, 0, _THREADS, use_pdl=True)
 
@@ -58,8 +59,8 @@ class _Pass:
 
 
 @cache
-def _pass(device: Device, name: str, **macros: object) -> _Pass:
-    return _Pass(Variant.of(name, **macros), device)
+def kernel(device: Device, name: str, **macros: object) -> Pass:
+    return Pass(Variant.of(name, **macros), device)
 
 
 class Routed(NamedTuple):
@@ -97,7 +98,7 @@ class Spread:
 
     def __init__(self, device: Device, row_bytes: int) -> None:
         piece = gcd(row_bytes, 16)
-        self._kernel = _pass(device, "spread_rows", PIECE=_PIECES[piece])
+        self._kernel = kernel(device, "spread_rows", PIECE=_PIECES[piece])
         self._width = row_bytes // piece
         self._lane_bits = min((self._width - 1) // 4, _WARP - 1).bit_length()  # 4 pieces a lane
 
@@ -113,8 +114,8 @@ class Sort:
 
     def __init__(self, device: Device, ids: DType, groups: int, row_bytes: int = 0) -> None:
         piece, kind = gcd(row_bytes, 16), id_type(ids)
-        self._few = _pass(device, "sort_few_rows", ID=kind, PIECE=_PIECES[piece])
-        self._many = _pass(device, "sort_slots", ID=kind)
+        self._few = kernel(device, "sort_few_rows", ID=kind, PIECE=_PIECES[piece])
+        self._many = kernel(device, "sort_slots", ID=kind)
         self._spread = Spread(device, row_bytes) if row_bytes else None
         self._groups, self._width = groups, row_bytes // piece
 
@@ -149,7 +150,7 @@ class Sum:
         self, device: Device, row: DType, weight: DType, result: DType, groups: int, columns: int
     ) -> None:
         count = gcd(columns, 16 // row.size)
-        self._kernel = _pass(
+        self._kernel = kernel(
             device, "sum_slots", ROW=row, WEIGHT=weight, RESULT=result, COUNT=count
         )
         self._groups, self._width = groups, columns // count
@@ -173,7 +174,7 @@ class Activate:
 
     def __init__(self, device: Device, activation: Activation, result: DType, columns: int) -> None:
         count, macros = gcd(columns, 4), activation_macros(activation)
-        self._kernel = _pass(device, "activate_rows", RESULT=result, COUNT=count, **macros)
+        self._kernel = kernel(device, "activate_rows", RESULT=result, COUNT=count, **macros)
         self._activation, self._width = bytes(activation_parameter(activation)), columns // count
 
     def run(self, stream: Stream, sums: int, slots: int, activated: int, kept: int) -> None:
@@ -194,7 +195,7 @@ class ActivationGradient:
         columns: int,
     ) -> None:
         count, macros = gcd(columns, 16 // row.size), activation_macros(activation)
-        self._kernel = _pass(
+        self._kernel = kernel(
             device, "activation_gradient", ROW=row, WEIGHT=weight, DOT=dot, COUNT=count, **macros
         )
         self._activation, self._width = bytes(activation_parameter(activation)), columns // count

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from ..._core.activation import Activation
 from ..._core.dtypes import DType, accumulator
 from ..._core.locks import new_lock
 from ..._core.problem import Form, Product, View, ceil_div
@@ -10,6 +11,7 @@ from ..._cuda.compiler import Variant
 from ..._cuda.device import Device
 from ..._cuda.launch import Launcher
 from ..._cuda.stream import Stream
+from ..._quant.formats import UNIT
 from . import Copy, Launch, staging
 from .passes import activation_macros, activation_parameter
 from .sizes import group_sizes, macros
@@ -68,6 +70,16 @@ def element_copies(product: Product) -> list[Copy]:
     """For a kernel that takes any strides."""
     needed = staging.element_copy("a", product.a, product.operand)
     return needed + staging.element_copy("b", product.b, product.operand) + epilogue_copies(product)
+
+
+def is_in_halves(activation: Activation | None) -> bool:
+    return activation is not None and activation.gated and not activation.interleaved
+
+
+def suits_epilogue(product: Product, activation: Activation, step: int = 8) -> bool:
+    """Its threads take `step` columns each. Each half of quantized weights has to start a slice."""
+    step = UNIT if product.quantization and is_in_halves(activation) else step
+    return product.b.shape[2] // (1 + activation.gated) % step == 0
 
 
 def gathered_number(role: str) -> int:
@@ -153,7 +165,7 @@ class RaggedLaunch(ABC):
     def launch(
         self,
         length: int,
-        a: int,
+        a: Any,
         b: int,
         out: int,
         bias: int,

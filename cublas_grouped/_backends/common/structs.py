@@ -90,6 +90,19 @@ class Activation(Structure):
     _fields_ = _of(c_float, "alpha limit shift")
 
 
+class RowScales(Structure):
+    _fields_ = (("data", c_uint64), *_of(c_int64, "row_stride block_stride"))
+
+
+class Rows(Structure):
+    _fields_ = (
+        ("data", c_uint64),
+        *_of(c_int64, "row_stride column_stride"),
+        ("scales", RowScales),
+        ("has_vectors", c_uint64),
+    )
+
+
 # ---- Ragged products
 
 

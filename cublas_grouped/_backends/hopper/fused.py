@@ -3,9 +3,8 @@
 from ..._core.activation import Activation
 from ..._core.problem import Form, Product
 from ..._cuda.device import Device
-from ..common.ragged_launch import RaggedLaunch, tokens_of
+from ..common.ragged_launch import RaggedLaunch, suits_epilogue, tokens_of
 from . import gated, quantized, ragged
-from .ragged import SLICE_COLUMNS
 
 # A gathered operand is read once for each tile of the other, and more slowly than by TMA. Past so
 # many columns of a layer's h, one pass that sorts a copy costs less.
@@ -14,14 +13,12 @@ _MOST_COLUMNS = {Form.ROWS: 2048, Form.K: 1536}
 
 def _is_in_place(product: Product) -> bool:
     method = quantized if product.quantization else ragged
-    return product.operand.size == 2 and product.has_sums and not method.copies(product)
+    is_16_bit = product.operand.size == 2 and not product.is_fp8
+    return is_16_bit and product.has_sums and not method.copies(product)
 
 
 def activates(product: Product, activation: Activation) -> bool:
-    """Its threads take 8 columns each. Each half of quantized weights has to start a slice."""
-    columns = product.b.shape[2] // (1 + activation.gated)
-    step = SLICE_COLUMNS if product.quantization and ragged.is_in_halves(activation) else 8
-    return _is_in_place(product) and columns % step == 0
+    return _is_in_place(product) and suits_epilogue(product, activation)
 
 
 def pays_to_gather(form: Form, columns: int) -> bool:

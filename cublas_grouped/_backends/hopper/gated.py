@@ -7,6 +7,7 @@ from ..._core.problem import Product
 from ..._cuda.compiler import Variant
 from ..._cuda.device import Device
 from ..._cuda.tensor_maps import TensorMap
+from ..common.ragged_launch import is_in_halves
 from ..common.structs import layout_number
 from . import ragged
 from .ragged import LINE_BYTES, SLICE_COLUMNS
@@ -16,8 +17,9 @@ _RUN = 8  # columns of the gate, and then of up. See hopper/gated_epilogue.cuh.
 
 def takes(product: Product) -> bool:
     """TMA can reorder only columns that are lines of k."""
-    is_in_halves = ragged.is_in_halves(product.activation)
-    return is_in_halves and not product.quantization and product.b.strides[2] != 2
+    return (
+        is_in_halves(product.activation) and not product.quantization and product.b.strides[2] != 2
+    )
 
 
 def variant(operand: DType, **more: Any) -> Variant:
@@ -28,6 +30,8 @@ def variant(operand: DType, **more: Any) -> Variant:
 
 
 class GatedLaunch(ragged.FixedK):
+    alternates = True
+
     def __init__(self, product: Product, device: Device) -> None:
         super().__init__(product)
         (groups, k, columns), (group_stride, _, pitch) = product.b.shape, product.b.strides

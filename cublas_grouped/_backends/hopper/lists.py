@@ -102,7 +102,7 @@ def prepare(pairs: Pairs, device: Device, is_reused: bool) -> ListLaunch:
 @cache
 def _kernel(kernel: Variant, device: Device) -> ListKernel:
     grid = TALL.clusters(device), ragged.CLUSTER_BLOCKS
-    return ListKernel(kernel, device, *grid, ragged.THREADS, TALL.shared_bytes)
+    return ListKernel(kernel, device, *grid, TALL.threads, TALL.shared_bytes)
 
 
 class _Launch(TableLaunch):

@@ -9,10 +9,7 @@ from .ragged import SHORT, TALL
 
 READS_SIZES_BACK = False
 
-
-def decodes(product: Product) -> bool:
-    """The weights lie as wgmma needs them for `a @ b`, and not for the gradient of `a`."""
-    return bool(product.quantization) and product.operand.size == 2 and not product.is_b_transposed
+_TALL = TALL._replace(row_steps=(16, 64))  # fewer boxes, as its producer also copies the units
 
 
 def unsupported_reason(product: Product, device: Device) -> str | None:
@@ -41,7 +38,7 @@ class QuantizedLaunch(ragged.FixedK):
         self._short_rows = SHORT.rows * (1 if product.form is Form.BATCH else product.groups)
         self._short, self._tall = (  # both now, so that no later length waits
             self._kernel(product, device, self._variant(product, True, shape), self._b, shape)
-            for shape in (SHORT, TALL)
+            for shape in (SHORT, _TALL)
         )
 
     def _move_weights(self, b: int) -> None:

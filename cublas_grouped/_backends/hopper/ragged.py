@@ -12,15 +12,14 @@ from ..._cuda.device import Device
 from ..._cuda.launch import Launcher
 from ..._cuda.tensor_maps import TensorMap
 from ..common import Copy, Launch, ragged_launch, staging
-from ..common.ragged_launch import RaggedLaunch, strides_with_groups, takes_vectors
+from ..common.ragged_launch import RaggedLaunch, is_in_halves, strides_with_groups, takes_vectors
 from ..common.structs import Tiling, layout_number
 
 READS_SIZES_BACK = False
 
 TILE_COLUMNS, SLICE_COLUMNS, LINE_BYTES = 256, 64, 128
-THREADS, CLUSTER_BLOCKS = 384, 2
+CLUSTER_BLOCKS = 2
 _LEAST_SPLIT = 1024
-_HALVES = "HALVES=1"
 
 
 class Shape(NamedTuple):
@@ -29,6 +28,7 @@ class Shape(NamedTuple):
     rows: int  # of a tile
     blocks: int  # on each multiprocessor
     row_steps: tuple[int, int]  # for groups of a few rows, and for longer ones
+    threads: int = 384
 
     @property
     def shared_bytes(self) -> int:
@@ -38,11 +38,12 @@ class Shape(NamedTuple):
         return device.multiprocessors // CLUSTER_BLOCKS * self.blocks
 
     def launcher(self, kernel: Variant, device: Device, parameters: Sequence[Any]) -> Launcher:
-        grid = self.clusters(device) * CLUSTER_BLOCKS, THREADS, self.shared_bytes
+        grid = self.clusters(device) * CLUSTER_BLOCKS, self.threads, self.shared_bytes
         return Launcher(kernel, device, parameters, *grid, use_pdl=True)
 
 
 TALL, SHORT = Shape(256, 1, (16, 32)), Shape(32, 2, (8, 16))
+SCALED = Shape(192, 1, (16, 64), 512)
 
 
 def macros(
@@ -74,10 +75,6 @@ def variant(
         **macros(operand, result, layouts, overlapped, shape),
         **more,
     )
-
-
-def is_in_halves(activation: Activation | None) -> bool:
-    return activation is not None and activation.gated and not activation.interleaved
 
 
 def activating_variant(
@@ -170,7 +167,8 @@ class Rows(TensorMap):
 class RowTiles:
     """How a product with a fixed k is cut, by the rows of `a`."""
 
-    def __init__(self, product: Product, shape: Shape, device: Device, has_halves: bool) -> None:
+    def __init__(self, product: Product, shape: Shape, device: Device, is_whole: bool) -> None:
+        """An epilogue that `is_whole` needs tiles of the full width."""
         groups, columns, clusters = product.groups, product.out.shape[-1], shape.clusters(device)
         self._wide, self._narrow = (
             (width, ceil_div(columns, width)) for width in (TILE_COLUMNS, TILE_COLUMNS // 2)
@@ -184,7 +182,7 @@ class RowTiles:
         else:
             self._narrow_rows = parts if parts < groups else (parts - groups + 1) * shape.rows
             self._few_rows = 8 * groups
-        if has_halves:
+        if is_whole:
             self._narrow_rows = -1
 
     def cut(self, rows: int, tiling: Tiling) -> None:
@@ -200,6 +198,7 @@ class FixedK(RaggedLaunch):
 
     _short: tuple[Launcher, RowTiles]
     _tall: tuple[Launcher, RowTiles]
+    alternates = False  # a gate's columns with those of its up, so that any tile has both
 
     def __init__(self, product: Product) -> None:
         super().__init__(product)
@@ -211,7 +210,9 @@ class FixedK(RaggedLaunch):
         self, product: Product, device: Device, kernel: Variant, b: Any, shape: Shape = TALL
     ) -> tuple[Launcher, RowTiles]:
         launcher = shape.launcher(kernel, device, (self._a.parameter, b, self._problem))
-        return launcher, RowTiles(product, shape, device, _HALVES in kernel.defines)
+        return launcher, RowTiles(
+            product, shape, device, is_in_halves(product.activation) and not self.alternates
+        )
 
     def _variant(self, product: Product, k_major: bool, shape: Shape = TALL) -> Variant:
         assert product.form is not None

@@ -1,6 +1,7 @@
 """Ragged products on the portable kernel."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,15 +10,17 @@ from ..._core.problem import Form, Product, View, ceil_div
 from ..._cuda.compiler import Variant
 from ..._cuda.device import Device
 from ..._cuda.launch import Launcher
+from ..._quant.forms import memory_of
 from ..common import Copy, Launch, ragged_launch
-from ..common.ragged_launch import RaggedLaunch, strides_with_groups
-from ..common.structs import Matrices
+from ..common.ragged_launch import RaggedLaunch, is_in_halves, strides_with_groups
+from ..common.structs import Matrices, QuantizedWeights
 from . import tiles
 from .tiles import Tile
 
 READS_SIZES_BACK = False
 
 _SHORT_ROWS, _SHORT_COLUMNS = 16, 32  # narrow, so that even one group occupies many blocks
+_HALVED_COLUMNS = 64  # at least, so that no warp has both halves
 _LEAST_SPLIT = 128
 _FEW_GROUPS = 30  # a warp has a lane for each, and for the rows before and after
 _EARLY_BYTES = 8 << 20  # of weights, which arrive in about the time that finding a tile takes
@@ -77,10 +80,37 @@ def prepare(product: Product, device: Device) -> Launch:
 
 
 def _early_bytes(product: Product) -> int:
-    b = product.b
+    b = memory_of(product.b, product.quantization) if product.quantization else product.b
     nbytes = 0 if product.group_range else math.prod(b.shape) * b.dtype.size
     is_whole = (b.is_contiguous() or b.transposed().is_contiguous()) and b.pointer % 16 == 0
     return nbytes & -16 if is_whole and nbytes <= _EARLY_BYTES else 0
+
+
+def _tile(product: Product, device: Device, rows: int | None, columns: int) -> Tile:
+    """`rows` is None for tall tiles of a ragged axis."""
+    panels, k = 1 + is_in_halves(product.activation), product.a.shape[-1]
+    if layout := product.quantization:
+        is_long = k > 128 and readings(product)[0].load_bytes > 2  # a thread has two of a row
+        block_k = None if rows is None else 256 if is_long else 128
+        return tiles.decoding(product.operand, layout.format, block_k, panels, device)
+    columns = max(columns, _HALVED_COLUMNS) if panels == 2 else columns
+    tile = tiles.choose(
+        product.arithmetic, rows, columns, None if product.form is Form.K else k, device
+    )
+    return replace(tile, panels=panels)
+
+
+def short_tile(product: Product, device: Device) -> Tile:
+    return _tile(product, device, _SHORT_ROWS, min(product.out.shape[-1], _SHORT_COLUMNS))
+
+
+def tall_tile(product: Product, device: Device) -> Tile:
+    rows, columns = product.out.shape[-2:]
+    tile = _tile(product, device, rows if product.form is Form.K else None, columns)
+    is_full = tile.rows == tile.columns == 128 and tile.operand.size == 2 and not tile.format
+    if is_full and all(each.load_bytes == 16 for each in readings(product)):
+        return tiles.large(tile, device)
+    return tile
 
 
 class _Kernel(NamedTuple):
@@ -93,23 +123,25 @@ class PortableLaunch(RaggedLaunch):
     def __init__(self, product: Product, device: Device) -> None:
         super().__init__(product)
         self._a = Matrices(0, *strides_with_groups(product.a))
-        self._b = Matrices(0, *strides_with_groups(product.b.transposed()))
+        self._b: Matrices | QuantizedWeights = Matrices(
+            0, *strides_with_groups(product.b.transposed())
+        )
+        if layout := product.quantization:
+            self._b = QuantizedWeights(0, layout.slices, layout.units)
         tiling, groups = self._tiling, product.groups
         self._short_length, self._tiles, self._early_bytes, self._groups = -1, 0, 0, groups
         self._set_for: int | None = None
-        choose = partial(tiles.choose, product.arithmetic, device=device)
         kernel = partial(self._kernel, product, readings(product), device)
 
         if product.form is Form.K:
-            self._main = main = kernel(choose(tiling.rows, tiling.columns, None))
+            self._main = main = kernel(tall_tile(product, device))
             self._tiles = ceil_div(tiling.rows, main.tiling[2]) * main.tiling[1]
             tiling.heavy_workers = main.workers
             self._split_long_groups(product, device, main.workers, self._tiles, _LEAST_SPLIT)
             return
 
         # Short tiles are for short groups, and for too few tall tiles to occupy the GPU.
-        tall = choose(None, tiling.columns, tiling.k)
-        short = choose(_SHORT_ROWS, min(tiling.columns, _SHORT_COLUMNS), tiling.k)
+        tall, short = tall_tile(product, device), short_tile(product, device)
         column_tiles = ceil_div(tiling.columns, tall.columns)
         few_rows = max(
             2 * _SHORT_ROWS * groups, device.multiprocessors // 4 // column_tiles * tall.rows

@@ -1,10 +1,12 @@
 """The portable kernel's tile shapes. None depends on the ragged length."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from ..._core.dtypes import COMPLEX, DOUBLES, Arithmetic, DType, accumulator
+from ..._core.problem import ceil_div
 from ..._cuda.device import Device
+from ..._quant.formats import UNIT, Format
 
 _SCHEDULER_BYTES = 2176  # the rest of `Shared` in portable_gemm.cu
 _RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, by CUDA for each block
@@ -26,6 +28,9 @@ class Tile:
     blocks: int  # on a multiprocessor; it limits the registers
     math: str  # a class in portable/warp_tile.cuh
     gathers: bool = False  # which takes a word of shared memory for each row
+    panels: int = 1  # of b: two for a gate in halves
+    format: Format | None = None  # of b, if it is quantized
+    fetches_ahead: bool = False  # see portable/block_tile.cuh
 
     def __hash__(self) -> int:
         return self.rows + self.columns  # a list looks its kernel up by the tile, at every call
@@ -37,7 +42,11 @@ class Tile:
     @property
     def shared_bytes(self) -> int:
         """As `Shared` lays it out."""
-        stages = self.stages * (self.rows + self.columns) * self.block_k * self.operand.size
+        a, b = (side * self.block_k * self.operand.size for side in (self.rows, self.columns))
+        if self.format:
+            units = self.columns // self.panels * self.block_k // UNIT**2
+            b = self.panels * ceil_div(units * self.format.unit_bytes, 128) * 128
+        stages: int = self.stages * (a + b)
         sums = self.warps[2] * self.rows * (self.columns + 8) * accumulator(self.operand).size
         return max(stages, sums) + _SCHEDULER_BYTES + 4 * self.rows * self.gathers
 
@@ -45,6 +54,13 @@ class Tile:
         """The blocks that a multiprocessor really holds."""
         block_bytes = self.shared_bytes + _RESERVED_BYTES
         return min(self.blocks, device.multiprocessor_shared_bytes // block_bytes)
+
+    def fitted(self, device: Device) -> "Tile":
+        """With fewer stages, and then fewer blocks, until they fit."""
+        tile = self
+        while tile.stages > 2 and tile.resident(device) < min(self.blocks, 4):
+            tile = replace(tile, stages=tile.stages - 1)
+        return replace(tile, blocks=tile.resident(device))
 
     def gathering(self, device: Device) -> "Tile":
         tile = replace(self, gathers=True)
@@ -61,7 +77,12 @@ class Tile:
     def macros(self, result: DType) -> dict[str, object]:
         """Those of portable/block_tile.cuh."""
         down, across, in_k = self.warps
-        return dict(
+        chosen: dict[str, object] = {
+            "HALVES": self.panels - 1,
+            "FETCHES_AHEAD": int(self.fetches_ahead),
+        }
+        chosen["FORMAT"] = self.format and self.format.name
+        return {name: value for name, value in chosen.items() if value} | dict(
             OPERAND=self.operand, RESULT=result, MATH=self.math,
             TILE_ROWS=self.rows, TILE_COLUMNS=self.columns, BLOCK_K=self.block_k,
             WARPS_DOWN=down, WARPS_ACROSS=across, WARPS_IN_K=in_k, STAGES=self.stages,
@@ -133,7 +154,30 @@ def choose(
     # Other blocks hide a block's waits better than more stages do.
     is_large = block_k * step_bytes >= _LARGE_STAGE_BYTES
     stages = 2 if (is_large if k is None else k <= 2 * block_k) else 4
-    tile = Tile(operand, height, width, block_k, warps, stages, blocks, math)
-    while tile.stages > 2 and tile.resident(device) < min(blocks, 4):
-        tile = replace(tile, stages=tile.stages - 1)
-    return replace(tile, blocks=tile.resident(device))
+    return Tile(operand, height, width, block_k, warps, stages, blocks, math).fitted(device)
+
+
+def decoding(
+    operand: DType, format: Format, short_k: int | None, panels: int, device: Device
+) -> Tile:
+    """For quantized weights. A panel has whole slices, and a warp's step is a unit.
+
+    `short_k` is the block of k of a short tile, and None asks for a tall one.
+    """
+    kind = partial(Tile, operand, math="DecodingCores", panels=panels, format=format)
+    if short_k is None:
+        return kind(128, 128, UNIT, (2, 4, 1), 4, 2).fitted(device)
+    tile = kind(16, UNIT * panels, short_k, (1, 2 * panels, 2), 2, 4 // panels).fitted(device)
+    # A launch may start in what the one before it leaves free, and would then crowd there.
+    while (deeper := replace(tile, stages=tile.stages + 1)).resident(device) == tile.blocks:
+        tile = deeper
+    return tile
+
+
+def large(tile: Tile, device: Device) -> Tile:
+    """In place of a 16-bit one of 128 × 128, if its operands come 16 bytes at a time.
+
+    Warps of 64 × 64 read a third less from shared memory, but are too few to hide any wait.
+    """
+    other = replace(tile, block_k=32, warps=(2, 2, 1), stages=4, blocks=2, fetches_ahead=True)
+    return other if other.gathering(device).blocks == 2 else tile

@@ -68,8 +68,7 @@ class Affine {
   u32 bias_bits_[2 * kParts] = {};
 };
 
-constexpr u32 kChunkRows = 32;
-constexpr u32 kStagingBytes = 2 * kChunkRows * 128;  // of one warpgroup
+[[maybe_unused]] constexpr u32 kChunkRows = 32;
 
 // For 16-bit rows on 16-byte boundaries, without beta.
 //
@@ -117,7 +116,7 @@ class OverlappedEpilogue {
   }
 
   // With two, one barrier a chunk is enough.
-  __device__ void switch_buffers() { buffer_ ^= kStagingBytes / 2; }
+  __device__ void switch_buffers() { buffer_ ^= kChunkRows * 128; }
 
   // The parts take turns.
   __device__ void write_chunk() {

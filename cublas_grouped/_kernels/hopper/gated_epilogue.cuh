@@ -47,13 +47,7 @@ class GatedEpilogue : public OverlappedEpilogue<T> {
   using Result = float;  // which a bias may be too
 
   __device__ GatedEpilogue(const Problem& problem, u32 staging, u32 barrier)
-      : OverlappedEpilogue<T>(kept(problem), staging, barrier) {}
-
-  __device__ static Output kept(const Problem& problem) {
-    Output h{problem.kept};
-    h.row_stride = problem.tiling.columns * sizeof(T), h.column_stride = sizeof(T);
-    return h;
-  }
+      : OverlappedEpilogue<T>(kept_sums<T>(problem), staging, barrier) {}
 
   // A row has half a line, so each staged line holds two that are kChunkRows apart.
   __device__ void write_activated(const float* sums, const Activation& activation,

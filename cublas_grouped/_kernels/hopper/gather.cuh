@@ -74,12 +74,6 @@ class Gatherer {
   __device__ static u32 piece() { return lane_id() % 4; }
   __device__ static u32 line() { return lane_id() / 4; }
 
-  // Keeps the compiler from working it out again later.
-  __device__ static const char* pinned(const char* address) {
-    asm volatile("" : "+l"(address));
-    return address;
-  }
-
   // A short block of k starts with zeros, as that of the other operand does.
   __device__ Slots look_up(u32 k) const {
     const int first = min(int(k), int(k_length_) - kLines) + lane_id();

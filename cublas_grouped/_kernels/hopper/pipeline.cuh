@@ -9,9 +9,8 @@
 
 constexpr u32 kClusterBlocks = 2;
 constexpr u16 kAllBlocks = (1 << kClusterBlocks) - 1;
-constexpr u32 kConsumers = 2;  // warpgroups in a block
 constexpr u32 kConsumerWarps = 4 * kConsumers;
-constexpr u32 kGatherers = kGathered == Gathered::none ? 0 : 2;  // warps in a block
+constexpr u32 kGatherers = kIsScaled || kGathered != Gathered::none ? 2 : 0;  // warps in a block
 constexpr u32 kWriters = 1 + kGatherers;
 
 __device__ inline u32 block_rank() { return blockIdx.x % kClusterBlocks; }
@@ -152,6 +151,13 @@ class StageWriter : StageCursor {
   u32 lap_ = 0, released_ = 0;
 };
 
+// By each warp as a whole.
+__device__ inline void release_stage(Barrier& empty, bool by_all_lanes) {
+  if (by_all_lanes) empty.arrive();
+  const u32 rank = lane_id();
+  if (rank < kClusterBlocks && !(by_all_lanes && rank == block_rank())) empty.arrive_in_block(rank);
+}
+
 class StageReader : StageCursor {
  public:
   __device__ StageReader(StageRing& ring, u32 base) : StageCursor(ring, base) {}
@@ -163,17 +169,61 @@ class StageReader : StageCursor {
     return base_ + place(bytes);
   }
 
-  // Releases the stage acquired `age` stages before the latest. By each warp as a whole.
+  // Releases the stage acquired `age` stages before the latest.
   __device__ void release(u32 age, bool by_all_lanes) {
-    if (by_all_lanes) empty(age).arrive();
-    const u32 rank = lane_id();
-    if (rank < kClusterBlocks && !(by_all_lanes && rank == block_rank())) {
-      empty(age).arrive_in_block(rank);
-    }
+    release_stage(ring_.empty[(placed_ - 1 - age) % StageRing::kSlots], by_all_lanes);
+  }
+};
+
+// In place of both of those, where all stages take the room of the largest. That saves the many
+// instructions for which a product that is as quick as its operands' arrival has no time.
+template <u32 kStageBytes>
+class EvenStages {
+ public:
+  __device__ EvenStages(StageRing& ring, u32 base) : ring_(ring), base_(base) {}
+
+ protected:
+  static constexpr u32 kCount = StageRing::kBytes / kStageBytes;
+  static_assert(kCount <= StageRing::kSlots);
+
+  // Returns the address of the stage that it leaves.
+  __device__ u32 advance() {
+    latest_ = slot_;
+    if (++slot_ == kCount) slot_ = 0, ++lap_;
+    return base_ + latest_ * kStageBytes;
   }
 
- private:
-  __device__ Barrier& empty(u32 age) {
-    return ring_.empty[(placed_ - 1 - age) % StageRing::kSlots];
+  StageRing& ring_;
+  const u32 base_;
+  u32 slot_ = 0, latest_ = 0, lap_ = 0;
+};
+
+template <u32 kStageBytes>
+struct EvenWriter : EvenStages<kStageBytes> {
+  __device__ EvenWriter(StageRing& ring, u32 base, u32) : EvenStages<kStageBytes>(ring, base) {}
+
+  __device__ StageWriter::Stage acquire(u32) {
+    Barrier& full = this->ring_.full[this->slot_];
+    this->ring_.empty[this->slot_].wait(this->lap_ - 1);  // at once in the first
+    return {this->advance(), full};
+  }
+
+  __device__ void drain() {
+    for (u32 i = 0; i < this->kCount; ++i) acquire(0);
+  }
+};
+
+template <u32 kStageBytes>
+struct EvenReader : EvenStages<kStageBytes> {
+  using EvenStages<kStageBytes>::EvenStages;
+
+  __device__ u32 acquire(u32) {
+    this->ring_.full[this->slot_].wait(this->lap_);
+    return this->advance();
+  }
+
+  __device__ void release(u32 age, bool by_all_lanes) {
+    const u32 slot = age == 0 ? this->latest_ : (this->latest_ ? this->latest_ : this->kCount) - 1;
+    release_stage(this->ring_.empty[slot], by_all_lanes);
   }
 };

@@ -174,60 +174,18 @@ __device__ inline void load_bytes(u32 to, const char* from, u32 bytes, Barrier& 
       : "memory");
 }
 
-// ---- Pairs of 16-bit values. Subnormals are kept.
-
-template <class T>
-__device__ u32 multiply_pairs(u32 first, u32 second) {
-  u32 product;
-  if constexpr (kSame<T, float16>) {
-    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(first), "r"(second));
-  } else {
-    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(first), "r"(second));
-  }
-  return product;
-}
-
-template <class T>
-__device__ u32 multiply_add_pairs(u32 first, u32 second, u32 addend) {
-  u32 sum;
-  if constexpr (kSame<T, float16>) {
-    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(first), "r"(second), "r"(addend));
-  } else {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(first), "r"(second), "r"(addend));
-  }
-  return sum;
-}
-
-template <class T>
-__device__ u32 max_pairs(u32 first, u32 second) {
-  static_assert(kSame<T, bfloat16>);
-  u32 larger;
-  asm("max.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(first), "r"(second));
-  return larger;
-}
-
-// Spelled like this, these two are done for free by the instruction that uses them.
-__device__ inline u16 half_of(u32 pair, u32 half) {
-  u16 halves[2];
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
-  return halves[half];
-}
-
-__device__ inline u32 broadcast(u32 pair, u32 half) {
-  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(half_of(pair, half)));
-  return pair;
-}
-
-__device__ inline u32 e4m3_to_float16(u16 codes) {
-  u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
-  return pair;
-}
-
 // ---- Loads and stores
 
 __device__ inline void store_shared(u32 address, float value) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
+}
+
+__device__ inline void store_shared(u32 address, u16 value) {
+  asm volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(value) : "memory");
+}
+
+__device__ inline void store_shared(u32 address, u8 value) {
+  asm volatile("st.shared.b8 [%0], %1;" ::"r"(address), "h"(u16(value)) : "memory");
 }
 
 __device__ inline void store_global(char* address, uint4 value) {
@@ -235,8 +193,22 @@ __device__ inline void store_global(char* address, uint4 value) {
                "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
-// Four 8 x 8 matrices of 16-bit values, each transposed. Lane 8i + r addresses row r of matrix i.
-// The whole warp passes the same `condition`.
+// A branch may make ptxas doubt that the warp is whole, and give up its uniform registers.
+__device__ inline void store_global_if(bool condition, char* address, uint4 value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          u32(condition)),
+      "l"(address), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
+// Four 8 x 8 matrices of 16-bit values. Lane 8i + r addresses row r of matrix i.
+__device__ inline void store_matrices(u32 address, const u32* matrices) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+               : "memory");
+}
+
+// Likewise, each transposed. The whole warp passes the same `condition`.
 __device__ inline void store_transposed_if(bool condition, u32 address, const u32* matrices) {
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %0, 0;\n"
@@ -244,23 +216,6 @@ __device__ inline void store_transposed_if(bool condition, u32 address, const u3
           u32(condition)),
       "r"(address), "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
       : "memory");
-}
-
-template <u32 kCount>
-__device__ void load_shared_words(u32 address, u32* words) {
-  if constexpr (kCount == 1) {
-    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(words[0]) : "r"(address) : "memory");
-  } else if constexpr (kCount == 2) {
-    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
-                 : "=r"(words[0]), "=r"(words[1])
-                 : "r"(address)
-                 : "memory");
-  } else {
-    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(address)
-                 : "memory");
-  }
 }
 
 __device__ inline uint4 load_shared(u32 address) {

@@ -1,10 +1,11 @@
 // A stage whose b is quantized. See stage.cuh for the ordinary one.
 //
 // It has `kUnits` units of each of the block's two slices, and then the tile's rows of a for each
-// unit. A consumer decodes its own part into registers, from where wgmma takes it.
+// unit. A consumer decodes its own part into registers, from where the tensor cores take it.
 #pragma once
-#include "hopper/decoders.cuh"
+#include "decoders.cuh"
 #include "hopper/stage.cuh"
+#include "portable/ptx.cuh"
 
 static_assert(kUnitColumns == kSliceColumns && kUnitK * 2 == kLineBytes);
 
@@ -14,7 +15,10 @@ struct QuantizedStage {
   static constexpr u32 kUnits = kIsShort ? 4 : 1, kBlockK = kUnits * kUnitK;
   static constexpr u32 kSliceBytes = kUnits * Format::kUnitBytes;
   static constexpr u32 kSlicesBytes = round_up(kConsumers * kSliceBytes, 1024);
+  static constexpr u32 kMostBytes = kSlicesBytes + kUnits * kTileRows * kLineBytes;
   static constexpr bool kFromRegisters = true;
+  using Writer = Choose<kIsShort, StageWriter, EvenWriter<kMostBytes>>;
+  using Reader = Choose<kIsShort, StageReader, EvenReader<kMostBytes>>;
   // racecheck follows a bulk copy, and accepts no other lane's release of what a lane has read.
   static constexpr bool kAllLanesRelease = true;
 
@@ -28,60 +32,94 @@ struct QuantizedStage {
     return kSlicesBytes >= kLeast ? needed : max(needed, kLeast);
   }
 
-  __device__ static void load(u32 stage, Barrier& full,
-                              const Sources<QuantizedWeights<Format>>& sources, const Tile& tile,
-                              u32 row_step, u32 k) {
-    const auto& [a, b, a_group, b_group] = sources;
-    const u32 units = min(kUnits, ceil_div(tile.k_length - k, kUnitK));
+  __device__ static auto loader(const Sources<QuantizedWeights<Format>>& sources, const Tile& tile,
+                                u32 row_step) {
     const u64 policy = tile.owns_weights ? evict_first() : evict_normally();
-    u32 expected = units * rows_bytes(tile, row_step);
+    Vector<const char*, kConsumers> from;
+    const u32 lines_bytes = pinned(rows_bytes(tile, row_step));
+    u32 unit_bytes = lines_bytes;
 #pragma unroll
-    for (u32 consumer = 0; consumer < kConsumers; ++consumer) {
-      const Slice slice = slice_of(tile, consumer);
-      if (slice.rows == 0) continue;
-      load_bytes(stage + consumer * kSliceBytes, b.unit(b_group, slice.column, k),
-                 units * Format::kUnitBytes, full, policy);
-      expected += units * Format::kUnitBytes;
+    for (u32 i = 0; i < kConsumers; ++i) {
+      const Slice slice = slice_of(tile, i);
+      from[i] = pinned(slice.rows ? sources.b.unit(sources.b_group, slice.column, 0) : nullptr);
+      unit_bytes += slice.rows ? Format::kUnitBytes : 0;
     }
-#pragma unroll 1
-    for (u32 unit = 0; unit < units; ++unit) {
-      const u32 lines = stage + kSlicesBytes + unit * rows_bytes(tile, row_step);
-      const u32 share = (block_rank() + unit) % kClusterBlocks;
-#pragma unroll 1
-      for (u32 row = share * row_step; row < tile.rows; row += kClusterBlocks * row_step) {
-        multicast_box(lines + row * kLineBytes, a, k + unit * kUnitK, tile.row + row, a_group, full,
-                      kAllBlocks);
+    return [&, row_step, policy, from, lines_bytes, unit_bytes = pinned(unit_bytes)](
+               u32 stage, Barrier& full, u32 k) {
+      const u32 units = kUnits == 1 ? 1 : min(kUnits, ceil_div(tile.k_length - k, kUnitK));
+      full.arrive_expecting(units * unit_bytes);
+#pragma unroll
+      for (u32 i = 0; i < kConsumers; ++i) {
+        if (!from.values[i]) break;
+        const char* first = from.values[i] + u64(k / kUnitK) * Format::kUnitBytes;
+        load_bytes(stage + i * kSliceBytes, first, units * Format::kUnitBytes, full, policy);
       }
-    }
-    full.arrive_expecting(expected);
+#pragma unroll 1
+      for (u32 unit = 0; unit < units; ++unit) {
+        const u32 lines = stage + kSlicesBytes + unit * lines_bytes;
+        const u32 share = (block_rank() + unit) % kClusterBlocks;
+#pragma unroll 1
+        for (u32 row = share * row_step; row < tile.rows; row += kClusterBlocks * row_step) {
+          multicast_box(lines + row * kLineBytes, sources.a, k + unit * kUnitK, tile.row + row,
+                        sources.a_group, full, kAllBlocks);
+        }
+      }
+    };
   }
 
-  // Other warpgroups keep the tensor cores busy while this one decodes.
   __device__ static void multiply(Accumulator& sum, u32 stage, u32 consumer, const Tile& tile,
                                   const Slice& slice, u32 row_step, u32 k) {
     if (slice.rows == 0) return;
-#pragma unroll
-    for (u32 unit = 0; unit < kUnits; ++unit) {
-      if (unit > 0 && k + unit * kUnitK >= tile.k_length) break;
+    const u32 units = stage + consumer * kSliceBytes, rows = stage + kSlicesBytes;
+    if constexpr (kIsShort) {
+      if (k == 0) sum = {};
+      const u32 count = ceil_div(tile.k_length - k, kUnitK), step = rows_bytes(tile, row_step);
+      if (slice.rows <= 8) return multiply_by_warps<1>(sum, units, rows, step, count);
+      if (slice.rows <= 16) return multiply_by_warps<2>(sum, units, rows, step, count);
+      multiply_by_warps<4>(sum, units, rows, step, count);
+    } else {  // the other warpgroup keeps the tensor cores busy while this one decodes
       u32 pairs[kPairs];
-      decode_unit<T, Format>(stage + consumer * kSliceBytes + unit * Format::kUnitBytes,
-                             thread_in_warpgroup(), pairs);
-      const u32 a = stage + kSlicesBytes + unit * rows_bytes(tile, row_step);
-      multiply_block<T>(sum.values, pairs, a, slice.rows, k + unit > 0);
+      decode_unit<T, Format>(units, thread_in_warpgroup(), pairs);
+      multiply_block<T>(sum.values, pairs, rows, slice.rows, k > 0);
       wgmma_wait<0>();
+    }
+  }
+
+  // For kEights times 8 rows. mma gives the bits that wgmma does, and nothing has to wait for it.
+  template <u32 kEights>
+  __device__ static void multiply_by_warps(Accumulator& sum, u32 units, u32 rows, u32 rows_bytes,
+                                           u32 count) {
+    const auto multiply_unit = [&](u32 unit) {
+      u32 pairs[kPairs];
+      decode_unit<T, Format>(units + unit * Format::kUnitBytes, thread_in_warpgroup(), pairs);
+      const u32 line = lane_id() % 8, first = rows + unit * rows_bytes + line * kLineBytes;
+#pragma unroll
+      for (u32 i = 0; i < 2 * kEights; ++i) {
+        const u32 half = i / kEights, eight = i % kEights, piece = 4 * half + lane_id() / 8;
+        u32 b[4];
+        load_matrices<false>(
+            b, __cvta_shared_to_generic(first + eight * 8 * kLineBytes + (piece ^ line) * 16));
+        float* sums = sum.values + 4 * eight;
+        mma<T>(sums, sums + 2, pairs + 8 * half, b[0], b[1]);
+        mma<T>(sums, sums + 2, pairs + 8 * half + 4, b[2], b[3]);
+      }
+    };
+    if (count >= kUnits && kEights < 4) {  // without a branch between them
+#pragma unroll
+      for (u32 unit = 0; unit < kUnits; ++unit) multiply_unit(unit);
+    } else {
+#pragma unroll 1
+      for (u32 unit = 0; unit < min(count, kUnits); ++unit) multiply_unit(unit);
     }
   }
 
   // Applies the scales that hold for all k, if the format has such.
   __device__ static void finish(Accumulator& sum, const QuantizedWeights<Format>& b,
                                 const Tile& tile, const Slice& slice) {
-    if (Format::kHeaderBytes == 0 || slice.rows == 0 || tile.k_length == 0) return;
-    const auto of_column = [&](u32 column) {
-      const float* factors = b.factors(tile.group, slice.column + column);
-      const char* scale = b.header(tile.group, slice.column) + Format::scale_offset(column, 0);
-      return Format::kHasFactors ? factors[0] / factors[1] : *reinterpret_cast<const float*>(scale);
-    };
-    const float scales[2] = {of_column(thread_column()), of_column(thread_column() + 8)};
+    if (!b.kScalesSums || slice.rows == 0 || tile.k_length == 0) return;
+    const u32 column = slice.column + thread_column();
+    const float scales[2] = {b.scale_of_sums(tile.group, column),
+                             b.scale_of_sums(tile.group, column + 8)};
 #pragma unroll
     for (u32 i = 0; i < sum.kValues; ++i) sum.values[i] *= scales[i / 2 % 2];
   }

@@ -18,6 +18,10 @@ struct RaggedWork {
     return {storage, problem.sizes, problem.tiling, problem.counters, worker, workers};
   }
 
+  __device__ Gatherer<Form::kRaggedK> gatherer(const Tile& tile, u32 warp) const {
+    return {problem.tokens, tile, warp};
+  }
+
   __device__ u32 row_step() const { return problem.tiling.row_step; }
   __device__ const Output& out(const Tile&) const { return problem.out; }
   __device__ const Problem& epilogue_arguments() const { return problem; }

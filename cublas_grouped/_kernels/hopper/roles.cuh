@@ -1,14 +1,15 @@
-// GEMM on Hopper's TMA and wgmma, in 16 bits or TF32.
+// GEMM on Hopper's TMA and wgmma, in 16 bits, TF32 or FP8.
 //
 // Persistent, in clusters of two blocks. The product is computed transposed, so that the rows are
 // wgmma's n, which comes in steps of 8: a tile does next to no work on padding. A cluster's tile is
 // up to 256 rows by four slices of 64 columns, one for each of its consumer warpgroups.
+// FP8 alone differs: see row_tile.cuh.
 //
 //   Role       Threads              Waits for                     Signals
 //   scheduler  warp 1 of block 0    tiles.wanted, tiles.empty     tiles.full
 //   producer   warp 0               tiles.full, stages.empty      stages.full, tiles.wanted
 //   gatherers  warps 2 and 3        tiles.full, stages.empty      stages.full
-//   consumers  warpgroups 1 and 2   tiles.full, stages.full       stages.empty, tiles.empty
+//   consumers  other warpgroups     tiles.full, stages.full       stages.empty, tiles.empty
 //
 // A kernel's `Work` says how a tile finds its problem, and what its stages are: see hopper_gemm.cu
 // and hopper_list.cu. Defined by the build: OPERAND (a type), LAYOUTS (for with_layout), EPILOGUE
@@ -39,6 +40,14 @@ struct Shared {
 };
 
 template <class Work>
+__device__ Shared<Work>& shared_memory() {
+  extern __shared__ __align__(1024) char memory[];
+  static_assert(sizeof(Shared<Work>) <= kSharedBytes);
+  // Left to itself, ptxas asks the hardware for this address again within the loops.
+  return *static_cast<Shared<Work>*>(__cvta_shared_to_generic(uniform(shared_address(memory))));
+}
+
+template <class Work>
 __device__ void schedule(Shared<Work>& shared, const Work& work) {
   auto scheduler =
       work.scheduler(shared.scheduler, blockIdx.x / kClusterBlocks, gridDim.x / kClusterBlocks);
@@ -56,7 +65,7 @@ __device__ void schedule(Shared<Work>& shared, const Work& work) {
 
 template <class Work>
 __device__ void produce(Shared<Work>& shared, const Work& work) {
-  StageWriter stages(shared.stages, shared_address(shared.ring), 0);
+  typename AnyStage<Work>::Writer stages(shared.stages, shared_address(shared.ring), 0);
   const bool elected = elect_one();
 
   for (u32 number = 0;; ++number) {
@@ -70,27 +79,29 @@ __device__ void produce(Shared<Work>& shared, const Work& work) {
       using Block = typename Work::template StageOf<decltype(layout)>;
       const u32 blocks = ceil_div(tile.k_length, Block::kBlockK);
       if (blocks <= kClaimLead) shared.tiles.want_next();
+      auto load = Block::loader(sources, tile, work.row_step());
+#pragma unroll 1
       for (u32 block = 0; block < blocks; ++block) {
         const auto [address, full] = stages.acquire(Block::bytes(tile, work.row_step()));
-        Block::load(address, full, sources, tile, work.row_step(), block * Block::kBlockK);
+        load(address, full, block * Block::kBlockK);
         if (blocks - 1 - block == kClaimLead) shared.tiles.want_next();
       }
     });
   }
-  stages.drain();
+  if (elected) stages.drain();
 }
 
 template <class Work>
 __device__ void gather(Shared<Work>& shared, const Work& work, u32 warp) {
   using Block = AnyStage<Work>;
-  StageWriter stages(shared.stages, shared_address(shared.ring), 1 + warp);
+  typename Block::Writer stages(shared.stages, shared_address(shared.ring), 1 + warp);
 
   for (u32 number = 0;; ++number) {
     const Tile tile = shared.tiles.pop(number);
     if (tile.rows == 0) break;
     if (tile.k_length == 0) continue;
 
-    Gatherer<Block::kHasRaggedK> gatherer(work.problem.tokens, tile, warp);
+    auto gatherer = work.gatherer(tile, warp);
 #pragma unroll 1
     for (u32 k = 0; k < tile.k_length;) {
 #pragma unroll
@@ -107,9 +118,32 @@ __device__ void gather(Shared<Work>& shared, const Work& work, u32 warp) {
   wait_for_copies<0>();
 }
 
+// All of a tile's stages, while the epilogue writes what it holds of the tile before.
+template <class Reader, class Work, class Writing>
+__device__ __forceinline__ void multiply(Accumulator& sum, Reader& stages, const Work& work,
+                                         u32 consumer, const Tile& tile, const Slice& slice,
+                                         Writing& epilogue) {
+  bool holds_stage = false;  // whose product may still be running
+#pragma unroll 1
+  for (u32 k = 0; k < tile.k_length; k += AnyStage<Work>::kBlockK) {
+    with_layout<LAYOUTS>(tile.layout, [&](auto layout) {
+      using Block = typename Work::template StageOf<decltype(layout)>;
+      const u32 stage = stages.acquire(Block::bytes(tile, work.row_step()));
+      Block::multiply(sum, stage, consumer, tile, slice, work.row_step(), k);
+      holds_stage = !Block::kFromRegisters;
+      if (Block::kFromRegisters) __syncwarp();  // one lane releases what all have read
+    });
+    if (!holds_stage || k > 0) stages.release(holds_stage, AnyStage<Work>::kAllLanesRelease);
+    epilogue.step();
+  }
+  epilogue.flush();
+  wgmma_finish(sum);
+  if (holds_stage) stages.release(0, AnyStage<Work>::kAllLanesRelease);
+}
+
 template <class Work>
 __device__ void consume(Shared<Work>& shared, const Work& work, u32 consumer) {
-  StageReader stages(shared.stages, shared_address(shared.ring));
+  typename AnyStage<Work>::Reader stages(shared.stages, shared_address(shared.ring));
   Epilogue epilogue(work.epilogue_arguments(), shared_address(shared.staging[consumer]),
                     1 + consumer);
   Accumulator sum = {};  // left undefined, it spills
@@ -120,22 +154,11 @@ __device__ void consume(Shared<Work>& shared, const Work& work, u32 consumer) {
     const Slice slice = slice_of(tile, consumer);
     const TileAffine affine(work.out(tile), tile.group, slice);
 
-    bool holds_stage = false;  // whose product may still be running
-#pragma unroll 1
-    for (u32 k = 0; k < tile.k_length; k += AnyStage<Work>::kBlockK) {
-      with_layout<LAYOUTS>(tile.layout, [&](auto layout) {
-        using Block = typename Work::template StageOf<decltype(layout)>;
-        const u32 stage = stages.acquire(Block::bytes(tile, work.row_step()));
-        Block::multiply(sum, stage, consumer, tile, slice, work.row_step(), k);
-        holds_stage = !Block::kFromRegisters;
-        if (Block::kFromRegisters) __syncwarp();  // one lane releases what all have read
-      });
-      if (!holds_stage || k > 0) stages.release(holds_stage, AnyStage<Work>::kAllLanesRelease);
-      epilogue.step();
+    if constexpr (kIsScaled) {
+      AnyStage<Work>::multiply(sum, stages, consumer, tile);
+    } else {
+      multiply(sum, stages, work, consumer, tile, slice, epilogue);
     }
-    epilogue.flush();
-    wgmma_finish(sum);
-    if (holds_stage) stages.release(0, AnyStage<Work>::kAllLanesRelease);
     work.finish(tile, slice, sum, affine, epilogue);
   }
   epilogue.flush();
@@ -143,9 +166,7 @@ __device__ void consume(Shared<Work>& shared, const Work& work, u32 consumer) {
 
 template <class Work>
 __device__ __forceinline__ void run(const Work work) {
-  extern __shared__ __align__(1024) char memory[];
-  auto& shared = *reinterpret_cast<Shared<Work>*>(memory);
-  static_assert(sizeof(shared) <= kSharedBytes);
+  auto& shared = shared_memory<Work>();
   const u32 warp = uniform(threadIdx.x / kWarp);
 
   if (threadIdx.x == 0) {

@@ -55,6 +55,8 @@ template <class T, class Layout, bool kRaggedK>
 struct Stage {
   static constexpr bool kAKMajor = Layout::kAKMajor, kBKMajor = Layout::kBKMajor;
   static constexpr bool kHasRaggedK = kRaggedK;
+  using Writer = StageWriter;
+  using Reader = StageReader;
   static constexpr u32 kBlockK = kLineBytes / sizeof(T);
 
   __device__ static u32 box_rows(u32 row_step) { return kAKMajor ? row_step : kBlockK; }
@@ -70,7 +72,14 @@ struct Stage {
     return tile.owns_weights ? evict_first() : evict_normally();
   }
 
-  // By one thread. `k` counts from the tile's start.
+  // What one thread calls for each of a tile's stages in turn, with a k that counts from its start.
+  template <class Map>
+  __device__ static auto loader(const Sources<Map>& sources, const Tile& tile, u32 row_step) {
+    return [&, row_step](u32 stage, Barrier& full, u32 k) {
+      load(stage, full, sources, tile, row_step, k);
+    };
+  }
+
   template <class Map>
   __device__ static void load(u32 stage, Barrier& full, const Sources<Map>& sources,
                               const Tile& tile, u32 row_step, u32 k) {

@@ -8,7 +8,7 @@ constexpr u32 kSliceColumns = 64;  // wgmma's m
 // Thread t of a warpgroup holds in value 4j + 2h + e of a part the element
 // m = 16 (t / 32) + 8h + t % 32 / 4 and n = 8j + 2 (t % 4) + e.
 struct Accumulator {
-  static constexpr u32 kValues = kTileRows / 2;
+  static constexpr u32 kValues = kTileRows / kConsumers;
   float values[kValues];
 
   __device__ float* part(u32 i) { return values + i * kPartRows / 2; }
@@ -81,11 +81,7 @@ __device__ inline u64 operand_descriptor(u32 address) {
 #define NARROW_WIDTHS(X, t) \
   X(8, t) X(16, t) X(24, t) X(32, t) X(40, t) X(48, t) X(56, t) X(64, t) \
   X(72, t) X(80, t) X(88, t) X(96, t) X(104, t) X(112, t) X(120, t) X(128, t)
-#if TILE_ROWS == 32
-#define SUMS(v) OPERANDS_16(v, 0)
-#define UNUSED_SUMS UNUSED_16 UNUSED_16 UNUSED_16 UNUSED_16 UNUSED_16 UNUSED_16 UNUSED_16
-#define EACH_WIDTH(X, t) X(8, t) X(16, t) X(24, t) X(32, t)
-#elif GATHERED == 1  // wide
+#if GATHERED == 1  // wide
 #define SUMS(v) OPERANDS_64(v, 0)
 #define UNUSED_SUMS UNUSED_16 UNUSED_16 UNUSED_16 UNUSED_16
 #define EACH_WIDTH NARROW_WIDTHS
@@ -167,4 +163,26 @@ __device__ __forceinline__ void multiply_block(float* sums, const u32 (&fragment
   } else {
     MULTIPLY_BLOCK(STEP_TF32_REGISTERS, INPUTS_16(fragments));
   }
+}
+
+// Starts `sums = A B` over 128 codes of e4m3, for 64 x 128. B is at `address`, as two units of
+// formats.cuh's `Cores` with two slices each. A lies `a_offset` further on, in lines.
+__device__ __forceinline__ void multiply_e4m3(float (&sums)[64], u32 address, u32 a_offset) {
+  // The descriptors are built from halves, which saves carries. All counts 16 bytes.
+  constexpr u32 kLines = 1 << 30 | 1024 / 16, kToNextColumns = 512 / 16, kToNextK = 128 / 16 << 16;
+  const u32 start = (address & 0x3ffff) / 16, a = start + a_offset / 16, b = start + kToNextK;
+  // clang-format off
+#define OUTPUTS_4(v, i) "=f"(v[i]), "=f"(v[i + 1]), "=f"(v[i + 2]), "=f"(v[i + 3])
+#define OUTPUTS_16(v, i) OUTPUTS_4(v, i), OUTPUTS_4(v, i + 4), OUTPUTS_4(v, i + 8), OUTPUTS_4(v, i + 12)
+#define STEP_E4M3(i, a, b, add) \
+  "mov.b64 a" #i ", {" a ", %72}; mov.b64 b" #i ", {" b ", %73};\n" WGMMA(128, "k32.f32.e4m3.e4m3", "a" #i, i, add, "")
+  asm volatile("{ .reg .b64 a<4>, b<4>; wgmma.fence.sync.aligned;\n"
+               STEP_E4M3(0, "%64", "%68", "0") STEP_E4M3(1, "%65", "%69", "1")
+               STEP_E4M3(2, "%66", "%70", "1") STEP_E4M3(3, "%67", "%71", "1")
+               "wgmma.commit_group.sync.aligned; }"
+               : OUTPUTS_16(sums, 0), OUTPUTS_16(sums, 16), OUTPUTS_16(sums, 32), OUTPUTS_16(sums, 48)
+               : "r"(a), "r"(a + 2), "r"(a + 4), "r"(a + 6), "r"(b), "r"(b + 16), "r"(b + 512), "r"(b + 528),
+                 "n"(kLines), "n"(kToNextColumns)
+               : "memory");
+  // clang-format on
 }

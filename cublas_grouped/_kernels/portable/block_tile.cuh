@@ -8,45 +8,71 @@
 #pragma once
 #include "portable/warp_tile.cuh"
 #include "tiles.cuh"
+#ifdef FORMAT
+#include "portable/decoding.cuh"
+#endif
 
 constexpr u32 kTileRows = TILE_ROWS, kTileColumns = TILE_COLUMNS, kBlockK = BLOCK_K;
 constexpr u32 kWarpsDown = WARPS_DOWN, kWarpsAcross = WARPS_ACROSS, kWarpsInK = WARPS_IN_K;
 constexpr u32 kStages = STAGES;
 constexpr u32 kThreads = kWarpsDown * kWarpsAcross * kWarpsInK * kWarp;
 constexpr u32 kWarpRows = kTileRows / kWarpsDown, kWarpColumns = kTileColumns / kWarpsAcross;
-static_assert(kThreads >= kTileRows && kThreads >= kTileColumns && kThreads >= kBlockK);
+static_assert(kThreads >= kTileRows && kThreads >= kTileColumns);
 
 using Operand = OPERAND;
 using Sum = SumOf<Operand>;
 
 template <bool kKMajor>
 using PanelA = Panel<Operand, kTileRows, kBlockK, kKMajor>;
+#ifndef HALVES
+#define HALVES 0
+#endif
+#ifndef FETCHES_AHEAD
+#define FETCHES_AHEAD 0
+#endif
+
+// With HALVES, a tile has the same columns of both halves of b, each in a panel of its own.
+constexpr u32 kPanels = 1 + HALVES, kPanelColumns = kTileColumns / kPanels;
+static_assert(kWarpsAcross >= kPanels);
+
+#ifdef FORMAT
+template <bool>
+using PanelB = Units<FORMAT, kPanelColumns, kBlockK>;
+#else
 template <bool kKMajor>
-using PanelB = Panel<Operand, kTileColumns, kBlockK, kKMajor>;
+using PanelB = Panel<Operand, kPanelColumns, kBlockK, kKMajor>;
+#endif
 
 union Workspace {
-  alignas(128) char stages[kStages][sizeof(PanelA<true>) + sizeof(PanelB<true>)];
+  alignas(128) char stages[kStages][sizeof(PanelA<true>) + kPanels * sizeof(PanelB<true>)];
   alignas(32) Sum sums[kWarpsInK][kTileRows][kTileColumns + 8];
 };
 
-// Leaves the tile's sums in shared memory. `claim` is called once, to ask for the next tile.
-template <class Left, class Right, class Claim>
-__device__ void multiply(Workspace& shared, Left left, Right right, Conjugated conjugated,
+// Leaves the tile's sums in shared memory. `right_of` gives each panel's loader, and `claim` is
+// called once, to ask for the next tile.
+template <class Left, class RightOf, class Claim>
+__device__ void multiply(Workspace& shared, Left left, RightOf right_of, Conjugated conjugated,
                          const Tile& tile, u32 warp, Claim claim) {
+  using Right = decltype(right_of(0));
+  Right rights[2] = {right_of(0), right_of(kPanels - 1)};
   struct Stage {
     typename Left::Target a;
-    typename Right::Target b;
+    typename Right::Target b[kPanels];
   }* const stages = reinterpret_cast<Stage*>(shared.stages);
 
-  int k_unloaded = tile.k_length;
-  const auto load = [&](u32 stage) {
+  int k_unloaded = FETCHES_AHEAD ? uniform(tile.k_length) : tile.k_length;
+  const auto load = [&](u32 stage, Share share = {}) {
     if (k_unloaded > 0) {
-      left.load_next(stages[stage].a, k_unloaded);
-      right.load_next(stages[stage].b, k_unloaded);
+      left.load_next(stages[stage].a, k_unloaded, share);
+#pragma unroll
+      for (u32 i = 0; i < kPanels; ++i) rights[i].load_next(stages[stage].b[i], k_unloaded, share);
     }
+    if (share.index + 1 < share.count) return;
     k_unloaded -= kBlockK;
     commit_copies();
   };
+  const auto has_more = [&] { return k_unloaded > -int((kStages - 1) * kBlockK); };
+  const auto after = [](u32 stage) { return stage == kStages - 1 ? 0 : stage + 1; };
 #pragma unroll 1
   for (u32 stage = 0; stage < kStages - 1; ++stage) load(stage);
 
@@ -54,38 +80,82 @@ __device__ void multiply(Workspace& shared, Left left, Right right, Conjugated c
   const bool is_short = uniform(tile.k_length) <= 8 * kBlockK;
   if (warp == 0 && is_short) claim();
 
-  const u32 column = warp % kWarpsAcross * kWarpColumns;
+  const u32 across = warp % kWarpsAcross * kWarpColumns;
+  const u32 panel = across / kPanelColumns, column = across % kPanelColumns;
   const u32 row = warp / kWarpsAcross % kWarpsDown * kWarpRows;
   const u32 share = kWarpsInK > 1 ? warp / (kWarpsAcross * kWarpsDown) : 0;
-  const bool has_work = row < tile.rows && column < tile.columns;
+  const bool has_work = row < tile.rows && column < tile.columns / kPanels;
   MATH<typename Left::Target, typename Right::Target, kWarpRows, kWarpColumns> mine(conjugated);
+  constexpr u32 kStepK = kWarpsInK * mine.kStepK, kSteps = kBlockK / kStepK;
+  const Place a_corner{row, share * mine.kStepK}, b_corner{column, a_corner.k};
+
+#if FETCHES_AHEAD
+  // With few warps to hide it, each fetches its next step's fragments before it multiplies these,
+  // and the copies are spread over the steps.
+  typename decltype(mine)::Step steps[2];
+  const auto fetch = [&](u32 stage, u32 step) {
+    mine.fetch(steps[step % 2], stages[stage].a, a_corner, stages[stage].b[panel], b_corner,
+               step * kStepK);
+  };
+  wait_for_copies<kStages - 2>();
+  __syncthreads();
+  fetch(0, 0);
+  const auto run = [&](auto works) {  // a branch within the loop would keep its parts apart
 #pragma unroll 1
-  for (u32 stage = 0; k_unloaded > -int((kStages - 1) * kBlockK);) {
+    for (u32 stage = 0, spent = kStages - 1; has_more();) {
+#pragma unroll
+      for (u32 step = 0; step < kSteps; ++step) {
+        if (step + 1 == kSteps) {
+          wait_for_copies<kStages - 2>();
+          sync_block();
+          spent = stage, stage = after(stage);
+        }
+        if (works) fetch(stage, (step + 1) % kSteps), mine.add(steps[step % 2]);
+        if (step + 1 < kSteps) load(spent, {step, kSteps - 1});
+      }
+    }
+  };
+  has_work ? run(true) : run(false);
+#else
+#pragma unroll 1
+  for (u32 stage = 0; has_more(); stage = after(stage)) {
     wait_for_copies<kStages - 2>();
     __syncthreads();
     load(stage == 0 ? kStages - 1 : stage - 1);
-    if (has_work) {
-      const u32 first_k = share * mine.kStepK;
+    if (!has_work) continue;
 #pragma unroll
-      for (u32 k = 0; k < kBlockK; k += kWarpsInK * mine.kStepK) {
-        mine.multiply(stages[stage].a, {row, first_k}, stages[stage].b, {column, first_k}, k);
-      }
+    for (u32 step = 0; step < kSteps; ++step) {
+      mine.multiply(stages[stage].a, a_corner, stages[stage].b[panel], b_corner, step * kStepK);
     }
-    stage = stage == kStages - 1 ? 0 : stage + 1;
   }
+#endif
 
   __syncthreads();
   if (has_work) {
+#ifdef FORMAT
+    mine.scale(right_of(panel), column);
+#endif
 #pragma unroll
-    for (u32 i = 0; i < kWarpRows / 8; ++i) {
+    for (u32 i = 0; i < mine.kLaneRows; ++i) {
 #pragma unroll
-      for (u32 j = 0; j < kWarpColumns / 4; ++j) {
-        shared.sums[share][row + mine.row(i)][column + mine.column(j)] = mine.sum(i, j);
+      for (u32 j = 0; j < mine.kLaneColumns; ++j) {
+        shared.sums[share][row + mine.row(i)][across + mine.column(j)] = mine.sum(i, j);
       }
     }
   }
   if (warp == 0 && !is_short) claim();
   __syncthreads();
+}
+
+// Of consecutive columns, with the warps' shares of k added up.
+template <u32 kCount>
+__device__ Vector<Sum, kCount> sums_at(Workspace& shared, u32 row, u32 column) {
+  auto sums = reinterpret_cast<Vector<Sum, kCount>&>(shared.sums[0][row][column]);
+#pragma unroll
+  for (u32 share = 1; share < kWarpsInK; ++share) {
+    sums += reinterpret_cast<Vector<Sum, kCount>&>(shared.sums[share][row][column]);
+  }
+  return sums;
 }
 
 // Calls `write(row, column, sums)` for each run of kCount columns of the tile.
@@ -98,12 +168,7 @@ __device__ void each_run(Workspace& shared, const Tile& tile, Write write) {
   for (u32 line = threadIdx.x / kSide; line < (kByColumn ? columns : rows);
        line += kThreads / kSide) {
     const u32 row = kByColumn ? along : line, column = kByColumn ? line : along;
-    auto sums = reinterpret_cast<Vector<Sum, kCount>&>(shared.sums[0][row][column]);
-#pragma unroll
-    for (u32 share = 1; share < kWarpsInK; ++share) {
-      sums += reinterpret_cast<Vector<Sum, kCount>&>(shared.sums[share][row][column]);
-    }
-    write(tile.row + row, tile.column + column, sums);
+    write(tile.row + row, tile.column + column, sums_at<kCount>(shared, row, column));
   }
 }
 

@@ -9,6 +9,11 @@ struct Place {
   u32 outer, k;
 };
 
+// Of a block's copies: every `count`-th, from `index` on.
+struct Share {
+  u32 index = 0, count = 1;
+};
+
 // Lines are swizzled so that no fragment has a bank conflict. Padding them would do that too, but
 // cp.async is slower once a cache line's bytes land in two rows of the banks.
 template <class T, u32 kOuter, u32 kBlockK, bool kIsKMajor>
@@ -60,8 +65,9 @@ class PanelLoader {
             (k_start + mine.k) * matrices.k_stride;
   }
 
-  __device__ void load_next(Panel& panel, int k_left) {
-    load<kWidest>(panel, k_left);
+  __device__ void load_next(Panel& panel, int k_left, Share share = {}) {
+    load<kWidest>(panel, k_left, share);
+    if (share.index + 1 < share.count) return;
     from_ += (kKMajor ? Panel::kLength : Panel::kLines) * matrices_.k_stride;
   }
 
@@ -79,11 +85,13 @@ class PanelLoader {
   }
 
   template <u32 kBytes>
-  __device__ void load(Panel& panel, int k_left) const {
+  __device__ void load(Panel& panel, int k_left, Share share) const {
     if constexpr (kBytes > kNarrowest) {
-      if (bytes_ != kBytes) return load<(kBytes == 16 && kSize == 2 ? 4 : kSize)>(panel, k_left);
+      if (bytes_ != kBytes)
+        return load<(kBytes == 16 && kSize == 2 ? 4 : kSize)>(panel, k_left, share);
     }
     constexpr u32 kLinesAtOnce = kThreads / threads_in_line(kBytes);
+    static_assert(kLinesAtOnce > 0);
     const u32 first = line(kBytes);
     const bool is_inside = int(element(kBytes)) < (kKMajor ? k_left : extent_);
     const int lines = is_inside ? (kKMajor ? extent_ : k_left) - first : 0;
@@ -92,6 +100,7 @@ class PanelLoader {
 #pragma unroll
     for (int further = 0; further < int(Panel::kLines); further += kLinesAtOnce, from += step) {
       if (kLinesAtOnce > Panel::kLines && first >= Panel::kLines) break;
+      if (further / kLinesAtOnce % share.count != share.index) continue;
       if (kGathers) from = from_ + rows_[first + further] * matrices_.outer_stride;
       copy_async<kBytes>(
           shared_address(&panel.at(place(first, element(kBytes)), place(further, 0))), from,

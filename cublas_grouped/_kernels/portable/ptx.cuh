@@ -28,6 +28,9 @@ __device__ inline void prefetch_to_l2(const char* from, u32 bytes) {
 #endif
 }
 
+// Unlike __syncthreads, it lets warps come from different places in the code.
+__device__ inline void sync_block() { asm volatile("barrier.sync.aligned 0;" ::: "memory"); }
+
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <u32 kPending>
@@ -62,7 +65,7 @@ __device__ inline u32 round_to_tf32(float value) {
 // Adds a product of 16 rows and 8 columns. Lane 4g + t has columns 2t and 2t + 1 of row g in
 // `upper`, and of row g + 8 in `lower`. float32 stands for TF32.
 template <class T>
-__device__ void mma(float* upper, float* lower, const u32 (&a)[4], u32 b0, u32 b1) {
+__device__ void mma(float* upper, float* lower, const u32* a, u32 b0, u32 b1) {
 #define MMA(shape, type)                                                     \
   asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \

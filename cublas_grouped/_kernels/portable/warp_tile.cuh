@@ -5,11 +5,36 @@
 #pragma once
 #include "portable/panel.cuh"
 
+// A fragment is 16 of the outer axis by kStepK, in quarters. Each operand has them in the order
+// that mma takes.
+template <bool kKFirst, u32 kStepK>
+__device__ Place quarter(Place place, u32 q) {
+  return {place.outer + (kKFirst ? q / 2 : q % 2) * 8,
+          place.k + (kKFirst ? q % 2 : q / 2) * (kStepK / 2)};
+}
+
+// Of 16-bit values.
+template <bool kKFirst, class Panel>
+__device__ void load_fragment(u32 (&to)[4], Panel& panel, Place mine, Place step) {
+  (Panel::kKMajor ? mine.outer : mine.k) += lane_id() % 8;
+  load_matrices<!Panel::kKMajor>(to, &panel.at(quarter<kKFirst, 16>(mine, lane_id() / 8), step));
+}
+
 // T is what they multiply, with float32 for TF32. A complex product is four real ones.
 template <class PanelA, class PanelB, u32 kRows, u32 kColumns, class T = typename PanelA::Element>
 class TensorCores {
+  static constexpr bool kHasParts = kIsComplex<typename PanelA::Element>;
+  using Register = Choose<kSame<T, float64>, double, u32>;
+  using Fragment = Register[1 + kHasParts][4];
+  using Row = SumOf<T>[kColumns / 4];
+
  public:
   static constexpr u32 kStepK = sizeof(T) == 2 ? 16 : 8;
+  static constexpr u32 kLaneRows = kRows / 8, kLaneColumns = kColumns / 4;
+
+  struct Step {
+    Fragment left[kRows / 16], right[kColumns / 16];
+  };
 
   __device__ explicit TensorCores(Conjugated conjugated) : conjugated_(conjugated) {}
 
@@ -40,12 +65,20 @@ class TensorCores {
     }
   }
 
- private:
-  static constexpr bool kHasParts = kIsComplex<typename PanelA::Element>;
-  using Register = Choose<kSame<T, float64>, double, u32>;
-  using Fragment = Register[1 + kHasParts][4];
-  using Row = SumOf<T>[kColumns / 4];
+  // The two halves of `multiply`, for a real type.
+  __device__ void fetch(Step& step, PanelA& a, Place a_corner, PanelB& b, Place b_corner, u32 k) {
+#pragma unroll
+    for (u32 j = 0; j < kColumns / 16; ++j) load<true>(step.right[j], b, b_corner, {16 * j, k});
+#pragma unroll
+    for (u32 i = 0; i < kRows / 16; ++i) load<false>(step.left[i], a, a_corner, {16 * i, k});
+  }
 
+  __device__ void add(const Step& step) {
+#pragma unroll
+    for (u32 i = 0; i < kRows / 16; ++i) add(sums_[0] + 2 * i, step.left[i][0], step.right, 0);
+  }
+
+ private:
   __device__ static void add(Row* rows, const Register (&left)[4], const Fragment* right,
                              u32 part) {
 #pragma unroll
@@ -55,21 +88,16 @@ class TensorCores {
     }
   }
 
-  // 16 of the outer axis by kStepK, in quarters. Each operand has them in the order that mma takes.
   template <bool kKFirst, class Panel>
   __device__ void load(Fragment& to, Panel& panel, Place mine, Place step) const {
-    const auto quarter = [](Place place, u32 q) {
-      return Place{place.outer + (kKFirst ? q / 2 : q % 2) * 8,
-                   place.k + (kKFirst ? q % 2 : q / 2) * (kStepK / 2)};
-    };
     const u32 lane = lane_id();
     if constexpr (sizeof(T) == 2) {
-      (Panel::kKMajor ? mine.outer : mine.k) += lane % 8;
-      load_matrices<!Panel::kKMajor>(to[0], &panel.at(quarter(mine, lane / 8), step));
+      load_fragment<kKFirst>(to[0], panel, mine, step);
     } else {
 #pragma unroll
       for (u32 q = 0; q < 4; ++q) {
-        const auto value = panel.at({mine.outer + lane / 4, mine.k + lane % 4}, quarter(step, q));
+        const auto value =
+            panel.at({mine.outer + lane / 4, mine.k + lane % 4}, quarter<kKFirst, kStepK>(step, q));
         if constexpr (kHasParts) {
           to[0][q] = value.real;
           to[1][q] = conjugate_if(kKFirst ? conjugated_.b : conjugated_.a, value).imaginary;
@@ -124,7 +152,7 @@ class FloatUnits {
   using Columns = LaneShare<PanelB, kColumns / 4, 4>;
 
  public:
-  static constexpr u32 kStepK = 4;
+  static constexpr u32 kStepK = 4, kLaneRows = kRows / 8, kLaneColumns = kColumns / 4;
 
   __device__ explicit FloatUnits(Conjugated conjugated) : conjugated_(conjugated) {}
 

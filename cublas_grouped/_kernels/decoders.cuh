@@ -5,7 +5,7 @@
 // a mask place two at once, and one product mends the bias. _quant/formats.py has the same moves.
 #pragma once
 #include "formats.cuh"
-#include "hopper/ptx.cuh"
+#include "pairs.cuh"
 
 // The bits of `first` that are in `mask`, and the others of `second`. It is one instruction.
 __device__ inline u32 select(u32 mask, u32 first, u32 second) {
@@ -15,8 +15,6 @@ __device__ inline u32 select(u32 mask, u32 first, u32 second) {
 }
 
 __device__ inline u32 rotate_left(u32 bits, u32 by) { return __funnelshift_l(bits, bits, by); }
-
-__device__ constexpr u32 twice(u32 half) { return half << 16 | half; }
 
 // What a thread reads of a unit in shared memory, besides its codes.
 struct Scales {
@@ -31,18 +29,20 @@ struct Scales {
 };
 
 // A float32 scale is more than 16 bits can hold.
-template <class T>
+template <class T, class Elements>
 __device__ u32 scaled_e4m3(const u32* words, u32 pair, u32 scale) {
-  const u32 halves = e4m3_to_float16(half_of(words[pair / 2], pair % 2));
+  const u32 halves =
+      e4m3_to_float16(Elements::kIsKMajor ? words[pair] : half_of(words[pair / 2], pair % 2));
   return pack<T>(unpack<float16>(halves, 0) * __uint_as_float(scale),
                  unpack<float16>(halves, 1) * __uint_as_float(scale));
 }
 
-template <class T>
-__device__ void decode(fp8_e4m3, const u32* words, Scales scales, u32* pairs) {
-  const u32 scale = scales.load<fp8_e4m3, 1>()[0];
+template <class T, class Elements, u32 kHeader>
+__device__ void decode(ByBlock<Elements, kHeader> format, const u32* words, Scales scales,
+                       u32* pairs) {
+  const u32 scale = scales.load<decltype(format), 1>()[0];
 #pragma unroll
-  for (u32 i = 0; i < kPairs; ++i) pairs[i] = scaled_e4m3<T>(words, i, scale);
+  for (u32 i = 0; i < kPairs; ++i) pairs[i] = scaled_e4m3<T, Elements>(words, i, scale);
 }
 
 // An integer that is laid into the mantissa of a power of two is that much more than it.
@@ -60,7 +60,7 @@ __device__ void decode(ByColumn<Elements, kK, kZeros>, const u32* words, Scales 
   for (u32 i = 0; i < kPairs; ++i) {
     const u32 which = i / (kK / 4) * 2 + i % 2;
     if constexpr (!Elements::kAreIntegers) {
-      pairs[i] = scaled_e4m3<T>(words, i, scales[which]);
+      pairs[i] = scaled_e4m3<T, Elements>(words, i, scales[which]);
     } else {
       const u32 zero = kZeros ? zeros >> 8 * which & 0xff : Elements::kMiddle;
       const float scale = __uint_as_float(scales[which]);
@@ -142,10 +142,19 @@ __device__ void decode(nvfp4, const u32* words, Scales given, u32* pairs) {
 // `unit` is in shared memory.
 template <class T, class Format>
 __device__ void decode_unit(u32 unit, u32 thread, u32 (&pairs)[kPairs]) {
-  u32 words[Format::kBits];
+  u32 words[kPairs];
+  if constexpr (Format::kIsKMajor) {  // each pair then has a word to itself
 #pragma unroll
-  for (u32 word = 0; word < Format::kBits; word += Format::kVectorWords) {
-    load_shared_words<Format::kVectorWords>(unit + Format::word_offset(thread, word), words + word);
+    for (u32 i = 0; i < kPairs; ++i) {
+      words[i] =
+          load_shared_half(unit + Format::pair_offset(thread, 0) + Format::pair_offset(0, i));
+    }
+  } else {
+#pragma unroll
+    for (u32 word = 0; word < Format::kBits; word += Format::kVectorWords) {
+      load_shared_words<Format::kVectorWords>(unit + Format::word_offset(thread, word),
+                                              words + word);
+    }
   }
   decode<T>(Format{}, words, {unit, pair_column(thread, 0)}, pairs);
 }
