@@ -130,7 +130,7 @@ def with_backward() -> Iterator[Job]:
     return ((layer.name, partial(_training, layer, True)) for layer in load("train"))
 
 
-def _in_graphs(contenders: dict[str, timing.Calls]) -> dict[str, float]:
+def in_graphs(contenders: dict[str, timing.Calls]) -> dict[str, float]:
     """A graph has several calls, as a model's has, so that its own launch does not count."""
     replays, count = {}, len(contenders["ours"])
     for name, calls in contenders.items():
@@ -151,7 +151,7 @@ def _decoding(layer: Layer, format: str | None) -> Row:
     ours = [partial(_moe, matrices, *draw) for draw in draws]
     products = [partial(_products, matrices, *layer.sorted_rows(draw[1])) for draw in draws]
     error = _error(ours[0](), dense, *draws[0])
-    times = _in_graphs({"ours": ours * 2, "products": products * 2})
+    times = in_graphs({"ours": ours * 2, "products": products * 2})
     return _row(times | timing.host_time({"host": ours * 2})) | {"error": error}
 
 
@@ -186,7 +186,7 @@ def _adapters(rows: int) -> Row:
         "theirs": lambda: torch.bmm(a[:, None], b[ids])[:, 0],
     }
     torch.testing.assert_close(*(call() for call in calls.values()), rtol=0.02, atol=1)
-    return _row(_in_graphs({name: [call] * 8 for name, call in calls.items()}), "theirs")
+    return _row(in_graphs({name: [call] * 8 for name, call in calls.items()}), "theirs")
 
 
 def gather() -> Iterator[Job]:

@@ -47,7 +47,7 @@ def _by_column(workload: Workload) -> Row:
 
 def by_column() -> Iterator[Job]:
     """The formats whose columns have their own scales, against our product in 16 bits."""
-    for workload in workloads.load(r"(decode/.*batch64|train/qwen3-30b-up)/nt"):
+    for workload in workloads.load(r"(decode/.*batch64|train/(mixtral|qwen3-30b)-up)/nt"):
         yield workload.label, partial(_by_column, workload)
 
 

@@ -95,6 +95,7 @@ def workload():
     picked(BF16, 9, 72, 40), picked(F64, 300, 9, 17)
     for dtype, k, n in (F16, 72, 136), (BF16, 33, 7), (F32, 16, 11), (F64, 40, 72), (C128, 9, 17):
         layer("portable", dtype, k, n)
+    layer("portable", BF16, 136, 136)  # which fetches ahead
     layer("portable", F32, 40, 72, precision="tf32")
     pairs("portable", F16, 7), pairs("portable", C128, 7)
     partial_sums(F16), partial_sums(F64)
@@ -109,6 +110,25 @@ def workload():
         for backend, sizes in ("auto", [1, 0, 40, 2]), ("auto", SIZES), ("portable", SIZES):
             x = ones(BF16, sum(sizes), 900)
             expect(cg.ragged_matmul(x, weights, cupy.asarray(sizes), backend=backend), 900)
+
+    for block in None, (-1, 1):
+        weights, x = (
+            cg.quantize(ones(BF16, 4, 900, 328), "fp8_e4m3", block=block),
+            ones(BF16, sum(SIZES), 900),
+        )
+        for backend, result in ("auto", BF16), ("auto", F32), ("portable", BF16):
+            options = {"out_dtype": result, "backend": backend}
+            expect(
+                cg.ragged_matmul(x, weights, cupy.asarray(SIZES), precision="fp8", **options), 900
+            )
+        expect(cg.ragged_matmul(cg.quantize_rows(x), weights, SIZES), 900)
+    packed = [cg.quantize(ones(BF16, 4, *shape), "fp8_e4m3") for shape in ((144, 384), (192, 144))]
+    ids = cupy.asarray(np.arange(2100).reshape(700, 3) % 3 - 1)
+    for options in {"precision": "fp8"}, {"backend": "portable"}:
+        y = cg.moe(
+            ones(BF16, 700, 144), *packed, ids, ones(F32, 700, 3), activation="reglu", **options
+        )
+        expect(y, 2 * 192 * 144**2)
 
     x, w, wild = ones(F32, 12, 6), ones(F32, 2, 6, 4), cupy.asarray([-5, 2**40])
     expect(compat.ragged_dot(x, w, cupy.asarray([0, 0, 12]), group_offset=cupy.asarray([1])), 6)

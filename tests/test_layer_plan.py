@@ -13,6 +13,9 @@ from cublas_grouped._runtime import passes
 
 pytestmark = [pytest.mark.gpu("portable"), pytest.mark.fakeable]
 libraries = pytest.mark.parametrize("library", ["numpy", "torch"])
+each_backend = pytest.mark.parametrize(
+    "backend", [pytest.param("hopper", marks=pytest.mark.gpu("hopper")), "portable"]
+)
 GATED = ["gated-silu", "gated-gelu_tanh", "limit", "limit-after"]
 
 
@@ -64,7 +67,7 @@ def test_the_sort_is_stable(slots, groups, dtype):
     assert (order[places[:, 0]] == np.arange(slots)).all()
 
 
-@pytest.mark.gpu("hopper")
+@each_backend
 @pytest.mark.parametrize(
     ("name", "dtype", "tokens", "hidden", "inner"),
     [
@@ -75,16 +78,16 @@ def test_the_sort_is_stable(slots, groups, dtype):
     ],
     ids=str,
 )
-def test_the_gated_epilogue(name, dtype, tokens, hidden, inner):
+def test_the_gated_epilogue(backend, name, dtype, tokens, hidden, inner):
     arrays, options = inputs(dtype, (tokens,), hidden, inner), {"activation": ACTIVATIONS[name]}
     if tokens > 100:
         arrays["bias_in"] = arrays["bias_in"].astype(F32)
-    given = as_linear(arrays) | options
+    given = as_linear(arrays) | options | {"backend": backend}
     assert not any("h is stored" in copy for copy in cg.explain(cg.moe, **given).copies)
     assert is_right(cg.moe(**given), arrays, **options)
 
 
-@pytest.mark.gpu("hopper")
+@each_backend
 @pytest.mark.parametrize(
     ("name", "dtype", "hidden", "inner"),
     [
@@ -97,25 +100,33 @@ def test_the_gated_epilogue(name, dtype, tokens, hidden, inner):
     ],
     ids=str,
 )
-def test_the_epilogue_for_any_activation_and_layout(name, dtype, hidden, inner):
+def test_the_epilogue_for_any_activation_and_layout(backend, name, dtype, hidden, inner):
     options = {"activation": ACTIVATIONS[name]}
     for tokens in 1, 40, 900:
         arrays = inputs(dtype, (tokens,), hidden, inner, gated=ACTIVATIONS[name].gated)
-        given = {name: convert(x, "numpy", True) for name, x in arrays.items()} | options
+        given = (
+            {name: convert(x, "numpy", True) for name, x in arrays.items()}
+            | options
+            | {"backend": backend}
+        )
         assert not any("h is stored" in copy for copy in cg.explain(cg.moe, **given).copies)
         assert is_right(cg.moe(**given), arrays, **options)
 
 
-@pytest.mark.gpu("hopper")
+@each_backend
 @pytest.mark.parametrize(
     ("name", "inner", "is_fused"),
     [("gated-silu", 192, 1), ("gated-silu", 72, 0), ("gpt-oss", 72, 1)],
 )
-def test_the_epilogue_on_quantized_weights(format, name, inner, is_fused):
+def test_the_epilogue_on_quantized_weights(backend, format, name, inner, is_fused):
     options = {"activation": ACTIVATIONS[name]}
     for tokens in 2, 200:
         arrays = inputs(BF16, (tokens,), 128, inner)
-        given = {name: convert(x, "numpy", True) for name, x in arrays.items()} | options
+        given = (
+            {name: convert(x, "numpy", True) for name, x in arrays.items()}
+            | options
+            | {"backend": backend}
+        )
         given["w_in"] = cg.quantize(given["w_in"], format)
         arrays["w_in"] = to_numpy(given["w_in"].dequantize("float32"))
         copies = cg.explain(cg.moe, **given).copies
@@ -123,15 +134,15 @@ def test_the_epilogue_on_quantized_weights(format, name, inner, is_fused):
         assert is_right(cg.moe(**given), arrays, **options)
 
 
-@pytest.mark.gpu("hopper")
+@each_backend
 @pytest.mark.parametrize(
     ("tokens", "top_k", "hidden"), [(300, 7, 200), (2100, 1, 8), (700, 4, 584)]
 )
-def test_a_layer_reads_the_tokens_themselves(tokens, top_k, hidden, monkeypatch):
+def test_a_layer_reads_the_tokens_themselves(backend, tokens, top_k, hidden, monkeypatch):
     monkeypatch.delattr(common_passes.Spread, "run")
     arrays = inputs(BF16, (tokens,), hidden, 72 + 16 * top_k, top_k)
     arrays["x"][5], arrays["expert_ids"][5] = np.nan, -1
-    given = as_linear(arrays)
+    given = as_linear(arrays) | {"backend": backend}
     assert not any("x is copied" in copy for copy in cg.explain(cg.moe, **given).copies)
     assert is_right(cg.moe(**given), arrays)
 
@@ -153,6 +164,22 @@ def test_other_layers_store_their_sums(name, dtype, hidden, inner):
         arrays = inputs(dtype, (tokens,), hidden, inner, top_k=9, gated=activation.gated)
         y = cg.moe(**as_linear(arrays), activation=activation, precision="highest")
         assert error(to_numpy(y), reference(**arrays, activation=activation)) < 4 * roundoff(dtype)
+
+
+@pytest.mark.parametrize("name", ["gated-silu", "gpt-oss", "gelu"])
+@pytest.mark.parametrize("precision", ["highest", "tf32"])
+def test_portable_also_activates_float32(name, precision):
+    activation = ACTIVATIONS[name]
+    for tokens in 3, 900:
+        arrays = inputs(F32, (tokens,), 36, 72, gated=activation.gated)
+        given = as_linear(arrays) | {
+            "activation": activation,
+            "precision": precision,
+            "backend": "portable",
+        }
+        assert not any("h is stored" in copy for copy in cg.explain(cg.moe, **given).copies)
+        found = error(to_numpy(cg.moe(**given)), reference(**arrays, activation=activation))
+        assert found < (0.002 if precision == "tf32" else 1e-6)
 
 
 @pytest.mark.fake_gpu

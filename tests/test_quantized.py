@@ -28,7 +28,7 @@ def test_every_code_in_every_place(runner, format, dtype, rows):
     every, k = formats.every_code(format), 256
     places = np.add.outer(np.arange(k), 7 * np.arange(64))
     _, scales = formats.draw(runner.rng, format, 1, k, 64)
-    shifts = np.arange(len(every) if runner.backend == "hopper" else 2)
+    shifts = np.arange(len(every) if runner.backend in ("hopper", "portable") else 2)
     codes = every[(shifts[:, None, None] + places) % len(every)].repeat(k // rows, 0)
     scales = scales.repeat(len(codes), 0)
     x = runner.put(np.tile(np.eye(k, dtype=dtype), (len(shifts), 1)))
@@ -120,7 +120,7 @@ def test_explain(runner, format):
     x = runner.put(np.ones((6, 64), BF16))
     told = cg.explain(cg.ragged_matmul, x, weights, [1, 2, 3], backend=runner.backend)
     assert told.backend == runner.backend and not told.syncs
-    assert len(told.copies) == (runner.backend != "hopper")
+    assert len(told.copies) == (runner.backend in ("cpu", "cublas"))
     assert all(copy.startswith("b is dequantized to bfloat16") for copy in told.copies)
     if runner.backend == "hopper":
         assert cg.explain(cg.ragged_matmul, x, weights, [1, 2, 3]).backend == "hopper"

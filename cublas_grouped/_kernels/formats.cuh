@@ -3,7 +3,7 @@
 // A group's matrix is cut into slices of 64 columns, and a slice into units of 64 along k. A slice
 // is a header and then its units, end to end, so any run of them is one copy. A unit has 32 codes
 // for each thread of a warpgroup, which are the thread's part of wgmma's first operand, and then
-// its scales. Codes past the matrix's edge are zero.
+// its scales. `Cores` alone orders its codes otherwise. Codes past the matrix's edge are zero.
 #pragma once
 #include "types.cuh"
 

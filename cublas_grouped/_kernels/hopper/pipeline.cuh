@@ -151,13 +151,6 @@ class StageWriter : StageCursor {
   u32 lap_ = 0, released_ = 0;
 };
 
-// By each warp as a whole.
-__device__ inline void release_stage(Barrier& empty, bool by_all_lanes) {
-  if (by_all_lanes) empty.arrive();
-  const u32 rank = lane_id();
-  if (rank < kClusterBlocks && !(by_all_lanes && rank == block_rank())) empty.arrive_in_block(rank);
-}
-
 class StageReader : StageCursor {
  public:
   __device__ StageReader(StageRing& ring, u32 base) : StageCursor(ring, base) {}
@@ -169,9 +162,13 @@ class StageReader : StageCursor {
     return base_ + place(bytes);
   }
 
-  // Releases the stage acquired `age` stages before the latest.
+  // Releases the stage acquired `age` stages before the latest. By each warp as a whole.
   __device__ void release(u32 age, bool by_all_lanes) {
-    release_stage(ring_.empty[(placed_ - 1 - age) % StageRing::kSlots], by_all_lanes);
+    Barrier& empty = ring_.empty[(placed_ - 1 - age) % StageRing::kSlots];
+    if (by_all_lanes) empty.arrive();
+    const u32 rank = lane_id();
+    if (rank < kClusterBlocks && !(by_all_lanes && rank == block_rank()))
+      empty.arrive_in_block(rank);
   }
 };
 
@@ -213,17 +210,23 @@ struct EvenWriter : EvenStages<kStageBytes> {
   }
 };
 
+// All lanes release a stage, and none holds on to one.
 template <u32 kStageBytes>
 struct EvenReader : EvenStages<kStageBytes> {
-  using EvenStages<kStageBytes>::EvenStages;
+  __device__ EvenReader(StageRing& ring, u32 base)
+      : EvenStages<kStageBytes>(ring, base),
+        in_other_block_(pinned(in_block(1 - block_rank(), ring.empty[0].address()))) {}
 
   __device__ u32 acquire(u32) {
     this->ring_.full[this->slot_].wait(this->lap_);
     return this->advance();
   }
 
-  __device__ void release(u32 age, bool by_all_lanes) {
-    const u32 slot = age == 0 ? this->latest_ : (this->latest_ ? this->latest_ : this->kCount) - 1;
-    release_stage(this->ring_.empty[slot], by_all_lanes);
+  __device__ void release(u32 = 0, bool = true) {
+    this->ring_.empty[this->latest_].arrive();
+    if (lane_id() == 0) Barrier::arrive_at(in_other_block_ + this->latest_ * sizeof(Barrier));
   }
+
+ private:
+  const u32 in_other_block_;
 };

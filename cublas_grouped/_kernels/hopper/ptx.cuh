@@ -60,10 +60,12 @@ struct Barrier {
                  : "memory");
   }
 
-  __device__ void arrive_in_block(u32 rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(rank, address()))
-                 : "memory");
+  // At an address from `in_block`.
+  __device__ static void arrive_at(u32 address) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
   }
+
+  __device__ void arrive_in_block(u32 rank) { arrive_at(in_block(rank, address())); }
 
   __device__ void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),

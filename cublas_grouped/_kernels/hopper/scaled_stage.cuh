@@ -73,6 +73,7 @@ struct ScaledStage : ScaledLayout {
 
   __device__ static u32 bytes(const Tile&, u32) { return kBytes; }
 
+  // One tensor map for all four units is slower, as they do not start on cache lines.
   __device__ static auto loader(const Sources<QuantizedWeights<Format>>& sources, const Tile& tile,
                                 u32 row_step) {
     const u64 policy = tile.owns_weights ? evict_first() : evict_normally();
@@ -111,20 +112,19 @@ struct ScaledStage : ScaledLayout {
     const u32 first = consumer * RowTile::kConsumerRows;
     if (first >= tile.rows || RowTile::slice(tile, 0).columns == 0) {
 #pragma unroll 1
-      for (u32 k = 0; k < tile.k_length; k += kBlockK)
-        stages.acquire(kBytes), stages.release(0, kAllLanesRelease);
+      for (u32 k = 0; k < tile.k_length; k += kBlockK) stages.acquire(kBytes), stages.release();
       return;
     }
+    const u32 own_scales = pinned(kRowScales + 4 * first + thread_in_warpgroup() / 4 * 8);
 #pragma unroll 1
     for (u32 k = 0; k < tile.k_length; k += kBlockK) {
       const u32 stage = stages.acquire(kBytes);
+      const Scales of_rows = scales_at(stage + own_scales);
+      const Scales of_slices = kScalesBlocks ? scales_at(stage + kWeightScales) : Scales{1, 1};
       Accumulator products;
       multiply_e4m3(products.values, stage, kRows + first * kLineBytes);
-      const Scales of_rows =
-          scales_at(stage + kRowScales + 4 * first + thread_in_warpgroup() / 4 * 8);
-      const Scales of_slices = kScalesBlocks ? scales_at(stage + kWeightScales) : Scales{1, 1};
       wgmma_finish(products);
-      stages.release(0, kAllLanesRelease);
+      stages.release();
 #pragma unroll
       for (u32 i = 0; i < sum.kValues; ++i) {
         const float scale =

@@ -4,12 +4,20 @@
 // columns and, if it is small, by k. Sums leave through shared memory, where the warps' shares of k
 // are added and lanes are lined up with the output's own layout.
 //
-// Defined by the build: OPERAND, RESULT, MATH (from warp_tile.cuh), and the constants below.
+// Defined by the build: OPERAND, RESULT, MATH (from warp_tile.cuh), the constants below, and
+// FORMAT (from formats.cuh) if b is quantized.
 #pragma once
 #include "portable/warp_tile.cuh"
 #include "tiles.cuh"
 #ifdef FORMAT
 #include "portable/decoding.cuh"
+#endif
+
+#ifndef HALVES
+#define HALVES 0
+#endif
+#ifndef FETCHES_AHEAD
+#define FETCHES_AHEAD 0
 #endif
 
 constexpr u32 kTileRows = TILE_ROWS, kTileColumns = TILE_COLUMNS, kBlockK = BLOCK_K;
@@ -24,12 +32,6 @@ using Sum = SumOf<Operand>;
 
 template <bool kKMajor>
 using PanelA = Panel<Operand, kTileRows, kBlockK, kKMajor>;
-#ifndef HALVES
-#define HALVES 0
-#endif
-#ifndef FETCHES_AHEAD
-#define FETCHES_AHEAD 0
-#endif
 
 // With HALVES, a tile has the same columns of both halves of b, each in a panel of its own.
 constexpr u32 kPanels = 1 + HALVES, kPanelColumns = kTileColumns / kPanels;

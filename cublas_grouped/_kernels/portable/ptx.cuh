@@ -29,7 +29,7 @@ __device__ inline void prefetch_to_l2(const char* from, u32 bytes) {
 }
 
 // Unlike __syncthreads, it lets warps come from different places in the code.
-__device__ inline void sync_block() { asm volatile("barrier.sync.aligned 0;" ::: "memory"); }
+__device__ inline void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
