@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .gate import Row, committed
+from .gate import RESULTS, Row, committed
 
 Table = Iterator[Iterable[Any]]
 
@@ -58,9 +58,8 @@ def summary() -> Table:
     yield _summary("Lists that repeat, against a CuPy loop", lists["workloads"], "call_ratio")
     for section, title in _NEW_LISTS.items():
         yield _summary(f"{title}, against a CuPy loop", committed("new_lists")[section])
-    title = (
-        "A whole layer of experts, forward and backward, against transformers' `grouped_mm` (H200)"
-    )
+    yield _summary("FP8 rows and weights, against DeepGEMM", committed("fp8")["products"])
+    title = "A whole layer of experts, forward and backward, against transformers' `grouped_mm`"
     yield _summary(title, committed("layers")["experts"])
     title = "`gather_matmul` on a few rows over low-rank adapters, against `torch.bmm`"
     yield _summary(title, committed("layers")["gather"][1:])
@@ -92,7 +91,7 @@ def lost() -> Table:
     layers = training["pytorch"] + training["small_layers"]
     layers += committed("layers")["gather"][1:]  # the first stands against our own product
     others = [("PyTorch", layers), ("transformers", committed("layers")["generate"])]
-    others.append(("JAX", committed("jitted")["programs"]))
+    others += ("JAX", committed("jitted")["programs"]), ("DeepGEMM", committed("fp8")["products"])
     for peer, rows in ("loop", lists["large_products"] + new), *others:
         yield from ((_name(row), peer, row["ratio"]) for row in rows if row["ratio"] < 1)
 
@@ -110,6 +109,47 @@ def quantized(section: str) -> Table:
     for row in committed("quantized")[section]:
         cells = (cell for f in FORMATS for cell in (*_times(row, f), row[f"{f}_ratio"]))
         yield _name(row), *_times(row, row["best_peer"]), row["best_peer"], *cells
+
+
+def by_column() -> Table:
+    rows = committed("quantized")["by_column"]
+    names = [key.removesuffix("_ratio") for key in rows[0] if key.endswith("_ratio")]
+    yield "Workload", "16 bits", *(text for name in names for text in (f"`{name}`", "Ratio"))
+    for row in rows:
+        cells = (cell for name in names for cell in (*_times(row, name), row[f"{name}_ratio"]))
+        yield _name(row), *_times(row, "16 bits"), *cells
+
+
+def fp8(section: str) -> Table:
+    rows = committed("fp8")[section]
+    headings = {"ours": "Ours", "DeepGEMM": "DeepGEMM", "bfloat16": "In bfloat16"}
+    headings["rounding"] = "From bfloat16 rows"
+    ours, peer, *others = (name for name in headings if name in rows[0]["microseconds"])
+    yield "Workload", headings[ours], headings[peer], "Ratio", *map(headings.get, others)
+    for row in rows:
+        yield _name(row), *_times(row, ours, peer), row["ratio"], *_times(row, *others)
+
+
+def portable() -> Table:
+    kinds: dict[str, list[Row]] = {}
+    report = committed("portable")
+    for row in report["train"]:
+        kinds.setdefault(f"Training, `{row['workload'].rpartition('/')[2]}`", []).append(row)
+    for row in report["decode"]:
+        kinds.setdefault(f"Decoding, `{row['workload'].rpartition('/')[2]}`", []).append(row)
+    for row in report["moe"]:
+        title = "`moe`, training" if row["workload"].startswith("train") else "`moe`, decoding"
+        kinds.setdefault(title, []).append(row)
+    yield "Workloads", "Geometric mean", "Least"
+    yield from (_summary(title, rows) for title, rows in kinds.items())
+
+
+def cards() -> Table:
+    suites: dict[str, list[str]] = {}
+    for path in sorted(RESULTS.glob("*.json")):
+        suites.setdefault(committed(path.stem)["gpu"], []).append(f"`{path.stem}`")
+    yield "GPU", "Results"
+    yield from ((gpu, ", ".join(names)) for gpu, names in suites.items())
 
 
 def lists() -> Table:

@@ -1,6 +1,8 @@
 """Rows in FP8: `quantize_rows`, `QuantizedRows` and `precision="fp8"`."""
 
+import gc
 import pickle
+import weakref
 from functools import partial
 
 import checker
@@ -314,6 +316,16 @@ def test_errors():
     for text, call in calls.items():
         with pytest.raises(TypeError, match=text):
             call()
+
+
+def test_a_plan_keeps_no_rows_alive(runner, no_plans):
+    x, weights, sizes = random_product(runner.put, 9)
+    rows = cg.quantize_rows(runner.put(x))
+    runner.ragged(rows, weights, sizes)
+    references = [weakref.ref(each) for each in (rows.data, rows.scales)]
+    del rows
+    gc.collect()
+    assert not any(each() is not None for each in references)
 
 
 def test_out_may_overlap_neither_codes_nor_scales():

@@ -160,6 +160,7 @@ def run_stored(description, inputs, results, **changes):
         ("vmap", [72]),
         ("hopper list", [72]),
         ("quantized", [0, 0, 0]),
+        ("fp8", [0x7E, 0, 0, 0]),
     ],
 )
 def test_format_1_still_runs(name, values, on_a_gpu):

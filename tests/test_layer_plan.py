@@ -166,6 +166,12 @@ def test_other_layers_store_their_sums(name, dtype, hidden, inner):
         assert error(to_numpy(y), reference(**arrays, activation=activation)) < 4 * roundoff(dtype)
 
 
+def test_tokens_of_one_column():
+    """They count as contiguous along the rows, which portable cannot gather."""
+    arrays = inputs(BF16, (900,), 1, 8)
+    assert is_right(cg.moe(**as_linear(arrays), backend="portable"), arrays)
+
+
 @pytest.mark.parametrize("name", ["gated-silu", "gpt-oss", "gelu"])
 @pytest.mark.parametrize("precision", ["highest", "tf32"])
 def test_portable_also_activates_float32(name, precision):

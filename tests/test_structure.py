@@ -100,13 +100,17 @@ def test_all_and_what_results_have():
 
 
 # As programs that torch.export has stored call them.
+PRODUCT = "Tensor a, Tensor b, Tensor? bias, Tensor? sizes"
+SPEC = (
+    "str names, int cuts, int flip_a, int flip_b, Scalar alpha, str? out_dtype, str? precision, "
+    "str backend, bool clamps, SymInt batches, SymInt share, bool is_group_major, SymInt held, "
+    "str? format, SymInt k, SymInt n"
+)
 SCHEMAS = {
-    "ragged_matmul": (
-        "(Tensor a, Tensor b, Tensor? bias, Tensor? sizes, Tensor? first, str names, int cuts, "
-        "int flip_a, int flip_b, Scalar alpha, str? out_dtype, str? precision, str backend, bool "
-        "clamps, SymInt batches, SymInt share, bool is_group_major, SymInt held, str? format, "
-        "SymInt k, SymInt n) -> Tensor"
-    ),
+    "ragged_matmul": f"({PRODUCT}, Tensor? first, {SPEC}) -> Tensor",
+    "scaled_ragged_matmul": f"({PRODUCT}, Tensor scales, {SPEC}) -> Tensor",
+    "quantize_rows": f"(Tensor a, {SPEC}) -> Tensor[]",
+    "dequantize_rows": f"(Tensor data, Tensor scales, {SPEC}) -> Tensor",
     "grouped_gemm": (
         "(Tensor[] lefts, Tensor[] rights, Tensor[] biases, int[] biased, int[] flips_a, int[] "
         "flips_b, Scalar[] alphas, str? out_dtype, str? precision, str backend) -> Tensor[]"

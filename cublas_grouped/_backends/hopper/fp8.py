@@ -54,7 +54,7 @@ def prepare(product: Product, device: Device) -> Launch:
     converter = rows.Converter(device, UINT8 if product.scaled else product.a.dtype, UINT8)
 
     def launch(length: int, a: Any, *rest: Any) -> None:
-        if type(a) is int or not _suits_tma(a.codes):
+        if not (isinstance(a, ScaledRows) and _suits_tma(a.codes)):
             stream: Stream = rest[-1]
             _memory, pointer = stream.owner.intermediate(rows.scratch_bytes(length, k), stream)
             given, a = source(length, a), rows.scaled_at(pointer, length, k, device.index)

@@ -24,7 +24,7 @@ def pays_to_gather(form: Form, columns: int) -> bool:
 
 def gathers(product: Product) -> bool:
     """Without an activation it would also put each result where its row came from."""
-    return product.activation is not None
+    return product.activation is not None and ragged.readings(product)[0].k_major
 
 
 def prepare(product: Product, device: Device) -> RaggedLaunch:

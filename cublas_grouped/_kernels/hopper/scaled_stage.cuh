@@ -73,7 +73,7 @@ struct ScaledStage : ScaledLayout {
 
   __device__ static u32 bytes(const Tile&, u32) { return kBytes; }
 
-  // One tensor map for all four units is slower, as they do not start on cache lines.
+  // One tensor map for all four units would be slower than these copies.
   __device__ static auto loader(const Sources<QuantizedWeights<Format>>& sources, const Tile& tile,
                                 u32 row_step) {
     const u64 policy = tile.owns_weights ? evict_first() : evict_normally();
@@ -94,8 +94,8 @@ struct ScaledStage : ScaledLayout {
                       kAllBlocks);
       }
       // A last unit that is alone comes twice, so that the rows' zeros meet no stale NaN.
-      const u32 first = k / kUnitK * Format::kUnitBytes;
-      const u32 second = first + (tile.k_length - k > kUnitK ? Format::kUnitBytes : 0);
+      const u64 first = u64(k / kUnitK) * Format::kUnitBytes;
+      const u64 second = first + (tile.k_length - k > kUnitK ? Format::kUnitBytes : 0);
 #pragma unroll
       for (u32 i = 0; i < RowTile::kSlices; ++i) {
         if (!from.values[i]) break;
