@@ -1,9 +1,13 @@
 // Rounds rows to e4m3, on their way from numbers or codes to numbers or codes.
 //
-// A thread has one piece of one row. Given `places`, it writes that to each of the token's slots.
+// A block has 128 columns of neighbouring rows, whose scales then lie together, and a thread one
+// piece of kBatch rows. Given `places`, it writes those to each of the token's slots.
 // Defined by the build: SOURCE and TARGET (a real type, or u8 for codes with scales).
 #include "routing.cuh"
 #include "scaled_rows.cuh"
+
+// A piece of the source. As elements, each load would be unpacked before the next one starts.
+using Words = Vector<u32, kPieceColumns * sizeof(SOURCE) / 4>;
 
 // Mirrored in structs.py.
 struct Rows {
@@ -12,16 +16,17 @@ struct Rows {
   RowScales scales;
   u64 has_vectors;  // every piece is whole, contiguous and aligned
 
-  template <class T>
-  __device__ Vector<T, kPieceColumns> load(u32 row, u32 column, u32 columns) const {
-    Vector<T, kPieceColumns> piece = {};
+  __device__ Words load(u32 row, u32 column, u32 columns) const {
     const char* from = data + row * row_stride + column * column_stride;
-    if (has_vectors && column < columns) return *reinterpret_cast<const decltype(piece)*>(from);
+    if (has_vectors && column < columns) return *reinterpret_cast<const Words*>(from);
+    Words words = {};
 #pragma unroll
-    for (u32 i = 0; i < kPieceColumns; ++i, from += column_stride) {
-      if (column + i < columns) memcpy(&piece[i], from, sizeof(T));
+    for (u32 byte = 0; byte < sizeof(Words); ++byte) {
+      const u32 i = byte / sizeof(SOURCE);
+      const u8 value = column + i < columns ? from[i * column_stride + byte % sizeof(SOURCE)] : 0;
+      words[byte / 4] |= value << byte % 4 * 8;
     }
-    return piece;
+    return words;
   }
 
   template <class T>
@@ -43,28 +48,45 @@ __device__ Vector<To, kPieceColumns> cast(Vector<From, kPieceColumns> from) {
   return to;
 }
 
+template <class T>
+__device__ ScaledPiece scaled(Words words, const RowScales& scales, u32 row, u32 block) {
+  Vector<T, kPieceColumns> given;
+  memcpy(&given, &words, sizeof(words));
+  if constexpr (kSame<T, u8>) {
+    return {given, *scales.at(row, block)};
+  } else {
+    return ScaledPiece::of(cast<float>(given));
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads)
     convert_rows(const Rows source, const Rows target, const u32* places, u32 top_k, u32 rows,
                  u32 columns) {
-  const u64 thread = begin_pass(), number = thread / kPiecesInBlock;
-  const u32 blocks = ceil_div(columns, kScaledColumns), block = number % blocks;
-  const u32 row = min(number / blocks, u64(rows - 1));
-  const u32 column = block * kScaledColumns + thread % kPiecesInBlock * kPieceColumns;
+  constexpr u32 kBatch = 2, kStep = kThreads / kPiecesInBlock;  // loads in flight, and rows
+  begin_pass();
+  const u32 blocks = ceil_div(columns, kScaledColumns), block = blockIdx.x % blocks;
+  const u32 first = blockIdx.x / blocks * kBatch * kStep + threadIdx.x / kPiecesInBlock;
+  const u32 column = block * kScaledColumns + threadIdx.x % kPiecesInBlock * kPieceColumns;
 
-  const ScaledPiece piece =
-      kSame<SOURCE, u8>
-          ? ScaledPiece{source.load<u8>(row, column, columns), *source.scales.at(row, block)}
-          : ScaledPiece::of(cast<float>(source.load<SOURCE>(row, column, columns)));
-  if (number / blocks >= rows || column >= columns) return;
-
+  Words given[kBatch];
+#pragma unroll
+  for (u32 i = 0; i < kBatch; ++i) {
+    given[i] = source.load(min(first + i * kStep, rows - 1), column, columns);
+  }
+#pragma unroll
+  for (u32 i = 0; i < kBatch; ++i) {
+    const u32 row = first + i * kStep;
+    const ScaledPiece piece = scaled<SOURCE>(given[i], source.scales, min(row, rows - 1), block);
+    if (row >= rows || column >= columns) continue;
 #pragma unroll 4
-  for (u32 slot = row * top_k; slot < (row + 1) * top_k; ++slot) {
-    const u32 place = places ? __ldg(places + slot) : slot;
-    if constexpr (kSame<TARGET, u8>) {
-      target.store(piece.codes, place, column, columns);
-      if (thread % kPiecesInBlock == 0) *target.scales.at(place, block) = piece.scale;
-    } else {
-      target.store(cast<TARGET>(ScaledPiece(piece).values()), place, column, columns);
+    for (u32 slot = row * top_k; slot < (row + 1) * top_k; ++slot) {
+      const u32 place = places ? __ldg(places + slot) : slot;
+      if constexpr (kSame<TARGET, u8>) {
+        target.store(piece.codes, place, column, columns);
+        if (threadIdx.x % kPiecesInBlock == 0) *target.scales.at(place, block) = piece.scale;
+      } else {
+        target.store(cast<TARGET>(ScaledPiece(piece).values()), place, column, columns);
+      }
     }
   }
 }

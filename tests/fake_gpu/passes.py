@@ -91,7 +91,7 @@ class Passes:
             -(-columns // 128),
             {x: self.macros[x] == "u8" for x in ("SOURCE", "TARGET")},
         )
-        self.expect(rows * blocks * 16)
+        self.expect(-(-rows // 32) * blocks * 256)
 
         def arrays(described, role, count):
             dtype = np.dtype("u1") if is_coded[role] else BY_NAME[self.macros[role]].numpy

@@ -15,7 +15,8 @@ from . import Copy, Launch, RaggedMethod, passes, structs
 
 Rows = View | ScaledRows
 
-_PIECE = 8  # columns, which a thread has
+_PIECE, _BATCH = 8, 2  # the columns and the rows that a thread has
+_BLOCK_ROWS = 32
 
 
 def scratch_bytes(rows: int, columns: int) -> int:
@@ -62,7 +63,8 @@ class Converter:
     ) -> None:
         """With `places`, each row goes to those of its `top_k` slots."""
         rows, columns = source.shape
-        if threads := rows * reference.blocks(columns) * (reference.BLOCK // _PIECE):
+        pieces = reference.blocks(columns) * (reference.BLOCK // _PIECE)
+        if threads := ceil_div(rows, _BLOCK_ROWS) * _BLOCK_ROWS // _BATCH * pieces:
             arrays = _parameter(source), _parameter(target), places
             self._kernel.launch(stream, threads, *arrays, top_k, rows, columns)
 
