@@ -13,11 +13,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 
 from cublas_grouped import compat
 
-from . import report, timing
+from . import report, timing, workloads
+from .case import Case
 from .report import Job, Row
+from .workloads import Workload
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -132,5 +135,23 @@ def programs() -> Iterator[Job]:
     yield "one large layer", partial(_compare, _forward, _LARGE)
 
 
+def _one_product(workload: Workload) -> Row:
+    case, (sizes,) = Case(workload), workload.draws()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    arguments = *map(jnp.from_dlpack, (case.a, case.b)), jnp.asarray(sizes, "int32")
+    programs: dict[str, Program] = {}
+    for name, product in _PRODUCTS.items():
+        programs[name] = run = partial(jax.jit(product), *arguments)
+        y = torch.from_dlpack(run().block_until_ready())
+        case.check(name, y, sizes, slack=0 if name == "ours" else 0.25)
+    return report.against(_measure(programs))
+
+
+def products() -> Iterator[Job]:
+    for workload in workloads.load(r"(ragged-dot-\d+x\d+|mixtral-up|qwen3-30b-up)/nn"):
+        yield workload.label, partial(_one_product, workload)
+
+
 if __name__ == "__main__":
-    report.main("jitted", __doc__, programs)
+    report.main("jitted", __doc__, programs, products)

@@ -65,10 +65,9 @@ def summary() -> Table:
     yield _summary(title, committed("layers")["gather"][1:])
     yield _summary("Forward and backward, against `torch._grouped_mm`", training["pytorch"])
     yield _summary("The same in layers of a millisecond or less", training["small_layers"])
-    yield _summary("One product under `jit`, against `jax.lax.ragged_dot`", training["jax"])
-    yield _summary(
-        "24 small layers under `jit`, and their training step", committed("jitted")["programs"][:2]
-    )
+    jitted = committed("jitted")
+    yield _summary("One product under `jit`, against `jax.lax.ragged_dot`", jitted["products"])
+    yield _summary("24 small layers under `jit`, and their training step", jitted["programs"][:2])
 
 
 def machine() -> Table:
@@ -91,7 +90,8 @@ def lost() -> Table:
     layers = training["pytorch"] + training["small_layers"]
     layers += committed("layers")["gather"][1:]  # the first stands against our own product
     others = [("PyTorch", layers), ("transformers", committed("layers")["generate"])]
-    others += ("JAX", committed("jitted")["programs"]), ("DeepGEMM", committed("fp8")["products"])
+    others += [("JAX", committed("jitted")[section]) for section in ("programs", "products")]
+    others += [("DeepGEMM", committed("fp8")["products"])]
     for peer, rows in ("loop", lists["large_products"] + new), *others:
         yield from ((_name(row), peer, row["ratio"]) for row in rows if row["ratio"] < 1)
 

@@ -1,9 +1,8 @@
-"""Times training steps beside each framework's own. Run `python -m benchmarks.training`.
+"""Times training steps beside PyTorch's own. Run `python -m benchmarks.training`.
 
-Needs a GPU and PyTorch, and for its section JAX.
+Needs a GPU and PyTorch.
 """
 
-import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
@@ -12,7 +11,6 @@ from typing import Any
 import torch
 
 import cublas_grouped as cg
-from cublas_grouped import compat
 
 from . import report, timing, workloads
 from .case import Case
@@ -79,31 +77,5 @@ def small_layers() -> Iterator[Job]:
         yield workload.label, partial(_pytorch, workload, SPLIT_K_BYTES)
 
 
-def _jitted(workload: Workload) -> Row:
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    import jax
-
-    functions = {"ours": jax.jit(compat.ragged_dot), "theirs": jax.jit(jax.lax.ragged_dot)}
-    case, (sizes,), latest = Case(workload), workload.draws(), []
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    arguments = *map(jax.numpy.from_dlpack, (case.a, case.b)), jax.numpy.asarray(sizes, "int32")
-
-    def call(function: Callable[..., Any]) -> None:
-        latest[:] = [function(*arguments)]
-
-    for name, function in functions.items():
-        y = torch.from_dlpack(function(*arguments).block_until_ready())
-        case.check(name, y, sizes, slack=0 if name == "ours" else 0.25)
-    calls = {name: [partial(call, function)] for name, function in functions.items()}
-    return report.against(timing.measure(calls, wait=partial(jax.block_until_ready, latest)))
-
-
-def jax() -> Iterator[Job]:
-    """The jitted forward pass, against jax.lax.ragged_dot."""
-    for workload in workloads.load(r"(ragged-dot-\d+x\d+|mixtral-up|qwen3-30b-up)/nn"):
-        yield workload.label, partial(_jitted, workload)
-
-
 if __name__ == "__main__":
-    report.main("training", __doc__, pytorch, small_layers, jax)
+    report.main("training", __doc__, pytorch, small_layers)
