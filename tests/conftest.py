@@ -77,9 +77,13 @@ def fake(request):
 
 
 def pytest_runtest_setup(item):
-    for marker in () if is_faked(item) else item.iter_markers("gpu"):
-        backend, found = marker.args[0] if marker.args else "cublas", cg.capabilities()
-        if backend in found.backends:
+    if item.get_closest_marker("real_card") and item.config.getoption("--as-card"):
+        pytest.skip("it compares us with one that sees the real card")
+    for marker in item.iter_markers("gpu"):
+        backend = marker.args[0] if marker.args else "cublas"
+        if backend == "hopper" and item.config.getoption("--as-card"):
+            pytest.skip("that card has no hopper backend")
+        if is_faked(item) or backend in (found := cg.capabilities()).backends:
             continue
         reason = f"no GPU for the {backend} backend; see python -m cublas_grouped doctor"
         other_gpu = backend == "hopper" and found.compute_capability not in (None, (9, 0))

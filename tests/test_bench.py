@@ -19,6 +19,7 @@ def bench(arguments, device="cpu"):
     return *process.communicate(), process.returncode
 
 
+@pytest.mark.real_card
 @pytest.mark.parametrize(
     ("arguments", "title", "tolerance"),
     [

@@ -11,6 +11,7 @@ from harness import Runner
 import cublas_grouped as cg
 from cublas_grouped._arguments import lists, ragged
 from cublas_grouped._backends import rates, select
+from cublas_grouped._backends.portable import lists as portable_lists
 from cublas_grouped._backends.portable import tiles
 from cublas_grouped._core.dtypes import BFLOAT16, EXACT, FLOAT32, FLOAT64
 from cublas_grouped._core.spec import NAMES, Spec
@@ -138,6 +139,15 @@ def test_float64_is_taken_to_be_fast_only_where_it_is(device):
     assert is_fast == any(name in device.name for name in ("H100", "A100", "B200"))
 
 
+def test_slow_float64_has_a_shorter_k_split():
+    """On an L40S one tile would take most of a millisecond over it."""
+    a, b = np.empty((16, 2000)), np.empty((2000, 16))
+    listing = lists.parse([[a], [b], None, None], (1.0, 0.0, False, False, None, None, "auto"))
+    (pairs,) = lists.check(listing)[0]
+    assert portable_lists.light_tile_of(pairs, H100)
+    assert not portable_lists.light_tile_of(pairs, OTHERS[2])
+
+
 def test_large_groups_on_hopper():
     assert choose_for_large(32768, 8, BF16) == "hopper"
     assert choose_for_large(32768, 8, BF16, width=2047) == "portable"
@@ -240,6 +250,7 @@ def test_capabilities():
 
 
 @pytest.mark.gpu
+@pytest.mark.real_card
 @pytest.mark.fakeable(False)
 def test_capabilities_of_a_gpu():
     import cupy

@@ -189,6 +189,7 @@ def test_portable_also_activates_float32(name, precision):
 
 
 @pytest.mark.fake_gpu
+@pytest.mark.gpu("hopper")
 @pytest.mark.parametrize("first", ["hopper_gated", "hopper_gemm"])
 def test_decoding_takes_four_kernels(fake, first):
     given = as_linear(arrays := inputs(BF16, (64,), 128, 512, top_k=8))

@@ -191,7 +191,7 @@ def test_precision_follows_the_library(monkeypatch):
 
 
 @pytest.mark.fakeable
-@pytest.mark.gpu("portable")
+@pytest.mark.gpu("hopper")
 def test_nvidia_tf32_override(monkeypatch):
     x, w = (
         convert(np.full(s, 1 + 2.0**-12, F32), "cupy", True) for s in [(64, 128), (1, 128, 128)]

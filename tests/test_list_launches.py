@@ -173,6 +173,7 @@ def test_gram_matrices_and_their_near_misses(dtype, trans_a, splits):
     whole, result = runner.put(values), F32 if dtype == BF16 else dtype
     lefts, rights = zip(*(side(whole) for side in sides), strict=True)
     got = runner.grouped(lefts, rights, trans_a=trans_a, out_dtype=result)
-    assert min(splits[0]) > 1
+    if "hopper" in cg.capabilities().backends:  # a smaller GPU is full without splitting
+        assert min(splits[0]) > 1
     for y, (a, b) in zip(got, (side(values.astype(result)) for side in sides), strict=True):
         checker.assert_exact(fetch(y), (a.conj() if trans_a == "H" else a).T @ b)

@@ -117,7 +117,11 @@ def test_a_weight_gradient_repeats(library, monkeypatch):
         assert to_numpy(dw)[:, 0, 0].tolist() == expected
 
 
-@pytest.mark.parametrize(("dtype", "long"), [(BF16, 33), (F64, 60_000)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "long"),
+    [pytest.param(BF16, 33, marks=pytest.mark.gpu("hopper")), (F64, 60_000)],
+    ids=str,
+)
 def test_a_layer_changes_backend_with_its_length(dtype, long, monkeypatch):
     x, w = (convert(np.ones(s, dtype), "cupy", True) for s in [(long, 512), (2, 512, 512)])
     cg.ragged_matmul(x[:4], w, [1, 2])

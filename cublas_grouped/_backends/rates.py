@@ -32,11 +32,16 @@ _FLOAT64, _SLOW_FLOAT64 = {(8, 0): 0.35, (10, 0): 0.5}, 0.02
 
 
 class Rates(NamedTuple):
-    """Seconds of the whole GPU."""
+    """Seconds, of the whole GPU but for `step`."""
 
     element: float  # to read or write one
     cublas: float  # for one multiply-add
     portable: float
+    step: float  # of one portable tile along k, on a GPU that has little else to do
+
+    def latency(self, k: Any) -> Any:
+        """From such a tile's start to its end."""
+        return 1.6e-6 + k * self.step
 
 
 @cache
@@ -52,7 +57,8 @@ def of(arithmetic: Arithmetic, is_aligned: bool, device: Device) -> Rates:
     seconds = (8 if operand in COMPLEX else 2) / rate / device.multiprocessors
     element = operand.size / _BANDWIDTH / device.multiprocessors
     memory, theirs, ours = _scale(kind, device)
-    return Rates(element / memory, seconds / theirs, seconds / share / ours)
+    step = 1.5e-9 * operand.size if arithmetic.has_wgmma else 14e-9
+    return Rates(element / memory, seconds / theirs, seconds / share / ours, step / ours)
 
 
 def _scale(kind: str, device: Device) -> tuple[float, float, float]:
@@ -67,11 +73,6 @@ def _scale(kind: str, device: Device) -> tuple[float, float, float]:
         float64 = _FLOAT64.get(capability, _SLOW_FLOAT64)
         return blackwell, float64, float64
     return blackwell, blackwell if kind in ("16 bits", "tf32") else 1, 1
-
-
-def portable_latency(k: Any, arithmetic: Arithmetic) -> Any:
-    """Seconds from a tile's start to its end, on a GPU that has little else to do."""
-    return 1.6e-6 + k * (1.5e-9 * arithmetic.operand.size if arithmetic.has_wgmma else 14e-9)
 
 
 def hopper_latency(k: Any, arithmetic: Arithmetic) -> Any:

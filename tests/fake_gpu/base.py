@@ -2,6 +2,7 @@
 
 import re
 
+import emulation
 import numpy as np
 from checker import wide
 
@@ -10,8 +11,6 @@ from cublas_grouped._core.problem import HOST, View, contiguous_strides
 from cublas_grouped._quant.forms import Repacked
 
 from . import memory
-
-MULTIPROCESSORS = 132
 
 
 def scalar(number):
@@ -84,8 +83,9 @@ class Kernel:
 
     def portable_block(self):
         warps = self.macros["WARPS_DOWN"] * self.macros["WARPS_ACROSS"] * self.macros["WARPS_IN_K"]
-        assert self.macros["BLOCKS"] * (self.macros["SHARED_BYTES"] + 1024) <= 228 * 1024
-        return MULTIPROCESSORS * self.macros["BLOCKS"], 32 * warps, self.macros["SHARED_BYTES"]
+        each, shared_bytes = self.macros["BLOCKS"], self.macros["SHARED_BYTES"]
+        assert emulation.fits(shared_bytes, each)
+        return emulation.card.multiprocessors * each, 32 * warps, shared_bytes
 
     def boxes(self, tensor, is_k_major, lines, has_groups=True):
         """As `Stage::load` reads an operand with a fixed k."""
@@ -103,7 +103,7 @@ class Kernel:
     def hopper_block(self):
         each = 2 if self.macros["TILE_ROWS"] == 32 else 1
         threads = 512 if self.macros["TILE_ROWS"] == 192 else 384
-        return MULTIPROCESSORS * each, threads, (228 // each - 1) * 1024
+        return emulation.card.multiprocessors * each, threads, (228 // each - 1) * 1024
 
     def units(self, pointer, layout, groups):
         shape = groups, *layout.shape

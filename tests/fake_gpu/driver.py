@@ -7,6 +7,7 @@ from collections import deque
 from functools import partial
 from typing import NamedTuple
 
+import emulation
 import numpy as np
 
 from cublas_grouped._cuda.compiler import Variant
@@ -14,7 +15,6 @@ from cublas_grouped._cuda.compiler import Variant
 from . import kernels, memory, tensor_maps
 
 FIRST_CONTEXT = 4096
-ATTRIBUTES = {"MAJOR": 9, "MINOR": 0, "COUNT": 132, "MULTIPROCESSOR": 228 * 1024}
 
 
 class Launch(NamedTuple):
@@ -93,7 +93,7 @@ class Driver(threading.local):
         return self.device
 
     def cuDeviceGetAttribute(self, attribute, device):
-        return next(number for end, number in ATTRIBUTES.items() if attribute.name.endswith(end))
+        return emulation.attribute(attribute)
 
     def cuDeviceGetName(self, length, device):
         return b"NVIDIA H100\0"
@@ -164,7 +164,7 @@ class Driver(threading.local):
     # Kernels
 
     def build(self, variant, architecture):
-        assert architecture == "sm_90a"
+        assert architecture == emulation.architecture()
         self.log.append("build")
         return variant
 
@@ -178,7 +178,7 @@ class Driver(threading.local):
             return len(self._functions) - 1
 
     def cuFuncSetAttribute(self, function, attribute, nbytes):
-        assert attribute.name.endswith("MAX_DYNAMIC_SHARED_SIZE_BYTES") and nbytes <= 227 << 10
+        assert attribute.name.endswith("MAX_DYNAMIC_SHARED_SIZE_BYTES") and emulation.fits(nbytes)
         self._functions[function]["shared"] = nbytes
 
     def cuLaunchKernelEx(self, configuration, function, parameters, extra):

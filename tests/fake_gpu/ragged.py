@@ -1,5 +1,6 @@
 """As `kernels`, for ragged products."""
 
+import emulation
 import fp8
 import numpy as np
 from checker import wide
@@ -10,7 +11,7 @@ from cublas_grouped._quant.formats import Quantization
 from cublas_grouped._quant.forms import Plain
 
 from . import memory
-from .base import MULTIPROCESSORS, Kernel, conjugate_if, scalar, view_of
+from .base import Kernel, conjugate_if, scalar, view_of
 from .passes import activate, activation_of
 
 
@@ -93,7 +94,7 @@ class Ragged(Kernel):
         return self.array(pointer, (len(rows),), (4,), np.uint32).astype(np.int64)
 
     def sum_k_splits(self, problem):
-        self.expect(3 * MULTIPROCESSORS, 256)
+        self.expect(3 * emulation.card.multiprocessors, 256)
         for group, start, stop in self.segments(problem.sizes):
             if group >= 0 and stop - start > problem.tiling.split_length:
                 sums = wide(self.partials(problem, start, stop)).sum(0)

@@ -91,8 +91,7 @@ def light_rule(arithmetic: Arithmetic, device: Device) -> Callable[..., Tile | N
 
     def rule(count: int, area: float, work: float, longest_k: int) -> Tile | None:
         seconds, host = work * rate.portable + area * rate.element, rates.LIST_PAIR * count
-        latency = rates.portable_latency(longest_k, arithmetic)
-        if seconds > host + planning or latency > host + rates.LIST_CALL + seconds:
+        if seconds > host + planning or rate.latency(longest_k) > host + rates.LIST_CALL + seconds:
             return None
         each = area / (count if count > least else least)
         for size, tile in sizes:
@@ -129,7 +128,8 @@ def _k_splits(pairs: Pairs, tile: Tile, device: Device) -> Integers | None:
     (m, n, k), heads = pairs.extents, pairs.head_indices()
     workers = device.multiprocessors * tile.blocks
     count = ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
-    each = rates.portable_latency(k, pairs.arithmetic)
+    rate = rates.of(pairs.arithmetic, True, device)
+    each = rate.latency(k)
     chains, balanced = np.bincount(heads, each)[heads], _ALONE * (count @ each) / workers
     if chains.max() <= balanced + rates.LAUNCH:
         return None
@@ -139,7 +139,7 @@ def _k_splits(pairs: Pairs, tile: Tile, device: Device) -> Integers | None:
     k_splits: Integers = np.maximum(ceil_div(k, length), 1) * is_late
     k_splits[(k_splits == 1) & (np.bincount(heads)[heads] == 1)] = 0
     nbytes = (m * n * 1.0) @ k_splits * accumulator(pairs.operand).size
-    traffic = 2 * nbytes * rates.of(pairs.arithmetic, True, device).element / pairs.operand.size
+    traffic = 2 * nbytes * rate.element / pairs.operand.size
     pays = chains.max() > balanced + rates.LAUNCH + traffic
     return k_splits if pays and 0 < nbytes <= _MOST_PARTIAL_BYTES else None
 
