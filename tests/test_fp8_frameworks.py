@@ -74,6 +74,39 @@ def test_pytorch_compiles_rows_that_come_and_go(device):
     assert same(compiled(cg.ragged_matmul)(rows, w, sizes), rounded(x, w, sizes))
 
 
+def test_autocast_narrows_neither_rows_nor_scales():
+    torch = pytest.importorskip("torch")
+    x = torch.rand(5, 200, generator=torch.Generator().manual_seed(0))
+
+    def there_and_back(x):
+        return cg.quantize_rows(x).dequantize(F32)
+
+    with torch.autocast("cpu", torch.bfloat16):
+        mapped = torch.vmap(there_and_back)(x[None])
+        assert same(there_and_back(x), expected := fp8.rounded(x.numpy()))
+    assert same(mapped[0], expected)
+
+
+@pytest.mark.parametrize("name", ["torch", "jax"])
+def test_dequantizing_is_mapped(name):
+    vmap, x = pytest.importorskip(name).vmap, np.random.default_rng(0).normal(size=(2, 5, 300))
+    got = vmap(lambda x: cg.quantize_rows(x).dequantize(F32))(convert(x.astype(F32), name, False))
+    assert same(got, np.stack([fp8.rounded(each) for each in x.astype(F32)]))
+
+
+def test_jax_gives_scales_no_gradient():
+    jax = pytest.importorskip("jax")
+    x, w, sizes, _ = arguments("jax", "cpu")
+    rows = cg.quantize_rows(x)
+
+    def total(scales):
+        made = cg.QuantizedRows(rows.data, scales)
+        y = cg.ragged_matmul(made, w, sizes, out_dtype=F32)
+        return y.sum() + made.dequantize(F32).sum() + made.scales.sum()
+
+    assert not jax.grad(total)(rows.scales).any()
+
+
 @pytest.mark.parametrize("biases", [False, True])
 def test_a_layer_has_gradients(device, biases):
     torch = pytest.importorskip("torch")
