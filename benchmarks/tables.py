@@ -70,6 +70,31 @@ def summary() -> Table:
     yield _summary("24 small layers under `jit`, and their training step", jitted["programs"][:2])
 
 
+def headline() -> Table:
+    """Whole calls first, and then single products."""
+    new, layers, jitted = map(committed, ("new_lists", "layers", "jitted"))
+    small, step, _, large = jitted["programs"]
+    training, peers = committed("training"), committed("peers")["results"]
+    experts = [row for row in peers if row["family"] == "train bf16"]
+    loop, theirs, dot = "a CuPy loop", "`torch._grouped_mm`", "`jax.lax.ragged_dot`"
+    yield "Call", "Against", "Geometric mean", "Least"
+    for title, peer, rows in (
+        ("A new list of 2 to 1,000 pairs", loop, new["new_lists"]),
+        ("New `Blocks`, of 1,000 or 10,000", loop, new["new_blocks"]),
+        ("A layer of experts, with backward", "transformers' `grouped_mm`", layers["experts"]),
+        ("A token of `generate`", "transformers' fastest", layers["generate"]),
+        ("A jitted training step of 24 small layers", dot, [step]),
+        ("Those layers' forward pass", dot, [small]),
+        ("One large jitted layer", dot, [large]),
+        ("A training product with backward", theirs, training["pytorch"]),
+        ("A training product in bfloat16", "the best peer", experts),
+        ("A training product in FP8", "DeepGEMM", committed("fp8")["products"]),
+    ):
+        yield title, peer, *_summary(title, rows)[1:]
+    decoding = _summary("Decoding from `mxfp4`", committed("quantized")["decode"], "mxfp4_ratio")
+    yield decoding[0], "the best peer in 16 bits", *decoding[1:]
+
+
 def machine() -> Table:
     report = committed("peers")
     yield "GPU", "Reads, TB/s", "cuBLAS", "CuPy", "PyTorch", "JAX", "DeepGEMM"
