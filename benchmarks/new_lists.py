@@ -53,17 +53,13 @@ def _check(lefts: Any, rights: Any, results: Any) -> None:
     check("ours", products, False, 0)
 
 
-def _against_the_loop(times: dict[str, float]) -> Row:
-    return report.against(times)
-
-
 def _new_list(count: int, dtype: str) -> Row:
     def draw() -> list[Any]:
         return [_arrays(shapes, dtype) for shapes in _shapes(count, 8, 120)]
 
     _check(*(example := draw()), cg.grouped_gemm(*example))
     contenders = {"ours": (cg.grouped_gemm, draw), "theirs": (_loop, draw)}
-    return _against_the_loop(timing.on_new_inputs(contenders))
+    return report.against(timing.on_new_inputs(contenders))
 
 
 def new_lists() -> Iterator[Job]:
@@ -82,7 +78,7 @@ def _new_blocks(count: int) -> Row:
     draw = partial(_shapes, count, 4, 32)
     _check(*map(cg.Blocks, buffers, example := draw()), ours(*example))
     theirs = _loop, lambda: [_arrays(shapes, "f64") for shapes in draw()]
-    return _against_the_loop(timing.on_new_inputs({"ours": (ours, draw), "theirs": theirs}))
+    return report.against(timing.on_new_inputs({"ours": (ours, draw), "theirs": theirs}))
 
 
 def new_blocks() -> Iterator[Job]:
@@ -96,7 +92,7 @@ def _gram(count: int, depth: int, dtype: str, columns: tuple[int, int]) -> Row:
     lefts = [x.T for x in rights]
     calls = {"ours": cg.grouped_gemm, "theirs": _loop}
     _check(lefts, rights, cg.grouped_gemm(lefts, rights))
-    return _against_the_loop(
+    return report.against(
         timing.measure({name: [partial(call, lefts, rights)] for name, call in calls.items()})
     )
 

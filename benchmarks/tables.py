@@ -158,10 +158,9 @@ def fp8(section: str) -> Table:
 def portable() -> Table:
     kinds: dict[str, list[Row]] = {}
     report = committed("portable")
-    for row in report["train"]:
-        kinds.setdefault(f"Training, `{row['workload'].rpartition('/')[2]}`", []).append(row)
-    for row in report["decode"]:
-        kinds.setdefault(f"Decoding, `{row['workload'].rpartition('/')[2]}`", []).append(row)
+    for section, title in ("train", "Training"), ("decode", "Decoding"):
+        for row in report[section]:
+            kinds.setdefault(f"{title}, `{row['workload'].rpartition('/')[2]}`", []).append(row)
     for row in report["moe"]:
         title = "`moe`, training" if row["workload"].startswith("train") else "`moe`, decoding"
         kinds.setdefault(title, []).append(row)

@@ -52,7 +52,8 @@ def test_links(page):
 @pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
 def test_tables_are_those_of_the_results(page):
     text = page.read_text()
-    assert re.search(r"<!-- table: (summary|headline) -->\n\| ", text)
+    table = "headline" if page.name == "README.md" else "summary"
+    assert f"<!-- table: {table} -->\n| " in text
     assert text == publish.with_tables(text), "run python -m benchmarks.publish"
 
 

@@ -61,9 +61,13 @@ def on_host(array: Any, name: str) -> Any:
     return np.ndarray(view.shape, view.dtype.numpy, copy, view.pointer - start, view.strides)
 
 
-def begin(array: Any, name: str) -> tuple[Call, View]:
+def detached(array: Any) -> Any:
     """Weights are frozen, so no gradient is lost if they are read apart from their history."""
-    return operands.begin_with(array.detach() if hasattr(array, "detach") else array, name)
+    return array.detach() if hasattr(array, "detach") else array
+
+
+def begin(array: Any, name: str) -> tuple[Call, View]:
+    return operands.begin_with(detached(array), name)
 
 
 def values(b: Any, format: Any, block: Any) -> tuple[Call, Quantization, Plain, Block]:
@@ -83,7 +87,7 @@ def values(b: Any, format: Any, block: Any) -> tuple[Call, Quantization, Plain, 
 def checkpoint(data: Any, scales: Any, format: Any) -> tuple[Call, Quantization, Checkpoint]:
     kinds = {kind.public_name: kind for kind in _DATA_TYPES}
     kind, (call, data) = kinds[format := format_name(format, kinds)], begin(data, "data")
-    scales = operands.read(call, scales.detach() if hasattr(scales, "detach") else scales, "scales")
+    scales = operands.read(call, detached(scales), "scales")
     operands.check_type_among(data.dtype.name, "data", _DATA_TYPES[kind])
     operands.check_type_among(
         scales.dtype.name,

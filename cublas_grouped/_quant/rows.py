@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from .._core.problem import ceil_div
 from .formats import FP8
 
 BLOCK = 128
@@ -24,7 +23,7 @@ def _each(scales: Any, columns: int) -> Any:
 def quantize(values: Any) -> tuple[Any, Any]:
     """The codes and the scales of a NumPy array."""
     values, columns = values.astype(np.float32), values.shape[1]
-    most = np.maximum.reduceat(abs(values), BLOCK * np.arange(ceil_div(columns, BLOCK)), 1)
+    most = np.maximum.reduceat(abs(values), BLOCK * np.arange(blocks(columns)), 1)
     scales = np.where(most == 0, np.float32(1), np.maximum(most / _LARGEST, _LEAST_SCALE))
     return (values / _each(scales, columns)).astype(FP8.element).view(np.uint8), scales
 

@@ -14,7 +14,7 @@ from ..._core.problem import MAX_EXTENT, View
 from ..._quant.formats import Block
 from ..._quant.forms import Coded
 from .. import operands
-from ..quantized import begin, on_host
+from ..quantized import begin, detached, on_host
 
 _OF_ACTIVATIONS = {
     "activation_scale", "input_scale", "input_zero_point", "input_global_scale", "output_scale",
@@ -48,9 +48,7 @@ class _Source:
     def _view(self, name: str) -> View:
         array = self.arrays[name]
         if self._calls:
-            return operands.read(
-                self._calls[0], array.detach() if hasattr(array, "detach") else array, name
-            )
+            return operands.read(self._calls[0], detached(array), name)
         call, view = begin(array, name)
         self._calls.append(call)
         return view
