@@ -120,6 +120,23 @@ def test_products_with_zero_points_and_divisors(runner, case):
 
 
 @pytest.mark.fakeable(False)
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize("rows", [16, 64], ids=["short tiles", "tall tiles"])
+def test_every_scale_of_nvfp4(runner, dtype, rows):
+    """The decoder's scales come within a bit of overflow, and its float16 weights are subnormal."""
+    scales = np.delete(np.arange(256, dtype=np.uint8), [127, 255])[:, None].repeat(4, 1)
+    codes = np.tile(np.arange(16, dtype=np.uint8), (len(scales), 4))
+    expert = {
+        "weight": codes[:, ::2] | codes[:, 1::2] << 4,
+        "weight_scale": scales,
+        "weight_scale_2": np.array([0.25], F32),
+    }
+    weights = from_checkpoint([{name: runner.put(x) for name, x in expert.items()}], "modelopt")
+    got = runner.ragged(runner.put(np.eye(rows, 64, dtype=dtype)), weights, [rows], out_dtype=F32)
+    expected = codes.view(E2M1).astype(F32) * scales[:, :1].view(E4M3).astype(F32) / 4
+    np.testing.assert_array_equal(to_numpy(got), expected.T[:rows])
+
+
 def test_frameworks_take_them(device):
     torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
     w, x = source(72, 40), np.ones((3, 72), F32)

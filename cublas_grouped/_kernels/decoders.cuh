@@ -16,15 +16,36 @@ __device__ inline u32 select(u32 mask, u32 first, u32 second) {
 
 __device__ inline u32 rotate_left(u32 bits, u32 by) { return __funnelshift_l(bits, bits, by); }
 
-// What a thread reads of a unit in shared memory, besides its codes.
-struct Scales {
-  u32 unit, column;
+// A thread's part of a unit, as it is read from shared memory.
+template <class Format>
+struct Encoded {
+  u32 words[Format::kIsKMajor ? kPairs : Format::kBits];  // if so, each pair has one to itself
+  Vector<u32, Format::kScaleWords ? Format::kScaleWords : 1> scales;
+  u32 zeros;
 
-  template <class Format, u32 kWords>
-  __device__ Vector<u32, kWords> load() const {
-    Vector<u32, kWords> words;
-    load_shared_words<kWords>(unit + Format::scale_offset(column, 0), words.values);
-    return words;
+  __device__ void load(u32 unit, u32 thread) {
+    if constexpr (Format::kIsKMajor) {
+#pragma unroll
+      for (u32 i = 0; i < kPairs; ++i) {
+        words[i] =
+            load_shared_half(unit + Format::pair_offset(thread, 0) + Format::pair_offset(0, i));
+      }
+    } else {
+#pragma unroll
+      for (u32 word = 0; word < Format::kBits; word += Format::kVectorWords) {
+        load_shared_words<Format::kVectorWords>(unit + Format::word_offset(thread, word),
+                                                words + word);
+      }
+    }
+    const u32 column = pair_column(thread, 0);
+    if constexpr (Format::kScaleWords > 0) {
+      load_shared_words<Format::kScaleWords>(unit + Format::scale_offset(column, 0), scales.values);
+    }
+    if constexpr (Format::kHasZeros) {
+      const u32 offset = Format::zero_offset(column, 0);
+      load_shared_words<1>(unit + (offset & ~3), &zeros);
+      zeros >>= offset % 4 * 8;
+    }
   }
 };
 
@@ -38,60 +59,60 @@ __device__ u32 scaled_e4m3(const u32* words, u32 pair, u32 scale) {
 }
 
 template <class T, class Elements, u32 kHeader>
-__device__ void decode(ByBlock<Elements, kHeader> format, const u32* words, Scales scales,
-                       u32* pairs) {
-  const u32 scale = scales.load<decltype(format), 1>()[0];
+__device__ void decode(Encoded<ByBlock<Elements, kHeader>> encoded, u32* pairs) {
 #pragma unroll
-  for (u32 i = 0; i < kPairs; ++i) pairs[i] = scaled_e4m3<T, Elements>(words, i, scale);
+  for (u32 i = 0; i < kPairs; ++i) {
+    pairs[i] = scaled_e4m3<T, Elements>(encoded.words, i, encoded.scales[0]);
+  }
 }
 
 // An integer that is laid into the mantissa of a power of two is that much more than it.
+template <class T>
+__device__ u32 scaled_int8(const u32* words, u32 pair, u32 zero, u32 scale) {
+  constexpr u32 kPower = 0x4b000000;
+  const auto value = [&](u32 byte) {
+    const u32 placed = __byte_perm(words[pair / 2], kPower, 0x7440 + pair % 2 * 2 + byte);
+    return (__uint_as_float(placed) - __uint_as_float(kPower | zero)) * __uint_as_float(scale);
+  };
+  return pack<T>(value(0), value(1));
+}
+
+// Likewise, but in 16 bits, with each scale as the sum of two. `scales` are those of both columns.
+template <class T>
+__device__ u32 scaled_int4(const u32* words, u32 pair, u32 zero, const u32* scales) {
+  constexpr u32 kPower = kSame<T, float16> ? 0x6400 : 0x4300;
+  const u32 placed = select(twice(0xf), words[pair / 4] >> pair % 4 * 4, twice(kPower));
+  const u32 counts = multiply_add_pairs<T>(placed, pack<T>(1, 1), twice(0x8000 | kPower | zero));
+  const float first = __uint_as_float(scales[0]), second = __uint_as_float(scales[1]);
+  const u32 high = pack<T>(first, second);
+  const u32 rest = pack<T>(first - unpack<T>(high, 0), second - unpack<T>(high, 1));
+  return multiply_add_pairs<T>(counts, broadcast(high, pair % 2),
+                               multiply_pairs<T>(counts, broadcast(rest, pair % 2)));
+}
+
 template <class T, class Elements, u32 kK, bool kZeros>
-__device__ void decode(ByColumn<Elements, kK, kZeros>, const u32* words, Scales given, u32* pairs) {
-  using Format = ByColumn<Elements, kK, kZeros>;
-  auto scales = given.load<Format, 2 * Format::kScales>();
-  u32 zeros = 0;
-  if constexpr (kZeros) {
-    const u32 offset = Format::zero_offset(given.column, 0);
-    load_shared_words<1>(given.unit + (offset & ~3), &zeros);
-    zeros >>= offset % 4 * 8;
-  }
+__device__ void decode(Encoded<ByColumn<Elements, kK, kZeros>> encoded, u32* pairs) {
 #pragma unroll
   for (u32 i = 0; i < kPairs; ++i) {
-    const u32 which = i / (kK / 4) * 2 + i % 2;
-    if constexpr (!Elements::kAreIntegers) {
-      pairs[i] = scaled_e4m3<T, Elements>(words, i, scales[which]);
+    const u32 block = i / (kK / 4), which = 2 * block + i % 2;
+    if constexpr (Elements::kAreIntegers) {
+      const u32 zero = kZeros ? encoded.zeros >> 8 * which & 0xff : Elements::kMiddle;
+      pairs[i] = Elements::kBits == 8
+                     ? scaled_int8<T>(encoded.words, i, zero, encoded.scales[which])
+                     : scaled_int4<T>(encoded.words, i, zero, &encoded.scales[2 * block]);
     } else {
-      const u32 zero = kZeros ? zeros >> 8 * which & 0xff : Elements::kMiddle;
-      const float scale = __uint_as_float(scales[which]);
-      if constexpr (Elements::kBits == 8) {
-        constexpr u32 kPower = 0x4b000000;
-        const auto value = [&](u32 byte) {
-          const u32 placed = __byte_perm(words[i / 2], kPower, 0x7440 + i % 2 * 2 + byte);
-          return (__uint_as_float(placed) - __uint_as_float(kPower | zero)) * scale;
-        };
-        pairs[i] = pack<T>(value(0), value(1));
-      } else {  // in 16 bits, with the scale as the sum of two
-        constexpr u32 kPower = kSame<T, float16> ? 0x6400 : 0x4300;
-        const u32 placed = select(twice(0xf), words[i / 4] >> i % 4 * 4, twice(kPower));
-        const u32 counts =
-            multiply_add_pairs<T>(placed, pack<T>(1, 1), twice(0x8000 | kPower | zero));
-        const u32 high = pack<T>(scale, scale);
-        const float rest = scale - unpack<T>(high, 0);
-        pairs[i] =
-            multiply_add_pairs<T>(counts, high, multiply_pairs<T>(counts, pack<T>(rest, rest)));
-      }
+      pairs[i] = scaled_e4m3<T, Elements>(encoded.words, i, encoded.scales[which]);
     }
   }
 }
 
 // The columns' scales are left to the epilogue.
 template <class T>
-__device__ void decode(fp6_e3m2, const u32* words, Scales, u32* pairs) {
+__device__ void decode(Encoded<fp6_e3m2> encoded, u32* pairs) {
   constexpr u32 kSigns = twice(0x8000), kMagnitudes = twice(0x03e0);
 #pragma unroll
   for (u32 i = 0; i < kPairs; ++i) {
-    const u32* three = words + i / 8 * 3;  // each has two pairs, and a third of two more
+    const u32* three = encoded.words + i / 8 * 3;  // each has two pairs, and a third of two more
     const u32 rest = select(twice(0x8007), rotate_left(three[0], 4),
                             select(twice(0x0078), three[1] >> 8, three[2] >> 4));
     const u32 word = i % 8 < 6 ? three[i % 8 / 2] : rest, shift = i % 2 * 5;
@@ -104,57 +125,57 @@ __device__ void decode(fp6_e3m2, const u32* words, Scales, u32* pairs) {
   }
 }
 
-// In bfloat16, which holds each product exactly, and whose range is that of the scales.
-template <class T>
-__device__ u32 scaled_e2m1(const u32* words, u32 pair, u32 of_both_columns) {
+// Two codes as bfloat16, and so 2^126 times too small. That type holds each product with a scale
+// exactly, and has the range of the scales.
+__device__ inline u32 placed_e2m1(const u32* words, u32 pair) {
   const u32 word = words[pair / 4];
   const u32 placed[4] = {word << 6, word << 2, rotate_left(word, 28),
                          select(twice(0x0040), word >> 8, word)};
-  const u32 values = multiply_pairs<bfloat16>(placed[pair % 4] & twice(0x81c0), twice(253 << 7));
+  return placed[pair % 4] & twice(0x81c0);
+}
+
+template <class T>
+__device__ u32 scaled_bfloat16(u32 values, u32 pair, u32 of_both_columns) {
   const u32 scaled = multiply_pairs<bfloat16>(values, broadcast(of_both_columns, pair % 2));
   return kSame<T, bfloat16> ? scaled
                             : pack<T>(unpack<bfloat16>(scaled, 0), unpack<bfloat16>(scaled, 1));
 }
 
+__device__ inline u32 times_power_of_two(u32 values, u32 exponent) {
+  return multiply_pairs<bfloat16>(values, twice(127 + exponent << 7));
+}
+
 template <class T>
-__device__ void decode(mxfp4, const u32* words, Scales given, u32* pairs) {
+__device__ void decode(Encoded<mxfp4> encoded, u32* pairs) {
   const auto both_columns = [](u32 exponents) {  // a zero stands for 2^-127, which is subnormal
     return max_pairs<bfloat16>(exponents & twice(0x7f80), twice(0x0040));
   };
-  const u32 scales = given.load<mxfp4, 1>()[0];
-  const u32 blocks[2] = {both_columns(scales << 7), both_columns(scales >> 1)};
-#pragma unroll
-  for (u32 i = 0; i < kPairs; ++i) pairs[i] = scaled_e2m1<T>(words, i, blocks[i / 8]);
-}
-
-// The columns' factors are left to the epilogue.
-template <class T>
-__device__ void decode(nvfp4, const u32* words, Scales given, u32* pairs) {
-  auto scales = given.load<nvfp4, 2>();
+  const u32 blocks[2] = {both_columns(encoded.scales[0] << 7),
+                         both_columns(encoded.scales[0] >> 1)};
 #pragma unroll
   for (u32 i = 0; i < kPairs; ++i) {
-    const u32 halves = e4m3_to_float16(half_of(scales[i / 8], i / 4 % 2));
+    pairs[i] = scaled_bfloat16<T>(times_power_of_two(placed_e2m1(encoded.words, i), 126), i,
+                                  blocks[i / 8]);
+  }
+}
+
+// Its scales mend as much of the bias as they have room for. The rest, and the columns' factors,
+// are left to the epilogue.
+template <class T>
+__device__ void decode(Encoded<nvfp4> encoded, u32* pairs) {
+#pragma unroll
+  for (u32 i = 0; i < kPairs; ++i) {
+    const u32 halves = e4m3_to_float16(half_of(encoded.scales[i / 8], i / 4 % 2));
     const u32 both = pack<bfloat16>(unpack<float16>(halves, 0), unpack<float16>(halves, 1));
-    pairs[i] = scaled_e2m1<T>(words, i, both);
+    pairs[i] = scaled_bfloat16<T>(placed_e2m1(encoded.words, i), i,
+                                  times_power_of_two(both, 126 - nvfp4::kBiasLeft));
   }
 }
 
 // `unit` is in shared memory.
 template <class T, class Format>
 __device__ void decode_unit(u32 unit, u32 thread, u32 (&pairs)[kPairs]) {
-  u32 words[kPairs];
-  if constexpr (Format::kIsKMajor) {  // each pair then has a word to itself
-#pragma unroll
-    for (u32 i = 0; i < kPairs; ++i) {
-      words[i] =
-          load_shared_half(unit + Format::pair_offset(thread, 0) + Format::pair_offset(0, i));
-    }
-  } else {
-#pragma unroll
-    for (u32 word = 0; word < Format::kBits; word += Format::kVectorWords) {
-      load_shared_words<Format::kVectorWords>(unit + Format::word_offset(thread, word),
-                                              words + word);
-    }
-  }
-  decode<T>(Format{}, words, {unit, pair_column(thread, 0)}, pairs);
+  Encoded<Format> encoded;
+  encoded.load(unit, thread);
+  decode<T>(encoded, pairs);
 }

@@ -65,12 +65,12 @@ struct Cores : Codes<4, 3> {
 constexpr u32 kAllK = 1u << 31;
 
 // A scale covers kScaleColumns by kScaleK weights. `scale_offset` counts from the unit, or from the
-// header if it covers all k, and takes a place within the unit.
+// header if it covers all k, and takes a place within the unit. A thread reads kScaleWords there.
 
 template <class Elements, u32 kHeader>
 struct ByBlock : Elements {
   using Scale = float;
-  static constexpr u32 kScaleColumns = 128, kScaleK = 128;
+  static constexpr u32 kScaleColumns = 128, kScaleK = 128, kScaleWords = 1;
   static constexpr u32 kHeaderBytes = kHeader, kUnitBytes = Elements::kCodeBytes + 16;
 
   __device__ static u32 scale_offset(u32, u32) { return Elements::kCodeBytes; }
@@ -82,7 +82,7 @@ using fp8_e4m3_blocks = ByBlock<Cores, 16>;
 
 struct fp6_e3m2 : Codes<3, 2> {
   using Scale = float;
-  static constexpr u32 kScaleColumns = 1, kScaleK = kAllK;
+  static constexpr u32 kScaleColumns = 1, kScaleK = kAllK, kScaleWords = 0;
   static constexpr u32 kHeaderBytes = kUnitColumns * 4, kUnitBytes = kCodeBytes;
 
   __device__ static u32 scale_offset(u32 column, u32) { return column * 4; }
@@ -99,7 +99,7 @@ struct PowerOfTwo {
 
 struct mxfp4 : Codes<2, 1> {
   using Scale = PowerOfTwo;
-  static constexpr u32 kScaleColumns = 1, kScaleK = 32;
+  static constexpr u32 kScaleColumns = 1, kScaleK = 32, kScaleWords = 1;
   static constexpr u32 kHeaderBytes = 0, kUnitBytes = kCodeBytes + 128;
 
   // A thread's four are one word.
@@ -113,7 +113,8 @@ template <class Elements, u32 kK, bool kZeros = false>
 struct ByColumn : Elements {
   using Scale = float;
   static constexpr bool kHasZeros = kZeros;
-  static constexpr u32 kScaleColumns = 1, kScaleK = kK, kScales = kUnitK / kK;
+  static constexpr u32 kScaleColumns = 1, kScaleK = kK, kScales = kUnitK / kK,
+                       kScaleWords = 2 * kScales;
   static constexpr u32 kZerosStart = Elements::kCodeBytes + kUnitColumns * kScales * 4;
   static constexpr u32 kHeaderBytes = 0, kUnitBytes = kZerosStart + kZeros * kUnitColumns * kScales;
 
@@ -156,7 +157,8 @@ struct E4M3 {
 struct nvfp4 : Codes<2, 1> {
   using Scale = E4M3;
   static constexpr bool kHasFactors = true;
-  static constexpr u32 kScaleColumns = 1, kScaleK = 16;
+  static constexpr u32 kScaleColumns = 1, kScaleK = 16, kScaleWords = 2;
+  static constexpr u32 kBiasLeft = 8;  // the decoder's weights are 2^8 times too small
   static constexpr u32 kHeaderBytes = kUnitColumns * 8, kUnitBytes = kCodeBytes + 256;
 
   __device__ static u32 scale_offset(u32 column, u32 k) {
@@ -185,7 +187,9 @@ struct QuantizedWeights {
 
   // What a column's sums have yet to be multiplied by, if it `kScalesSums`.
   __device__ float scale_of_sums(u32 group, u32 column) const {
-    if (Format::kHasFactors) return factors(group, column)[0] / factors(group, column)[1];
+    if (Format::kHasFactors) {
+      return factors(group, column)[0] / factors(group, column)[1] * (1 << nvfp4::kBiasLeft);
+    }
     const char* scale = header(group, column) + Format::scale_offset(column % kUnitColumns, 0);
     return *reinterpret_cast<const float*>(scale);
   }

@@ -85,7 +85,9 @@ struct StageRing {
   Barrier full[kSlots], empty[kSlots];
   u32 positions[kWriters][kSlots];  // where each stage starts, counted without wrapping
 
-  // A warp releases a stage once in each block, or else `by_all_lanes` in its own.
+  // A warp releases a stage once in each block, or else `by_all_lanes` in its own. A quantized one
+  // needs that: racecheck follows a bulk copy, and accepts no other lane's release of what a lane
+  // read.
   __device__ void init(bool by_all_lanes) {
     for (u32 slot = 0; slot < kSlots; ++slot) {
       full[slot].init(1 + kGatherers * kWarp);
@@ -163,7 +165,7 @@ class StageReader : StageCursor {
   }
 
   // Releases the stage acquired `age` stages before the latest. By each warp as a whole.
-  __device__ void release(u32 age, bool by_all_lanes) {
+  __device__ void release(u32 age, bool by_all_lanes = false) {
     Barrier& empty = ring_.empty[(placed_ - 1 - age) % StageRing::kSlots];
     if (by_all_lanes) empty.arrive();
     const u32 rank = lane_id();
@@ -210,7 +212,7 @@ struct EvenWriter : EvenStages<kStageBytes> {
   }
 };
 
-// All lanes release a stage, and none holds on to one.
+// All lanes release a stage.
 template <u32 kStageBytes>
 struct EvenReader : EvenStages<kStageBytes> {
   __device__ EvenReader(StageRing& ring, u32 base)
@@ -222,9 +224,10 @@ struct EvenReader : EvenStages<kStageBytes> {
     return this->advance();
   }
 
-  __device__ void release(u32 = 0, bool = true) {
-    this->ring_.empty[this->latest_].arrive();
-    if (lane_id() == 0) Barrier::arrive_at(in_other_block_ + this->latest_ * sizeof(Barrier));
+  __device__ void release(u32 age = 0) {
+    const u32 slot = this->latest_ + (this->latest_ < age ? this->kCount : 0) - age;
+    this->ring_.empty[slot].arrive();
+    if (lane_id() == 0) Barrier::arrive_at(in_other_block_ + slot * sizeof(Barrier));
   }
 
  private:

@@ -16,11 +16,9 @@ struct QuantizedStage {
   static constexpr u32 kSliceBytes = kUnits * Format::kUnitBytes;
   static constexpr u32 kSlicesBytes = round_up(kConsumers * kSliceBytes, 1024);
   static constexpr u32 kMostBytes = kSlicesBytes + kUnits * kTileRows * kLineBytes;
-  static constexpr bool kFromRegisters = true;
   using Writer = Choose<kIsShort, StageWriter, EvenWriter<kMostBytes>>;
   using Reader = Choose<kIsShort, StageReader, EvenReader<kMostBytes>>;
-  // racecheck follows a bulk copy, and accepts no other lane's release of what a lane has read.
-  static constexpr bool kAllLanesRelease = true;
+  static constexpr bool kIsQuantized = true;
 
   __device__ static u32 rows_bytes(const Tile& tile, u32 row_step) {
     return (tile.rows + row_step - 1 & -row_step) * kLineBytes;
@@ -67,21 +65,60 @@ struct QuantizedStage {
     };
   }
 
-  __device__ static void multiply(Accumulator& sum, u32 stage, u32 consumer, const Tile& tile,
-                                  const Slice& slice, u32 row_step, u32 k) {
-    if (slice.rows == 0) return;
-    const u32 units = stage + consumer * kSliceBytes, rows = stage + kSlicesBytes;
+  // By a consumer, for all of a tile's k, while the epilogue writes what it holds of the last one.
+  template <class Writing>
+  __device__ static void multiply(Accumulator& sum, Reader& stages, u32 consumer, const Tile& tile,
+                                  u32 row_step, Writing& epilogue) {
     if constexpr (kIsShort) {
-      if (k == 0) sum = {};
-      const u32 count = ceil_div(tile.k_length - k, kUnitK), step = rows_bytes(tile, row_step);
-      if (slice.rows <= 8) return multiply_by_warps<1>(sum, units, rows, step, count);
-      if (slice.rows <= 16) return multiply_by_warps<2>(sum, units, rows, step, count);
-      multiply_by_warps<4>(sum, units, rows, step, count);
-    } else {  // the other warpgroup keeps the tensor cores busy while this one decodes
+      multiply_short(sum, stages, consumer, tile, row_step, epilogue);
+    } else if (tile.k_length > 0) {
+      multiply_tall(sum, stages, consumer, tile, epilogue);
+    }
+    epilogue.flush();
+    if (!kIsShort) wgmma_finish(sum);
+  }
+
+  // The other warpgroup keeps the tensor cores busy while this one decodes, but only if that is
+  // brief. So all else is done while the product runs. The next unit cannot be decoded then: ptxas
+  // would give it the registers that the product reads, unwarned.
+  template <class Writing>
+  __device__ static void multiply_tall(Accumulator& sum, Reader& stages, u32 consumer,
+                                       const Tile& tile, Writing& epilogue) {
+    const u32 height = slice_of(tile, consumer).rows;
+    u32 stage = stages.acquire(kMostBytes);
+#pragma unroll 1
+    for (u32 k = 0; k < tile.k_length; k += kBlockK) {
       u32 pairs[kPairs];
-      decode_unit<T, Format>(units, thread_in_warpgroup(), pairs);
-      multiply_block<T>(sum.values, pairs, rows, slice.rows, k > 0);
+      decode_unit<T, Format>(stage + consumer * kSliceBytes, thread_in_warpgroup(), pairs);
+      multiply_block<T>(sum.values, pairs, stage + kSlicesBytes, height, k > 0);
+      if (k > 0) stages.release(1);
+      epilogue.step();
+      if (k + kBlockK < tile.k_length) stage = stages.acquire(kMostBytes);
       wgmma_wait<0>();
+    }
+    stages.release(0);
+  }
+
+  template <class Writing>
+  __device__ static void multiply_short(Accumulator& sum, Reader& stages, u32 consumer,
+                                        const Tile& tile, u32 row_step, Writing& epilogue) {
+    const u32 height = slice_of(tile, consumer).rows, step = rows_bytes(tile, row_step);
+    sum = {};
+#pragma unroll 1
+    for (u32 k = 0; k < tile.k_length; k += kBlockK) {
+      const u32 stage = stages.acquire(bytes(tile, row_step));
+      const u32 units = stage + consumer * kSliceBytes, rows = stage + kSlicesBytes;
+      const u32 count = ceil_div(tile.k_length - k, kUnitK);
+      if (height > 16) {
+        multiply_by_warps<4>(sum, units, rows, step, count);
+      } else if (height > 8) {
+        multiply_by_warps<2>(sum, units, rows, step, count);
+      } else if (height > 0) {
+        multiply_by_warps<1>(sum, units, rows, step, count);
+      }
+      __syncwarp();  // one lane tells the other block
+      stages.release(0, true);
+      epilogue.step();
     }
   }
 

@@ -118,9 +118,9 @@ __device__ void gather(Shared<Work>& shared, const Work& work, u32 warp) {
   wait_for_copies<0>();
 }
 
-// All of a tile's stages, while the epilogue writes what it holds of the tile before.
-template <class Reader, class Work, class Writing>
-__device__ __forceinline__ void multiply(Accumulator& sum, Reader& stages, const Work& work,
+// All of a tile's ordinary stages, while the epilogue writes what it holds of the tile before.
+template <class Work, class Writing>
+__device__ __forceinline__ void multiply(Accumulator& sum, StageReader& stages, const Work& work,
                                          u32 consumer, const Tile& tile, const Slice& slice,
                                          Writing& epilogue) {
   bool holds_stage = false;  // whose product may still be running
@@ -129,16 +129,16 @@ __device__ __forceinline__ void multiply(Accumulator& sum, Reader& stages, const
     with_layout<LAYOUTS>(tile.layout, [&](auto layout) {
       using Block = typename Work::template StageOf<decltype(layout)>;
       const u32 stage = stages.acquire(Block::bytes(tile, work.row_step()));
-      Block::multiply(sum, stage, consumer, tile, slice, work.row_step(), k);
+      Block::multiply(sum, stage, consumer, tile, slice, k);
       holds_stage = !Block::kFromRegisters;
       if (Block::kFromRegisters) __syncwarp();  // one lane releases what all have read
     });
-    if (!holds_stage || k > 0) stages.release(holds_stage, AnyStage<Work>::kAllLanesRelease);
+    if (!holds_stage || k > 0) stages.release(holds_stage);
     epilogue.step();
   }
   epilogue.flush();
   wgmma_finish(sum);
-  if (holds_stage) stages.release(0, AnyStage<Work>::kAllLanesRelease);
+  if (holds_stage) stages.release(0);
 }
 
 template <class Work>
@@ -154,8 +154,8 @@ __device__ void consume(Shared<Work>& shared, const Work& work, u32 consumer) {
     const Slice slice = slice_of(tile, consumer);
     const TileAffine affine(work.out(tile), tile.group, slice);
 
-    if constexpr (kIsScaled) {
-      AnyStage<Work>::multiply(sum, stages, consumer, tile);
+    if constexpr (AnyStage<Work>::kIsQuantized) {
+      AnyStage<Work>::multiply(sum, stages, consumer, tile, work.row_step(), epilogue);
     } else {
       multiply(sum, stages, work, consumer, tile, slice, epilogue);
     }
@@ -170,7 +170,7 @@ __device__ __forceinline__ void run(const Work work) {
   const u32 warp = uniform(threadIdx.x / kWarp);
 
   if (threadIdx.x == 0) {
-    shared.stages.init(AnyStage<Work>::kAllLanesRelease);
+    shared.stages.init(AnyStage<Work>::kIsQuantized);
     shared.tiles.init();
     publish_barrier_inits();
   }

@@ -64,7 +64,7 @@ class ScaleGatherer {
 template <class Format>
 struct ScaledStage : ScaledLayout {
   static constexpr u32 kBlockK = kScaledColumns;
-  static constexpr bool kHasRaggedK = false, kAllLanesRelease = true;
+  static constexpr bool kHasRaggedK = false, kIsQuantized = true;
   static constexpr bool kScalesBlocks = Format::kScaleColumns > 1;  // and otherwise whole columns
   static_assert(Format::kIsKMajor);
 
@@ -107,8 +107,9 @@ struct ScaledStage : ScaledLayout {
   }
 
   // By a consumer, for all of a tile's k.
-  __device__ static void multiply(Accumulator& sum, Reader& stages, u32 consumer,
-                                  const Tile& tile) {
+  template <class Writing>
+  __device__ static void multiply(Accumulator& sum, Reader& stages, u32 consumer, const Tile& tile,
+                                  u32, Writing&) {
     const u32 first = consumer * RowTile::kConsumerRows;
     if (first >= tile.rows || RowTile::slice(tile, 0).columns == 0) {
 #pragma unroll 1

@@ -54,7 +54,7 @@ struct Sources {
 template <class T, class Layout, bool kRaggedK>
 struct Stage {
   static constexpr bool kAKMajor = Layout::kAKMajor, kBKMajor = Layout::kBKMajor;
-  static constexpr bool kHasRaggedK = kRaggedK;
+  static constexpr bool kHasRaggedK = kRaggedK, kIsQuantized = false;
   using Writer = StageWriter;
   using Reader = StageReader;
   static constexpr u32 kBlockK = kLineBytes / sizeof(T);
@@ -130,11 +130,10 @@ struct Stage {
   // TF32 has no transposing wgmma, so a slice that is not k-major goes through registers. The next
   // block's cannot be loaded while a product runs: ptxas gives them the same registers, unwarned.
   static constexpr bool kFromRegisters = sizeof(T) == 4 && !kBKMajor;
-  static constexpr bool kAllLanesRelease = false;
 
   // By a consumer. Starts the product, and returns when all earlier ones are complete.
   __device__ static void multiply(Accumulator& sum, u32 stage, u32 consumer, const Tile& tile,
-                                  const Slice& own, u32, u32 k) {
+                                  const Slice& own, u32 k) {
 #pragma unroll
     for (u32 part = 0; part < kParts; ++part) {
       const u32 slice = stage + (consumer * kParts + part) * kSliceBytes;
