@@ -49,7 +49,7 @@ def workload():
             expect(cg.ragged_matmul(x, w, sizes, bias=bias, **options), k + 1)
         expect(cg.ragged_matmul(x, w, SIZES, out=ones(dtype, rows, n), beta=1, **options), k + 1)
         expect(cg.ragged_matmul(ones(dtype, 4, 5, k), w, **options), k)
-        for lengths in [SIZES, [2500, 1]] * has_gradient:  # the second is split along k
+        for lengths in [SIZES, [3, 9], [2500, 1]] * has_gradient:  # the last is split along k
             x, dy = (ones(dtype, sum(lengths), width) for width in (k, n))
             dw = cg.ragged_matmul(x.T, dy, cupy.asarray(lengths), **options)
             expect(dw, np.reshape(lengths, (-1, 1, 1)))

@@ -126,13 +126,15 @@ def portable_variants(arithmetic, layers, device, load_bytes=16, b_k_major=False
 
 
 def fused_variants(device, formats=DECODERS):
-    """Those that decode, fetch ahead or activate."""
+    """Those that decode, fetch ahead or activate, and that for a short ragged k."""
     aligned, macros = Reading(True, 16), passes.activation_macros(SWIGLU)
     tall = large(choose(EXACT[BFLOAT16], None, 4096, 4096, device), device)
     tiles = [decoding(BFLOAT16, FORMATS[x], k, 1, device) for x in formats for k in (256, None)]
     for tile in tall, *tiles:
         yield portable.variant(BFLOAT16, Form.ROWS, tile, aligned, aligned)
     yield portable.variant(BFLOAT16, Form.K, tall, Reading(False, 16), Reading(False, 16))
+    shallow, across = choose(EXACT[BFLOAT16], *portable.SHALLOW, device), Reading(False, 16)
+    yield portable.variant(BFLOAT16, Form.K, shallow, across, across, FEW_GROUPS=1)
     for tile in replace(tall, panels=2), decoding(BFLOAT16, FORMATS["mxfp4"], 256, 2, device):
         yield portable.variant(FLOAT32, Form.ROWS, tile, aligned, aligned, **macros)
 

@@ -53,6 +53,16 @@ def test_the_launches_of_a_long_weight_gradient(fake):
     assert dw.get()[:, 0, 0].tolist() == [49_000, 1000]
 
 
+def test_a_weight_gradient_of_few_rows_has_small_tiles(fake):
+    x = ones(300, 512)
+    for rows, side, blocks in (256, 64, 4 * 132), (300, 128, 2 * 132), (8, 64, 4 * 132):
+        dw = cg.ragged_matmul(x[:rows].T, x[:rows], sizes(*[rows // 8] * 8), backend="portable")
+        gemm = next(x for x in reversed(fake.launches) if x.name == "portable_gemm")
+        tiling = gemm.parameters[2].tiling
+        assert (tiling.tile_columns, gemm.blocks, tiling.heavy_workers) == (side, blocks, blocks)
+        assert (dw.get() == rows // 8).all()
+
+
 def layer(rows, dtype=F16, groups=2):
     return ones(rows, 64, dtype=dtype), ones(groups, 64, 128, dtype=dtype)
 

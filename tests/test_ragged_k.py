@@ -46,6 +46,12 @@ def test_split_groups_among_many(runner):
     runner.check_ragged(sizes, 16, 24, BF16, form="k", result=F32)
 
 
+@pytest.mark.parametrize("longest", [3, 700, 900], ids=["short", "short and split", "past short"])
+def test_a_few_rows_in_all(runner, longest):
+    sizes = [longest, *runner.rng.integers(0, 6, 27)]
+    runner.check_ragged(sizes, 136, 200, BF16, form="k", bias="plain", out="padded", beta=1)
+
+
 def test_infinite_alpha_leaves_empty_groups_zero(runner):
     x, out = runner.put(np.ones((4, 8), BF16)), runner.put(nans((2, 8, 8), BF16))
     runner.ragged(x.T, x, [0, 4], alpha=np.inf, out=out)

@@ -5,6 +5,11 @@
 #pragma once
 #include "groups.cuh"
 
+#ifndef HALVES
+#define HALVES 0
+#endif
+[[maybe_unused]] constexpr bool kHasHalves = HALVES;  // a tile has columns of both halves of b
+
 struct alignas(16) Tile {
   int group;  // negative for rows that belong to no group; in a list, the pair
   u32 row;

@@ -22,6 +22,7 @@ READS_SIZES_BACK = False
 _SHORT_ROWS, _SHORT_COLUMNS = 16, 32  # narrow, so that even one group occupies many blocks
 _HALVED_COLUMNS = 64  # at least, so that no warp has both halves
 _LEAST_SPLIT = 128
+SHALLOW = 64, 64, 32  # the rows, columns and k of a tile for a short ragged k
 _FEW_GROUPS = 30  # a warp has a lane for each, and for the rows before and after
 _EARLY_BYTES = 8 << 20  # of weights, which arrive in about the time that finding a tile takes
 
@@ -128,42 +129,52 @@ class PortableLaunch(RaggedLaunch):
         )
         if layout := product.quantization:
             self._b = QuantizedWeights(0, layout.slices, layout.units)
-        tiling, groups = self._tiling, product.groups
-        self._short_length, self._tiles, self._early_bytes, self._groups = -1, 0, 0, groups
+        self._short_length, self._tiles, self._early_bytes = -1, 0, 0
+        self._groups = product.groups
+        self._has_few_groups = product.groups <= _FEW_GROUPS and not product.nesting
         self._set_for: int | None = None
-        kernel = partial(self._kernel, product, readings(product), device)
+        build = self._build_ragged_k if product.form is Form.K else self._build_fixed_k
+        build(product, device)  # both kernels now, so that no later length has to wait for one
 
-        if product.form is Form.K:
-            self._main = main = kernel(tall_tile(product, device))
-            self._tiles = ceil_div(tiling.rows, main.tiling[2]) * main.tiling[1]
-            tiling.heavy_workers = main.workers
-            self._split_long_groups(product, device, main.workers, self._tiles, _LEAST_SPLIT)
-            return
+    def _build_ragged_k(self, product: Product, device: Device) -> None:
+        tall, groups = tall_tile(product, device), product.groups
+        self._main = main = self._kernel(product, device, tall)
+        self._tiles = ceil_div(self._tiling.rows, tall.rows) * main.tiling[1]
+        self._split_long_groups(product, device, main.workers, self._tiles, _LEAST_SPLIT)
 
-        # Short tiles are for short groups, and for too few tall tiles to occupy the GPU.
+        # With next to no k, the time is that of writing the tiles, which more blocks then share.
+        is_one_wave = self._has_few_groups and groups * self._tiles <= main.workers
+        if is_one_wave and min(tall.rows, tall.columns) > SHALLOW[0]:
+            self._macros["FEW_GROUPS"], self._short_length = 1, SHALLOW[2] * groups
+            shallow = tiles.choose(product.arithmetic, *SHALLOW, device)
+            self._short = self._kernel(product, device, shallow)
+
+    def _build_fixed_k(self, product: Product, device: Device) -> None:
+        """Short tiles are for short groups, and for too few tall tiles to occupy the GPU."""
         tall, short = tall_tile(product, device), short_tile(product, device)
+        tiling, groups, kernel = (
+            self._tiling,
+            product.groups,
+            partial(self._kernel, product, device),
+        )
         column_tiles = ceil_div(tiling.columns, tall.columns)
         few_rows = max(
             2 * _SHORT_ROWS * groups, device.multiprocessors // 4 // column_tiles * tall.rows
         )
-        if product.form is Form.ROWS:  # both now, so that no later length has to wait for one
-            self._main, self._short_length = kernel(tall), few_rows
-            if groups <= _FEW_GROUPS and not product.nesting:
-                self._macros["FEW_GROUPS"], short = 1, short.for_all_of(tiling.k, device)
-            self._short, self._early_bytes = kernel(short), _early_bytes(product)
-        else:
+        if product.form is Form.BATCH:
             self._main = kernel(short if groups * tiling.rows <= few_rows else tall)
+            return
+        self._main, self._short_length = kernel(tall), few_rows
+        if self._has_few_groups:
+            self._macros["FEW_GROUPS"], short = 1, short.for_all_of(tiling.k, device)
+        self._short, self._early_bytes = kernel(short), _early_bytes(product)
 
-    def _kernel(
-        self, product: Product, operands: tuple[Reading, Reading], device: Device, tile: Tile
-    ) -> _Kernel:
+    def _kernel(self, product: Product, device: Device, tile: Tile) -> _Kernel:
         assert product.form is not None
         tile = tile.gathering(device) if product.gathered else tile
         workers = device.multiprocessors * tile.blocks
         launcher = Launcher(
-            variant(
-                product.out.dtype, product.form, tile, operands[0], operands[1], **self._macros
-            ),
+            variant(product.out.dtype, product.form, tile, *readings(product), **self._macros),
             device,
             (self._a, self._b, self._problem),
             workers,
@@ -180,10 +191,11 @@ class PortableLaunch(RaggedLaunch):
             self._set_for, tiling = None, self._tiling
             kernel = self._main if length > self._short_length else self._short
             tiling.tile_columns, tiling.column_tiles, tiling.row_step = kernel.tiling
+            tiling.early_bytes = tiling.has_block_for_each = 0
             if self._tiles:  # a ragged k: tiles over an eighth of a worker's share go first
                 tiling.heavy_length = min(length * self._tiles // (8 * kernel.workers), length)
-            tiling.early_bytes = tiling.has_block_for_each = 0
-            if length <= self._short_length:
+                tiling.heavy_workers = kernel.workers
+            elif length <= self._short_length:
                 self._start_sooner(length)
             self._launcher, self._set_for = kernel.launcher, length
         return self._launcher
@@ -192,7 +204,7 @@ class PortableLaunch(RaggedLaunch):
         """A short product is so soon done that idle blocks, and each wait at its start, show."""
         tiling, (launcher, workers, _), segments = self._tiling, self._short, self._groups + 2
         blocks = segments * ceil_div(length, _SHORT_ROWS) * tiling.column_tiles
-        if "FEW_GROUPS" in self._macros and blocks <= workers:
+        if self._has_few_groups and blocks <= workers:
             tiling.has_block_for_each = True
         else:
             blocks = (min(segments, length) + length // _SHORT_ROWS) * tiling.column_tiles

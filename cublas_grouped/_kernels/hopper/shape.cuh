@@ -8,16 +8,12 @@
 // rows instead, so that each row is gathered once. A warpgroup's sums then have two parts, each of
 // 64 columns and half as many rows.
 #pragma once
+#include "tiles.cuh"
 #include "tokens.cuh"
 
 constexpr u32 kTileRows = TILE_ROWS;
 constexpr bool kIsShort = kTileRows == 32, kIsScaled = kTileRows == 192;
 static_assert(kIsShort || kIsScaled || kTileRows == 256);
-
-#ifndef HALVES
-#define HALVES 0
-#endif
-constexpr bool kHasHalves = HALVES;  // the tiles are those of RaggedHalves
 
 constexpr bool kIsWide = kGathered == Gathered::a;
 constexpr u32 kParts = kIsWide ? 2 : 1, kPartRows = kTileRows / kParts;

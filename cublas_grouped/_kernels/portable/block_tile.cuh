@@ -13,13 +13,6 @@
 #include "portable/decoding.cuh"
 #endif
 
-#ifndef HALVES
-#define HALVES 0
-#endif
-#ifndef FETCHES_AHEAD
-#define FETCHES_AHEAD 0
-#endif
-
 constexpr u32 kTileRows = TILE_ROWS, kTileColumns = TILE_COLUMNS, kBlockK = BLOCK_K;
 constexpr u32 kWarpsDown = WARPS_DOWN, kWarpsAcross = WARPS_ACROSS, kWarpsInK = WARPS_IN_K;
 constexpr u32 kStages = STAGES;
@@ -34,7 +27,7 @@ template <bool kKMajor>
 using PanelA = Panel<Operand, kTileRows, kBlockK, kKMajor>;
 
 // With HALVES, a tile has the same columns of both halves of b, each in a panel of its own.
-constexpr u32 kPanels = 1 + HALVES, kPanelColumns = kTileColumns / kPanels;
+constexpr u32 kPanels = 1 + kHasHalves, kPanelColumns = kTileColumns / kPanels;
 static_assert(kWarpsAcross >= kPanels);
 
 #ifdef FORMAT

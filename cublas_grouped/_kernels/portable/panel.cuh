@@ -5,6 +5,10 @@
 #include "portable/ptx.cuh"
 #include "product.cuh"
 
+#ifndef FETCHES_AHEAD
+#define FETCHES_AHEAD 0
+#endif
+
 struct Place {
   u32 outer, k;
 };
@@ -25,21 +29,23 @@ class Panel {
 
   // The element at `mine + step`, of which the second is a constant and the two have no bit in
   // common. Then their swizzles combine by XOR, and most of the step folds into the instruction.
-  __device__ T& at(Place mine, Place step) {
-    const u32 address = shared_address(this) + offset(mine) ^ offset(step) % kRowBytes;
+  __device__ T& at(Place mine, Place step) { return at(offset(mine), step); }
+
+  __device__ T& at(u32 my_offset, Place step) {
+    const u32 address = shared_address(this) + my_offset ^ offset(step) % kRowBytes;
     return static_cast<T*>(__cvta_shared_to_generic(address))[offset(step) / kRowBytes * kRow];
   }
-
- private:
-  static constexpr u32 kRowBytes = 128, kRow = kRowBytes / sizeof(T);  // across all banks
-  static constexpr u32 kLinesInRow = ceil_div(kRow, kLength);
-  static constexpr u32 kRun = sizeof(T) == 2 ? 8 : kKMajor ? 4 : 32 / sizeof(T);  // kept whole
 
   __device__ static u32 offset(Place place) {
     const u32 line = kKMajor ? place.outer : place.k, element = kKMajor ? place.k : place.outer;
     const u32 swizzle = line / kLinesInRow * kRun % (kRow / kLinesInRow);
     return (line * kLength + (element ^ swizzle)) * sizeof(T);
   }
+
+ private:
+  static constexpr u32 kRowBytes = 128, kRow = kRowBytes / sizeof(T);  // across all banks
+  static constexpr u32 kLinesInRow = ceil_div(kRow, kLength);
+  static constexpr u32 kRun = sizeof(T) == 2 ? 8 : kKMajor ? 4 : 32 / sizeof(T);  // kept whole
 
   alignas(kRowBytes) T elements_[kLines * kLength];
 };
@@ -63,6 +69,10 @@ class PanelLoader {
     from_ = matrices.data + group * matrices.group_stride +
             (kGathers ? 0 : first + mine.outer) * matrices.outer_stride +
             (k_start + mine.k) * matrices.k_stride;
+    if constexpr (FETCHES_AHEAD) {  // such a tile has the registers, and no warps to hide the work
+      const auto [offset, k, outer_left] = first_copy(bytes_);
+      kept_ = {pinned(offset), pinned(k), pinned(outer_left)};
+    }
   }
 
   __device__ void load_next(Panel& panel, int k_left, Share share = {}) {
@@ -84,6 +94,17 @@ class PanelLoader {
     return kKMajor ? Place{line, element} : Place{element, line};
   }
 
+  // A thread's, in each block of k.
+  struct FirstCopy {
+    u32 offset;
+    int k, outer_left;
+  };
+
+  __device__ FirstCopy first_copy(u32 bytes) const {
+    const Place mine = place(line(bytes), element(bytes));
+    return {Panel::offset(mine), int(mine.k), int(extent_ - mine.outer)};
+  }
+
   template <u32 kBytes>
   __device__ void load(Panel& panel, int k_left, Share share) const {
     if constexpr (kBytes > kNarrowest) {
@@ -93,8 +114,8 @@ class PanelLoader {
     constexpr u32 kLinesAtOnce = kThreads / threads_in_line(kBytes);
     static_assert(kLinesAtOnce > 0);
     const u32 first = line(kBytes);
-    const bool is_inside = int(element(kBytes)) < (kKMajor ? k_left : extent_);
-    const int lines = is_inside ? (kKMajor ? extent_ : k_left) - first : 0;
+    const auto [offset, k, outer_left] = FETCHES_AHEAD ? kept_ : first_copy(kBytes);
+    const int lines = kKMajor ? (k < k_left ? outer_left : 0) : (outer_left > 0 ? k_left - k : 0);
     const i64 step = kLinesAtOnce * (kKMajor ? matrices_.outer_stride : matrices_.k_stride);
     const char* from = from_;
 #pragma unroll
@@ -102,9 +123,8 @@ class PanelLoader {
       if (kLinesAtOnce > Panel::kLines && first >= Panel::kLines) break;
       if (further / kLinesAtOnce % share.count != share.index) continue;
       if (kGathers) from = from_ + rows_[first + further] * matrices_.outer_stride;
-      copy_async<kBytes>(
-          shared_address(&panel.at(place(first, element(kBytes)), place(further, 0))), from,
-          further >= lines);
+      copy_async<kBytes>(shared_address(&panel.at(offset, place(further, 0))), from,
+                         further >= lines);
     }
   }
 
@@ -113,4 +133,5 @@ class PanelLoader {
   const int extent_;
   const u32* const rows_;
   const char* from_;
+  FirstCopy kept_;
 };
