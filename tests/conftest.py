@@ -175,6 +175,7 @@ def no_plans(monkeypatch):
 @pytest.fixture
 def another_gpu(monkeypatch, no_plans):
     """An H100 would otherwise never run the tiles of the float32 units."""
-    other = replace(library.probe(0), name="not an H100")
+    other = replace(library.probe(0), name="another card")
+    assert not other.is_like_h100
     for module in library, plain_list:
         monkeypatch.setattr(module, "probe", lambda index: other)

@@ -202,7 +202,7 @@ def test_a_list_like_an_earlier_one_has_its_own_values(runner, monkeypatch):
     assert call(2, 0.5) == {32} and call(3, -1) == {-144}
 
 
-@pytest.mark.gpu("portable")
+@pytest.mark.gpu("hopper")
 def test_auto_may_part_a_list():
     runner = Runner("auto")
     shapes = [(1024, 1024, 512)] * 12 + [(33, 17, 65), (16, 8, 400_000)]
