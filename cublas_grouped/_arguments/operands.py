@@ -20,8 +20,8 @@ def inspect(array: Any, name: str) -> tuple[Library, View]:
     if library is None:
         if type(array).__name__ == "QuantizedWeights":
             raise TypeError(
-                f"{name} is quantized, as only a stack of weights on the right may be. Pass its "
-                "dequantize()."
+                f"{name} is quantized, as only the weights of ragged_matmul, gather_matmul and moe "
+                "may be. Pass its dequantize()."
             )
         if type(array).__name__ == "QuantizedRows":
             raise TypeError(

@@ -55,6 +55,15 @@ __device__ inline void prefetch(const char* address) {
 #endif
 }
 
+// Over the lanes whose numbers differ only in the bits from `first` to below `end`.
+template <class T>
+__device__ T warp_sum(T value, u32 first = 1, u32 end = kWarp) {
+  for (u32 distance = first; distance < end; distance *= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
 // Inclusive scan over the lanes of a warp.
 template <class Combine>
 __device__ u32 warp_scan(u32 value, Combine combine) {

@@ -21,14 +21,6 @@ __device__ float element(Piece piece, u32 i) {
   }
 }
 
-// Over the lanes whose numbers differ only in the bits from `first` to below `end`.
-__device__ inline float lanes_sum(float value, u32 first, u32 end) {
-  for (u32 distance = first; distance < end; distance *= 2) {
-    value += __shfl_xor_sync(kAllLanes, value, distance);
-  }
-  return value;
-}
-
 // Calls `add(left(i), right(i))` for every `step`th i from `first` to below `end`.
 template <class Left, class Right, class Add>
 __device__ void each_term(u32 first, u32 end, u32 step, Left left, Right right, Add add) {
@@ -73,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
           for (u32 i = 0; i < kCount; ++i) sum = fmaf(element(x, i), element(y, i), sum);
         });
-    sum = lanes_sum(sum, 1, lanes);
+    sum = warp_sum(sum, 1, lanes);
     if (lane != 0) return;
   } else {
     __shared__ float of_warps[kWarps][kWarp * kCount];
@@ -87,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         });
 #pragma unroll
     for (u32 i = 0; i < kCount; ++i) {
-      sums[i] = lanes_sum(sums[i], lanes, kWarp);
+      sums[i] = warp_sum(sums[i], lanes);
       if (lane_id() < lanes) of_warps[threadIdx.x / kWarp][lane * kCount + i] = sums[i];
     }
     __syncthreads();

@@ -30,15 +30,6 @@ struct InGroups {
   __device__ bool has(u32 place) const { return place - start < length; }
 };
 
-template <class T>
-__device__ T warp_sum(T value) {
-#pragma unroll
-  for (u32 distance = kWarp / 2; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(kAllLanes, value, distance);
-  }
-  return value;
-}
-
 // By each of `lanes` threads.
 template <class Piece>
 __device__ void copy_row(Piece* to, const Piece* from, u32 width, u32 lane, u32 lanes) {

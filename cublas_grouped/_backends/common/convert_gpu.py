@@ -99,8 +99,9 @@ def _launch(
         job.largest = stream.upload(bytes(4 * groups)) if needs_largest(layout, block) else 0
     blocks = groups * layout.slices * ceil_div(layout.units, job.run)
     kernel, parameters = variant(layout.format, source[0], target[0]), (source[1], target[1], job)
+    launcher = Launcher(kernel, stream.device, parameters, blocks, UNIT_THREADS)
     for _ in range(2 if job.largest else 1):
-        Launcher(kernel, stream.device, parameters, blocks, UNIT_THREADS).step(stream)
+        launcher.step(stream)
     if job.bad_group:
         stream.download(job.bad_group, bad_group)
     return None if bad_group[0] == _NO_GROUP else int(bad_group[0])
