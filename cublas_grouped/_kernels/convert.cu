@@ -272,7 +272,7 @@ struct Repacked : QuantizedWeights<Format> {
   }
 
   __device__ Format::Scale& scale_at(const Unit& at, u32 down) const {
-    char* base = kHasOneScale ? header(at.group, at.column) : unit(at.group, at.column, at.k);
+    char* base = scales(at.group, at.column, at.k);
     return reinterpret_cast<Format::Scale&>(base[Format::scale_offset(at.scale_column(), down)]);
   }
 
@@ -291,13 +291,13 @@ struct Repacked : QuantizedWeights<Format> {
     if constexpr (Stored::kHasZeros) unit.zero(down) = zero_at<Stored>(unit, down);
   }
 
-  // Each has one writer. A unit's only scale is followed by zeros, and its header has only those.
+  // Each has one writer. A unit's only scale is followed by zeros, up to the next thing stored.
   template <class Stored = Format>
   __device__ void store_scale(const Unit& unit, u32 down) const {
     if constexpr (Stored::kScaleColumns > 1) {
-      if (threadIdx.x >= 4) return;
+      const bool ends_header = Stored::kHeaderStep && unit.k / kUnitK + 1 == units;
+      if (4 * threadIdx.x >= (ends_header ? header_bytes() - (units - 1) * 16 : 16)) return;
       (&scale_at(unit, 0))[threadIdx.x] = Format::Scale(threadIdx.x ? 0 : unit.scale(0));
-      if (Stored::kHeaderBytes && unit.k == 0) factors(unit.group, unit.column)[threadIdx.x] = 0;
     } else if (unit.starts_scale(down)) {
       scale_at(unit, down) = Format::Scale(unit.scale(down));
       if constexpr (Stored::kHasZeros) zero_at<Stored>(unit, down) = unit.zero(down);

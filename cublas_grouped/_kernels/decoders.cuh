@@ -23,7 +23,7 @@ struct Encoded {
   Vector<u32, Format::kScaleWords ? Format::kScaleWords : 1> scales;
   u32 zeros;
 
-  __device__ void load(u32 unit, u32 thread) {
+  __device__ void load(u32 unit, u32 of_scales, u32 thread) {
     if constexpr (Format::kIsKMajor) {
 #pragma unroll
       for (u32 i = 0; i < kPairs; ++i) {
@@ -39,7 +39,8 @@ struct Encoded {
     }
     const u32 column = pair_column(thread, 0);
     if constexpr (Format::kScaleWords > 0) {
-      load_shared_words<Format::kScaleWords>(unit + Format::scale_offset(column, 0), scales.values);
+      load_shared_words<Format::kScaleWords>(of_scales + Format::scale_offset(column, 0),
+                                             scales.values);
     }
     if constexpr (Format::kHasZeros) {
       const u32 offset = Format::zero_offset(column, 0);
@@ -58,8 +59,8 @@ __device__ u32 scaled_e4m3(const u32* words, u32 pair, u32 scale) {
                  unpack<float16>(halves, 1) * __uint_as_float(scale));
 }
 
-template <class T, class Elements, u32 kHeader>
-__device__ void decode(Encoded<ByBlock<Elements, kHeader>> encoded, u32* pairs) {
+template <class T, class Elements, bool kInHeader>
+__device__ void decode(Encoded<ByBlock<Elements, kInHeader>> encoded, u32* pairs) {
 #pragma unroll
   for (u32 i = 0; i < kPairs; ++i) {
     pairs[i] = scaled_e4m3<T, Elements>(encoded.words, i, encoded.scales[0]);
@@ -172,10 +173,20 @@ __device__ void decode(Encoded<nvfp4> encoded, u32* pairs) {
   }
 }
 
-// `unit` is in shared memory.
-template <class T, class Format>
-__device__ void decode_unit(u32 unit, u32 thread, u32 (&pairs)[kPairs]) {
-  Encoded<Format> encoded;
-  encoded.load(unit, thread);
-  decode<T>(encoded, pairs);
-}
+// Consecutive units of a slice in shared memory, and after them what they have in its header.
+template <class Format, u32 kUnits>
+struct UnitRun {
+  static constexpr u32 kSteps = kUnits * Format::kUnitBytes;  // where those start
+  static constexpr u32 kBytes = round_up(kSteps + kUnits * Format::kHeaderStep, 64);
+
+  u32 address;
+
+  template <class T>
+  __device__ void decode_unit(u32 index, u32 thread, u32 (&pairs)[kPairs]) const {
+    const u32 unit = address + index * Format::kUnitBytes;
+    const u32 scales = Format::kHeaderStep ? address + kSteps + index * Format::kHeaderStep : unit;
+    Encoded<Format> encoded;
+    encoded.load(unit, scales, thread);
+    decode<T>(encoded, pairs);
+  }
+};

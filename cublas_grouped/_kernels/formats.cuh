@@ -3,7 +3,8 @@
 // A group's matrix is cut into slices of 64 columns, and a slice into units of 64 along k. A slice
 // is a header and then its units, end to end, so any run of them is one copy. A unit has 32 codes
 // for each thread of a warpgroup, which are the thread's part of wgmma's first operand, and then
-// its scales. `Cores` alone orders its codes otherwise. Codes past the matrix's edge are zero.
+// its scales. `Cores` alone orders its codes otherwise, and some scales lie in the header. Codes
+// past the matrix's edge are zero.
 #pragma once
 #include "types.cuh"
 
@@ -24,6 +25,7 @@ __device__ inline u32 scale_index(u32 column, u32 k, u32 count) {
 template <u32 kWidth>
 struct Packing {
   static constexpr u32 kBits = kWidth, kCodeBytes = kUnitColumns * kUnitK * kBits / 8;
+  static constexpr u32 kHeaderStep = 0;  // bytes that each unit has in the header
   static constexpr bool kHasZeros = false, kHasFactors = false, kIsKMajor = false;
 
   // A thread has kBits words, in vectors that lie beside those of its neighbours.
@@ -64,21 +66,23 @@ struct Cores : Codes<4, 3> {
 
 constexpr u32 kAllK = 1u << 31;
 
-// A scale covers kScaleColumns by kScaleK weights. `scale_offset` counts from the unit, or from the
-// header if it covers all k, and takes a place within the unit. A thread reads kScaleWords there.
+// A scale covers kScaleColumns by kScaleK weights. `scale_offset` takes a place within the unit,
+// and counts from where `QuantizedWeights::scales` says. A thread reads kScaleWords there.
 
-template <class Elements, u32 kHeader>
+template <class Elements, bool kInHeader>
 struct ByBlock : Elements {
   using Scale = float;
   static constexpr u32 kScaleColumns = 128, kScaleK = 128, kScaleWords = 1;
-  static constexpr u32 kHeaderBytes = kHeader, kUnitBytes = Elements::kCodeBytes + 16;
+  static constexpr u32 kHeaderBytes = 0, kHeaderStep = kInHeader ? 16 : 0;
+  static constexpr u32 kUnitBytes = Elements::kCodeBytes + 16 - kHeaderStep;
 
-  __device__ static u32 scale_offset(u32, u32) { return Elements::kCodeBytes; }
+  __device__ static u32 scale_offset(u32, u32) { return kInHeader ? 0 : Elements::kCodeBytes; }
 };
 
-// Only what users have stored still has the first. An empty header tells the second from it.
-using fp8_e4m3 = ByBlock<Codes<4, 3>, 0>;
-using fp8_e4m3_blocks = ByBlock<Cores, 16>;
+// Only what users have stored still has the first. The second's units start on 64-byte boundaries:
+// copies from any others slow FP8 arithmetic by a fifth.
+using fp8_e4m3 = ByBlock<Codes<4, 3>, false>;
+using fp8_e4m3_blocks = ByBlock<Cores, true>;
 
 struct fp6_e3m2 : Codes<3, 2> {
   using Scale = float;
@@ -173,9 +177,13 @@ struct QuantizedWeights {
   char* data;
   u32 slices, units;  // in a group, and in a slice
 
-  __device__ u64 slice_bytes() const {
-    return Format::kHeaderBytes + u64(units) * Format::kUnitBytes;
+  // One with steps always has padding, so that a slice's length tells the two of ByBlock apart.
+  __device__ u32 header_bytes() const {
+    return Format::kHeaderStep ? round_up(units * Format::kHeaderStep + 1, 64)
+                               : Format::kHeaderBytes;
   }
+
+  __device__ u64 slice_bytes() const { return header_bytes() + u64(units) * Format::kUnitBytes; }
 
   __device__ char* header(u32 group, u32 column) const {
     return data + (u64(group) * slices + column / kUnitColumns) * slice_bytes();
@@ -190,11 +198,16 @@ struct QuantizedWeights {
     if (Format::kHasFactors) {
       return factors(group, column)[0] / factors(group, column)[1] * (1 << nvfp4::kBiasLeft);
     }
-    const char* scale = header(group, column) + Format::scale_offset(column % kUnitColumns, 0);
+    const char* scale = scales(group, column, 0) + Format::scale_offset(column % kUnitColumns, 0);
     return *reinterpret_cast<const float*>(scale);
   }
 
   __device__ char* unit(u32 group, u32 column, u32 k) const {
-    return header(group, column) + Format::kHeaderBytes + u64(k / kUnitK) * Format::kUnitBytes;
+    return header(group, column) + header_bytes() + u64(k / kUnitK) * Format::kUnitBytes;
+  }
+
+  __device__ char* scales(u32 group, u32 column, u32 k) const {
+    if (!Format::kHeaderStep && Format::kScaleK != kAllK) return unit(group, column, k);
+    return header(group, column) + k / kUnitK * Format::kHeaderStep;
   }
 };

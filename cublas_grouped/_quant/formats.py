@@ -15,7 +15,7 @@ from .._core.dtypes import FLOAT32, UINT8, DType
 UNIT, UNIT_THREADS, THREAD_CODES = 64, 128, 32
 ALL_K = 1 << 31
 
-# The moves of _kernels/hopper/decoders.cuh, on words that hold the numbers of their own bits. Each
+# The moves of _kernels/decoders.cuh, on words that hold the numbers of their own bits. Each
 # function gives the numbers of the bits of one pair's two codes, from the lowest up.
 
 _BITS = np.arange(32)
@@ -65,6 +65,7 @@ class Format:
     has_zeros: bool = False
     has_factors: bool = False
     is_k_major: bool = False  # its codes lie as FP8 arithmetic reads them, in `Cores`
+    header_step: int = 0  # bytes that each unit has in the header
 
     @property
     def block(self) -> "Block":
@@ -99,7 +100,7 @@ class Format:
 
 # A program or a pytree's leaf that was stored with the first release still has the first of these.
 OLD_FP8 = Format("fp8_e4m3", ml_dtypes.float8_e4m3fn, 8, _fp8_pair, FLOAT32, 128, 128, 0, 16)
-FP8 = replace(OLD_FP8, name="fp8_e4m3_blocks", header_bytes=16, is_k_major=True)
+FP8 = replace(OLD_FP8, name="fp8_e4m3_blocks", unit_scale_bytes=0, header_step=16, is_k_major=True)
 FP6 = Format("fp6_e3m2", ml_dtypes.float6_e3m2fn, 6, _fp6_pair, FLOAT32, 1, ALL_K, 4 * UNIT, 0)
 MXFP4 = Format("mxfp4", ml_dtypes.float4_e2m1fn, 4, _fp4_pair, UINT8, 1, 32, 0, 2 * UNIT)
 NVFP4 = replace(
@@ -182,9 +183,14 @@ class Quantization(NamedTuple):
         return max(-(-self.k // UNIT), 1)
 
     @property
+    def header_bytes(self) -> int:
+        steps = self.units * self.format.header_step
+        return steps + 64 - steps % 64 if steps else self.format.header_bytes
+
+    @property
     def shape(self) -> tuple[int, int]:
         """Of a group's bytes in memory."""
-        return self.slices, self.format.header_bytes + self.units * self.format.unit_bytes
+        return self.slices, self.header_bytes + self.units * self.format.unit_bytes
 
     @property
     def grid(self) -> tuple[int, int]:

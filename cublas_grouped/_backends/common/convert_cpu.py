@@ -215,7 +215,7 @@ def _by_thread(layout: Quantization, codes: Any) -> Any:
 def _cores(layout: Quantization, codes: Any, memory: Any) -> tuple[Any, Any]:
     """Views of padded codes, and of the same ones in memory that has them k-major."""
     format, outer = layout.format, (layout.slices, layout.units)
-    units = memory[:, format.header_bytes :].reshape(*outer, format.unit_bytes)
+    units = memory[:, layout.header_bytes :].reshape(*outer, format.unit_bytes)
     split = codes.reshape(layout.slices, 8, 8, layout.units, 4, 16).transpose(0, 3, 1, 4, 2, 5)
     return split, units[..., : UNIT * UNIT].reshape(split.shape)
 
@@ -223,10 +223,12 @@ def _cores(layout: Quantization, codes: Any, memory: Any) -> tuple[Any, Any]:
 def _parts(layout: Quantization, memory: Any) -> tuple[list[Any], Any, Any, Any]:
     """Views of each word of every thread, and of the scales, zeros and factors, columns first."""
     format, outer = layout.format, (layout.slices, layout.units)
-    header, units = np.split(memory, [format.header_bytes], 1)
+    header, units = np.split(memory, [layout.header_bytes], 1)
     codes, rest = np.split(
         units.reshape(*outer, format.unit_bytes), [UNIT_THREADS * 4 * format.bits], -1
     )
+    if format.header_step:
+        rest = header[:, : layout.units * format.header_step].reshape(*outer, -1)
     width = 2 if format.bits % 4 else 4
     vectors = codes.view(np.uint32).reshape(*outer, -1, 4, 8, 4, width)
     words = [vectors[:, :, word // width, ..., word % width] for word in range(format.bits)]

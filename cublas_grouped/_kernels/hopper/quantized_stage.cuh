@@ -13,7 +13,8 @@ template <class T, class Format>
 struct QuantizedStage {
   // A short tile's stage costs the producer more time than one unit of MXFP4 takes to arrive.
   static constexpr u32 kUnits = kIsShort ? 4 : 1, kBlockK = kUnits * kUnitK;
-  static constexpr u32 kSliceBytes = kUnits * Format::kUnitBytes;
+  using Run = UnitRun<Format, kUnits>;
+  static constexpr u32 kSliceBytes = Run::kBytes;
   static constexpr u32 kSlicesBytes = round_up(kConsumers * kSliceBytes, 1024);
   static constexpr u32 kMostBytes = kSlicesBytes + kUnits * kTileRows * kLineBytes;
   using Writer = Choose<kIsShort, StageWriter, EvenWriter<kMostBytes>>;
@@ -39,8 +40,8 @@ struct QuantizedStage {
 #pragma unroll
     for (u32 i = 0; i < kConsumers; ++i) {
       const Slice slice = slice_of(tile, i);
-      from[i] = pinned(slice.rows ? sources.b.unit(sources.b_group, slice.column, 0) : nullptr);
-      unit_bytes += slice.rows ? Format::kUnitBytes : 0;
+      from[i] = pinned(slice.rows ? sources.b.header(sources.b_group, slice.column) : nullptr);
+      unit_bytes += slice.rows ? Format::kUnitBytes + Format::kHeaderStep : 0;
     }
     return [&, row_step, policy, from, lines_bytes, unit_bytes = pinned(unit_bytes)](
                u32 stage, Barrier& full, u32 k) {
@@ -49,8 +50,14 @@ struct QuantizedStage {
 #pragma unroll
       for (u32 i = 0; i < kConsumers; ++i) {
         if (!from.values[i]) break;
-        const char* first = from.values[i] + u64(k / kUnitK) * Format::kUnitBytes;
-        load_bytes(stage + i * kSliceBytes, first, units * Format::kUnitBytes, full, policy);
+        const u32 to = stage + i * kSliceBytes, first = k / kUnitK;
+        const char* header = from.values[i];
+        load_bytes(to, header + sources.b.header_bytes() + u64(first) * Format::kUnitBytes,
+                   units * Format::kUnitBytes, full, policy);
+        if constexpr (Format::kHeaderStep > 0) {  // whose lines the next stages need too
+          load_bytes(to + Run::kSteps, header + first * Format::kHeaderStep,
+                     units * Format::kHeaderStep, full, evict_normally());
+        }
       }
 #pragma unroll 1
       for (u32 unit = 0; unit < units; ++unit) {
@@ -89,7 +96,7 @@ struct QuantizedStage {
 #pragma unroll 1
     for (u32 k = 0; k < tile.k_length; k += kBlockK) {
       u32 pairs[kPairs];
-      decode_unit<T, Format>(stage + consumer * kSliceBytes, thread_in_warpgroup(), pairs);
+      Run{stage + consumer * kSliceBytes}.template decode_unit<T>(0, thread_in_warpgroup(), pairs);
       multiply_block<T>(sum.values, pairs, stage + kSlicesBytes, height, k > 0);
       if (k > 0) stages.release(1);
       epilogue.step();
@@ -107,8 +114,8 @@ struct QuantizedStage {
 #pragma unroll 1
     for (u32 k = 0; k < tile.k_length; k += kBlockK) {
       const u32 stage = stages.acquire(bytes(tile, row_step));
-      const u32 units = stage + consumer * kSliceBytes, rows = stage + kSlicesBytes;
-      const u32 count = ceil_div(tile.k_length - k, kUnitK);
+      const Run units{stage + consumer * kSliceBytes};
+      const u32 rows = stage + kSlicesBytes, count = ceil_div(tile.k_length - k, kUnitK);
       if (height > 16) {
         multiply_by_warps<4>(sum, units, rows, step, count);
       } else if (height > 8) {
@@ -124,11 +131,11 @@ struct QuantizedStage {
 
   // For kEights times 8 rows. mma gives the bits that wgmma does, and nothing has to wait for it.
   template <u32 kEights>
-  __device__ static void multiply_by_warps(Accumulator& sum, u32 units, u32 rows, u32 rows_bytes,
+  __device__ static void multiply_by_warps(Accumulator& sum, Run units, u32 rows, u32 rows_bytes,
                                            u32 count) {
     const auto multiply_unit = [&](u32 unit) {
       u32 pairs[kPairs];
-      decode_unit<T, Format>(units + unit * Format::kUnitBytes, thread_in_warpgroup(), pairs);
+      units.template decode_unit<T>(unit, thread_in_warpgroup(), pairs);
       const u32 line = lane_id() % 8, first = rows + unit * rows_bytes + line * kLineBytes;
 #pragma unroll
       for (u32 i = 0; i < 2 * kEights; ++i) {

@@ -32,7 +32,7 @@ class ScaleGatherer {
         from_(reinterpret_cast<const char*>(scales.at(tile.row + row_, 0))) {
     const Slice slice = RowTile::slice(tile, row_ % RowTile::kSlices);
     if (Format::kScaleColumns > 1 && row_ < RowTile::kSlices && slice.columns) {
-      of_slice_ = b.unit(tile.group, slice.column, 0) + Format::scale_offset(0, 0);
+      of_slice_ = b.scales(tile.group, slice.column, 0);
     }
   }
 
@@ -48,7 +48,7 @@ class ScaleGatherer {
     }
     if (of_slice_) {
       copy_async<4>(stage + ScaledLayout::kWeightScales + 4 * row_, of_slice_, false);
-      of_slice_ += ScaledLayout::kUnits * Format::kUnitBytes;
+      of_slice_ += ScaledLayout::kUnits * Format::kHeaderStep;
     }
     full.arrive_after_copies();
     from_ += scales_.block_stride;
@@ -66,7 +66,7 @@ struct ScaledStage : ScaledLayout {
   static constexpr u32 kBlockK = kScaledColumns;
   static constexpr bool kHasRaggedK = false, kIsQuantized = true;
   static constexpr bool kScalesBlocks = Format::kScaleColumns > 1;  // and otherwise whole columns
-  static_assert(Format::kIsKMajor);
+  static_assert(Format::kIsKMajor && Format::kUnitBytes % 64 == 0);
 
   using Writer = EvenWriter<kBytes>;
   using Reader = EvenReader<kBytes>;
@@ -141,7 +141,7 @@ struct ScaledStage : ScaledLayout {
     if (kScalesBlocks || tile.k_length == 0) return;
     RowTile::each_column(sum, tile, [&](u32 column) {
       const char* scale =
-          b.unit(tile.group, column, 0) + Format::scale_offset(column % kUnitColumns, 0);
+          b.scales(tile.group, column, 0) + Format::scale_offset(column % kUnitColumns, 0);
       return [factor = *reinterpret_cast<const float*>(scale)](float sum) { return sum * factor; };
     });
   }

@@ -10,8 +10,9 @@ template <class StoredAs, u32 kColumns, u32 kBlockK>
 struct Units {
   using Format = StoredAs;
   static constexpr u32 kSlices = kColumns / kUnitColumns, kUnits = kBlockK / kUnitK;
+  using Run = UnitRun<Format, kUnits>;
 
-  alignas(128) char bytes[kSlices][kUnits][Format::kUnitBytes];
+  alignas(128) char bytes[kSlices][Run::kBytes];
 };
 
 // As PanelLoader. A unit that lies outside the tile arrives as zeros, which decode to zeros.
@@ -28,11 +29,13 @@ class UnitLoader {
         group_(group),
         first_(first),
         extent_(extent),
-        from_(weights.unit(group, first, 0) + threadIdx.x * 16) {}
+        from_(weights.unit(group, first, 0) + threadIdx.x * 16),
+        steps_(weights.header(group, first) + threadIdx.x * Format::kHeaderStep) {}
 
   __device__ void load_next(Panel& panel, int k_left, Share = {}) {
-    constexpr u32 kBytes = sizeof(panel.bytes[0]);
-    const u32 bytes = min(ceil_div(k_left, kUnitK), Panel::kUnits) * Format::kUnitBytes;
+    constexpr u32 kBytes = Panel::Run::kSteps, kStep = Format::kHeaderStep;
+    const u32 units = min(ceil_div(k_left, kUnitK), Panel::kUnits);
+    const u32 bytes = units * Format::kUnitBytes;
 #pragma unroll
     for (u32 slice = 0; slice < Panel::kSlices; ++slice) {
       const char* from = from_ + slice * weights_.slice_bytes();
@@ -43,8 +46,13 @@ class UnitLoader {
         copy_async<16>(shared_address(panel.bytes[slice]) + offset, from + further,
                        offset >= bytes || slice * kUnitColumns >= extent_);
       }
+      if (kStep && threadIdx.x < Panel::kUnits) {
+        copy_async<16>(shared_address(panel.bytes[slice]) + kBytes + threadIdx.x * kStep,
+                       steps_ + slice * weights_.slice_bytes(),
+                       threadIdx.x >= units || slice * kUnitColumns >= extent_);
+      }
     }
-    from_ += kBytes;
+    from_ += kBytes, steps_ += Panel::kUnits * kStep;
   }
 
   // That which holds for all k, if the format has such.
@@ -57,7 +65,7 @@ class UnitLoader {
   const QuantizedWeights<Format>& weights_;
   const int group_;
   const u32 first_, extent_;
-  const char* from_;
+  const char *from_, *steps_;
 };
 
 template <class PanelA, class PanelB, u32 kRows, u32 kColumns>
@@ -74,13 +82,12 @@ class DecodingCores {
   __device__ static u32 column(u32 j) { return j * 8 + lane_id() / 4; }
 
   __device__ void multiply(PanelA& a, Place a_corner, PanelB& b, Place b_corner, u32 k) {
-    const u32 unit =
-        shared_address(b.bytes[b_corner.outer / kUnitColumns][(b_corner.k + k) / kUnitK]);
+    const typename PanelB::Run units{shared_address(b.bytes[b_corner.outer / kUnitColumns])};
     const u32 thread = b_corner.outer % kUnitColumns * 2 + lane_id();
     u32 pairs[kColumns / 16][kPairs];
 #pragma unroll
     for (u32 j = 0; j < kColumns / 16; ++j) {
-      decode_unit<T, typename PanelB::Format>(unit, thread + j * kWarp, pairs[j]);
+      units.template decode_unit<T>((b_corner.k + k) / kUnitK, thread + j * kWarp, pairs[j]);
     }
 #pragma unroll
     for (u32 quarter = 0; quarter < 4; ++quarter) {
