@@ -170,6 +170,13 @@ def released():
         return stored["leaf"], stored["values"]
 
 
+@pytest.mark.parametrize("units", range(1, 9))
+def test_a_new_leaf_never_has_the_length_of_a_released_one(units):
+    """Which is all that tells them apart."""
+    weights = cg.quantize(np.ones((1, 64 * units, 64), BF16), "fp8_e4m3")
+    assert weights.nbytes != 4112 * units
+
+
 def test_a_stored_leaf_of_the_first_release(device, released):
     jax, (leaf, values) = pytest.importorskip("jax"), released
     put = partial(convert, library="jax", on_gpu=device == "cuda")
