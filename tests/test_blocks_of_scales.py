@@ -119,7 +119,6 @@ def test_products_with_zero_points_and_divisors(runner, case):
     assert_products(runner, from_checkpoint(given, config), F16 if case == "awq" else BF16)
 
 
-@pytest.mark.fakeable(False)
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 @pytest.mark.parametrize("rows", [16, 64], ids=["short tiles", "tall tiles"])
 def test_every_scale_of_nvfp4(runner, dtype, rows):
@@ -137,6 +136,7 @@ def test_every_scale_of_nvfp4(runner, dtype, rows):
     np.testing.assert_array_equal(to_numpy(got), expected.T[:rows])
 
 
+@pytest.mark.fakeable(False)
 def test_frameworks_take_them(device):
     torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
     w, x = source(72, 40), np.ones((3, 72), F32)
