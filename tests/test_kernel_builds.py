@@ -133,7 +133,7 @@ def fused_variants(device, formats=DECODERS):
     for tile in tall, *tiles:
         yield portable.variant(BFLOAT16, Form.ROWS, tile, aligned, aligned)
     yield portable.variant(BFLOAT16, Form.K, tall, Reading(False, 16), Reading(False, 16))
-    shallow, across = choose(EXACT[BFLOAT16], *portable.SHALLOW, device), Reading(False, 16)
+    shallow, across = portable.shallow_tile(EXACT[BFLOAT16], device), Reading(False, 16)
     yield portable.variant(BFLOAT16, Form.K, shallow, across, across, FEW_GROUPS=1)
     for tile in replace(tall, panels=2), decoding(BFLOAT16, FORMATS["mxfp4"], 256, 2, device):
         yield portable.variant(FLOAT32, Form.ROWS, tile, aligned, aligned, **macros)

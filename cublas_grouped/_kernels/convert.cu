@@ -296,7 +296,8 @@ struct Repacked : QuantizedWeights<Format> {
   __device__ void store_scale(const Unit& unit, u32 down) const {
     if constexpr (Stored::kScaleColumns > 1) {
       const bool ends_header = Stored::kHeaderStep && unit.k / kUnitK + 1 == units;
-      if (4 * threadIdx.x >= (ends_header ? header_bytes() - (units - 1) * 16 : 16)) return;
+      const u32 rest = header_bytes() - (units - 1) * kBlockScaleBytes;
+      if (4 * threadIdx.x >= (ends_header ? rest : kBlockScaleBytes)) return;
       (&scale_at(unit, 0))[threadIdx.x] = Format::Scale(threadIdx.x ? 0 : unit.scale(0));
     } else if (unit.starts_scale(down)) {
       scale_at(unit, down) = Format::Scale(unit.scale(down));

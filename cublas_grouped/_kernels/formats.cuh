@@ -69,12 +69,14 @@ constexpr u32 kAllK = 1u << 31;
 // A scale covers kScaleColumns by kScaleK weights. `scale_offset` takes a place within the unit,
 // and counts from where `QuantizedWeights::scales` says. A thread reads kScaleWords there.
 
+constexpr u32 kBlockScaleBytes = 16;  // in each unit: a float, and zeros up to the least copy
+
 template <class Elements, bool kInHeader>
 struct ByBlock : Elements {
   using Scale = float;
   static constexpr u32 kScaleColumns = 128, kScaleK = 128, kScaleWords = 1;
-  static constexpr u32 kHeaderBytes = 0, kHeaderStep = kInHeader ? 16 : 0;
-  static constexpr u32 kUnitBytes = Elements::kCodeBytes + 16 - kHeaderStep;
+  static constexpr u32 kHeaderBytes = 0, kHeaderStep = kInHeader ? kBlockScaleBytes : 0;
+  static constexpr u32 kUnitBytes = Elements::kCodeBytes + kBlockScaleBytes - kHeaderStep;
 
   __device__ static u32 scale_offset(u32, u32) { return kInHeader ? 0 : Elements::kCodeBytes; }
 };
@@ -195,11 +197,12 @@ struct QuantizedWeights {
 
   // What a column's sums have yet to be multiplied by, if it `kScalesSums`.
   __device__ float scale_of_sums(u32 group, u32 column) const {
-    if (Format::kHasFactors) {
-      return factors(group, column)[0] / factors(group, column)[1] * (1 << nvfp4::kBiasLeft);
+    if constexpr (Format::kHasFactors) {
+      return factors(group, column)[0] / factors(group, column)[1] * (1 << Format::kBiasLeft);
+    } else {
+      const char* scale = scales(group, column, 0) + Format::scale_offset(column % kUnitColumns, 0);
+      return *reinterpret_cast<const float*>(scale);
     }
-    const char* scale = scales(group, column, 0) + Format::scale_offset(column % kUnitColumns, 0);
-    return *reinterpret_cast<const float*>(scale);
   }
 
   __device__ char* unit(u32 group, u32 column, u32 k) const {

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..._core.dtypes import DType
+from ..._core.dtypes import Arithmetic, DType
 from ..._core.problem import Form, Product, View, ceil_div
 from ..._cuda.compiler import Variant
 from ..._cuda.device import Device
@@ -22,7 +22,7 @@ READS_SIZES_BACK = False
 _SHORT_ROWS, _SHORT_COLUMNS = 16, 32  # narrow, so that even one group occupies many blocks
 _HALVED_COLUMNS = 64  # at least, so that no warp has both halves
 _LEAST_SPLIT = 128
-SHALLOW = 64, 64, 32  # the rows, columns and k of a tile for a short ragged k
+_SHALLOW_SIDE, _SHALLOW_K = 64, 32  # of a tile for a short ragged k
 _FEW_GROUPS = 30  # a warp has a lane for each, and for the rows before and after
 _EARLY_BYTES = 8 << 20  # of weights, which arrive in about the time that finding a tile takes
 
@@ -114,6 +114,10 @@ def tall_tile(product: Product, device: Device) -> Tile:
     return tile
 
 
+def shallow_tile(arithmetic: Arithmetic, device: Device) -> Tile:
+    return tiles.choose(arithmetic, _SHALLOW_SIDE, _SHALLOW_SIDE, _SHALLOW_K, device)
+
+
 class _Kernel(NamedTuple):
     launcher: Launcher
     workers: int
@@ -144,10 +148,9 @@ class PortableLaunch(RaggedLaunch):
 
         # With next to no k, the time is that of writing the tiles, which more blocks then share.
         is_one_wave = self._has_few_groups and groups * self._tiles <= main.workers
-        if is_one_wave and min(tall.rows, tall.columns) > SHALLOW[0]:
-            self._macros["FEW_GROUPS"], self._short_length = 1, SHALLOW[2] * groups
-            shallow = tiles.choose(product.arithmetic, *SHALLOW, device)
-            self._short = self._kernel(product, device, shallow)
+        if is_one_wave and min(tall.rows, tall.columns) > _SHALLOW_SIDE:
+            self._macros["FEW_GROUPS"], self._short_length = 1, _SHALLOW_K * groups
+            self._short = self._kernel(product, device, shallow_tile(product.arithmetic, device))
 
     def _build_fixed_k(self, product: Product, device: Device) -> None:
         """Short tiles are for short groups, and for too few tall tiles to occupy the GPU."""

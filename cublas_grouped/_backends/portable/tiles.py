@@ -45,8 +45,8 @@ class Tile:
         a, b = (side * self.block_k * self.operand.size for side in (self.rows, self.columns))
         if self.format:
             run = self.block_k // UNIT * (self.format.unit_bytes + self.format.header_step)
-            slices = self.columns // self.panels // UNIT
-            b = self.panels * ceil_div(slices * ceil_div(run, 64), 2) * 128
+            panel = self.columns // self.panels // UNIT * ceil_div(run, 64) * 64
+            b = self.panels * ceil_div(panel, 128) * 128
         stages: int = self.stages * (a + b)
         sums = self.warps[2] * self.rows * (self.columns + 8) * accumulator(self.operand).size
         return max(stages, sums) + _SCHEDULER_BYTES + 4 * self.rows * self.gathers

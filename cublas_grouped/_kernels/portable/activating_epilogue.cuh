@@ -14,8 +14,9 @@ __device__ void write_activated(Workspace& shared, const Problem& problem, const
     Sums sums;
 #pragma unroll
     for (u32 i = 0; i < Sums::kPieces; ++i) {
-      const u32 column = HALVES ? i * kPanelColumns + 8 * run : run * kRun + 8 * i;
-      const u32 stored = HALVES ? i * problem.tiling.columns / 2 + 8 * piece : tile.column + column;
+      const u32 column = kHasHalves ? i * kPanelColumns + 8 * run : run * kRun + 8 * i;
+      const u32 stored =
+          kHasHalves ? i * problem.tiling.columns / 2 + 8 * piece : tile.column + column;
       sums.pieces[i] =
           affine<T, float>(problem.out, tile.group, stored, 1.f, sums_at<8>(shared, row, column));
     }

@@ -47,9 +47,10 @@ class UnitLoader {
                        offset >= bytes || slice * kUnitColumns >= extent_);
       }
       if (kStep && threadIdx.x < Panel::kUnits) {
-        copy_async<16>(shared_address(panel.bytes[slice]) + kBytes + threadIdx.x * kStep,
-                       steps_ + slice * weights_.slice_bytes(),
-                       threadIdx.x >= units || slice * kUnitColumns >= extent_);
+        copy_async<kBlockScaleBytes>(
+            shared_address(panel.bytes[slice]) + kBytes + threadIdx.x * kStep,
+            steps_ + slice * weights_.slice_bytes(),
+            threadIdx.x >= units || slice * kUnitColumns >= extent_);
       }
     }
     from_ += kBytes, steps_ += Panel::kUnits * kStep;
