@@ -27,6 +27,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 Product = Callable[[Any, Any, Any], Any]
 Program = Callable[[], Any]
 
+_ROUND_SECONDS = 0.15  # a host's speed wanders over hundredths of a second
 _PRODUCTS: dict[str, Product] = {"ours": compat.ragged_dot, "theirs": jax.lax.ragged_dot}
 
 
@@ -84,22 +85,30 @@ def _training(chain: Chain, product: Product) -> Program:
     return partial(jax.jit(step), parameters, optimizer.init(parameters), x, sizes)
 
 
-def _measure(programs: dict[str, Program]) -> dict[str, float]:
+def _measure(
+    programs: dict[str, Program], round_seconds: float = timing.ROUND_SECONDS
+) -> dict[str, float]:
     latest: list[Any] = []
 
     def call(program: Program) -> None:
         latest[:] = [program()]
 
     calls = {name: [partial(call, program)] for name, program in programs.items()}
-    return timing.measure(calls, wait=partial(jax.block_until_ready, latest))
+    return timing.measure(calls, round_seconds, partial(jax.block_until_ready, latest))
 
 
-def _compare(make: Callable[[Chain, Product], Program], chain: Chain) -> Row:
+def _no_product(x: Any, w: Any, sizes: Any) -> Any:
+    """One trivial kernel of XLA's own, on a layer's arguments."""
+    return jax.lax.optimization_barrier(x + w[0, 0] + sizes[0].astype(x.dtype))
+
+
+def _compare(make: Callable[[Chain, Product], Program], chain: Chain, **others: Product) -> Row:
     programs = {name: make(chain, product) for name, product in _PRODUCTS.items()}
     for got, expected in zip(*(jax.tree.leaves(run()) for run in programs.values()), strict=True):
         got, expected = np.asarray(got, "float32"), np.asarray(expected, "float32")
         assert np.linalg.norm(got - expected) <= 0.02 * np.linalg.norm(expected), "they differ"
-    return report.against(_measure(programs))
+    programs |= {name: make(chain, product) for name, product in others.items()}
+    return report.against(_measure(programs, _ROUND_SECONDS))
 
 
 @contextmanager
@@ -129,7 +138,7 @@ def _beside_a_thread() -> Row:
 
 
 def programs() -> Iterator[Job]:
-    yield "24 small layers", partial(_compare, _forward, _SMALL)
+    yield "24 small layers", partial(_compare, _forward, _SMALL, nothing=_no_product)
     yield "a Flax training step of those", partial(_compare, _training, _SMALL)
     yield "a training step beside a busy Python thread", _beside_a_thread
     yield "one large layer", partial(_compare, _forward, _LARGE)
