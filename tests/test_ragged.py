@@ -4,7 +4,7 @@ import checker
 import numpy as np
 import pytest
 from checker import BF16, C64, F16, F32, F64
-from harness import FORMS, LAYOUTS, Runner, fetch, nans, sample
+from harness import FORMS, LAYOUTS, Runner, fetch, integers, nans, sample
 
 pytestmark = pytest.mark.fakeable(exhaustive=True)
 
@@ -63,6 +63,21 @@ def test_narrow_layers(general_runner, dtype, precision, k, n, form):
 def test_every_tile_shape(general_runner, dtype, precision, k, n):
     for form, sizes in ("rows", [4500, 0, 3]), ("rows", [2, 0, 17]), ("k", [1300, 0, 3]):
         general_runner.check_ragged(sizes, k, n, dtype, form=form, precision=precision)
+
+
+@pytest.mark.parametrize(
+    ("start", "pitch", "n"),
+    [(8, 144, 136), (4, 144, 136), (0, 140, 136), (0, 144, 132)],
+    ids=["aligned", "its start", "its pitch", "its width"],
+)
+def test_an_out_that_is_8_bytes_from_being_aligned(general_runner, start, pitch, n):
+    x, w = integers([(4500, 24), (1, 24, n)], BF16)
+    whole = general_runner.put(np.ones((len(x), pitch), BF16))
+    out = whole[:, start : start + n]
+    general_runner.ragged(*map(general_runner.put, (x, w)), [len(x)], out=out, alpha=-0.5)
+    expected = np.ones(whole.shape)
+    expected[:, start : start + n] = -0.5 * x.astype(F64) @ w[0].astype(F64)
+    assert np.array_equal(fetch(whole).astype(F64), expected)
 
 
 @pytest.mark.gpu("hopper")

@@ -8,6 +8,7 @@
 // `a`, each row's result goes to where the row came from.
 #include "launch.cuh"
 #include "portable/activating_epilogue.cuh"
+#include "portable/direct_epilogue.cuh"
 
 using Form = FORM<kTileRows>;
 constexpr bool kGathers = kGathered == Gathered::a;
@@ -19,6 +20,8 @@ using LoaderB = UnitLoader<PanelB<true>, kThreads>;
 using Right = Matrices;
 using LoaderB = PanelLoader<PanelB<B_K_MAJOR>, B_LOAD_BYTES, B_LOAD_BYTES, kThreads>;
 #endif
+using Direct = DirectEpilogue<RESULT>;
+constexpr bool kMayBeDirect = Direct::kSuitsTile && !kActivates;
 
 struct Shared {
   Workspace workspace;
@@ -28,9 +31,26 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
+// The row of `out` that each row of the tile's product goes to.
+__device__ inline auto stored_rows(const Shared& shared) {
+  const u32 first = shared.tile.row;
+  return [&, first](u32 row) { return kGathers ? shared.rows[row - first] : row; };
+}
+
+// By each warp that has sums. Unless the tile `is_direct`, they are left for `finish_tile`.
+template <class Sums>
+__device__ void take_sums(Shared& shared, const Output& out, const Sums& sums, WarpPart part,
+                          bool is_direct) {
+  if constexpr (kMayBeDirect) {
+    if (is_direct) return Direct::write(sums, part, out, shared.tile, stored_rows(shared));
+  }
+  share_sums(shared.workspace, sums, part);
+}
+
 template <class T>
 __device__ void finish_tile(Shared& shared, const Problem& problem) {
   const Tile tile = shared.tile;
+  __syncthreads();
   if constexpr (kActivates && sizeof(T) <= 4) {
     write_activated<T>(shared.workspace, problem, tile);
   } else if (Form::kRaggedK && tile.partial >= 0) {
@@ -38,8 +58,7 @@ __device__ void finish_tile(Shared& shared, const Problem& problem) {
       *reinterpret_cast<decltype(sums)*>(problem.partials.at(tile.partial, row, column)) = sums;
     });
   } else {
-    write(shared.workspace, problem.out, tile,
-          [&](u32 row) { return kGathers ? shared.rows[row - tile.row] : row; });
+    write(shared.workspace, problem.out, tile, stored_rows(shared));
   }
 }
 
@@ -71,6 +90,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
   const bool has_own = FEW_GROUPS && problem.tiling.has_block_for_each;
   TileScheduler<Form> scheduler(shared.scheduler, problem.sizes, problem.tiling,
                                 has_own ? nullptr : problem.counters, blockIdx.x, gridDim.x);
+  const bool may_be_direct =
+      kMayBeDirect && uniform(Direct::takes(problem.out, problem.tiling.columns));
   if (threadIdx.x == kThreads - 1) fetch_early(b.data, problem.tiling.early_bytes);
   wait_for_earlier_grids();
   let_next_grid_start();
@@ -94,14 +115,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
       __syncthreads();
     }
 
+    const bool is_direct = may_be_direct && (!Form::kRaggedK || uniform(tile.partial < 0));
     const auto right = [&](u32 panel) {
       const u32 first = tile.column / kPanels + panel * (problem.tiling.columns / 2);
       return LoaderB(b, B_LOAD_BYTES, tile.group, first, tile.columns / kPanels, tile.k_start);
     };
-    multiply(shared.workspace,
-             LoaderA(a, A_LOAD_BYTES, tile.group, tile.row, tile.rows, tile.k_start, shared.rows),
-             right, problem.out.conjugated, tile, warp, [&] { scheduler.claim(); });
-    finish_tile<Operand>(shared, problem);
+    multiply(
+        shared.workspace,
+        LoaderA(a, A_LOAD_BYTES, tile.group, tile.row, tile.rows, tile.k_start, shared.rows), right,
+        problem.out.conjugated, tile, warp, [&] { scheduler.claim(); },
+        [&](auto& sums, WarpPart part) { take_sums(shared, problem.out, sums, part, is_direct); });
+    if (!is_direct) finish_tile<Operand>(shared, problem);
     if (has_own) break;
   }
   if (warp == 0) scheduler.finish();

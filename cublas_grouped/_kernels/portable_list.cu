@@ -75,9 +75,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
       const auto right = [&](u32) {
         return loader<B>(pair.b, pair.columns, pair.k, tile.column, tile.columns, k_start);
       };
-      multiply(shared.workspace, loader<A>(pair.a, pair.rows, pair.k, tile.row, tile.rows, k_start),
-               right, pair.out.conjugated, tile, warp, [&] { scheduler.claim(); });
+      multiply(
+          shared.workspace, loader<A>(pair.a, pair.rows, pair.k, tile.row, tile.rows, k_start),
+          right, pair.out.conjugated, tile, warp, [&] { scheduler.claim(); },
+          [&](auto& sums, WarpPart part) { share_sums(shared.workspace, sums, part); });
     });
+    __syncthreads();
     finish_tile(shared, list);
   }
   if (warp == 0) scheduler.finish();

@@ -1,8 +1,8 @@
 // One tile of a product, by one block, on Ampere and later: any type, strides and width.
 //
 // All warps load, kStages - 1 blocks of k ahead, and all multiply. They divide a tile by rows, by
-// columns and, if it is small, by k. Sums leave through shared memory, where the warps' shares of k
-// are added and lanes are lined up with the output's own layout.
+// columns and, if it is small, by k. Any sums can leave through shared memory, where the warps'
+// shares of k are added and lanes are lined up with the output's own layout.
 //
 // Defined by the build: OPERAND, RESULT, MATH (from warp_tile.cuh), the constants below, and
 // FORMAT (from formats.cuh) if b is quantized.
@@ -31,9 +31,11 @@ constexpr u32 kPanels = 1 + kHasHalves, kPanelColumns = kTileColumns / kPanels;
 static_assert(kWarpsAcross >= kPanels);
 
 #ifdef FORMAT
+[[maybe_unused]] constexpr bool kIsQuantized = true;
 template <bool>
 using PanelB = Units<FORMAT, kPanelColumns, kBlockK>;
 #else
+[[maybe_unused]] constexpr bool kIsQuantized = false;
 template <bool kKMajor>
 using PanelB = Panel<Operand, kPanelColumns, kBlockK, kKMajor>;
 #endif
@@ -43,11 +45,16 @@ union Workspace {
   alignas(32) Sum sums[kWarpsInK][kTileRows][kTileColumns + 8];
 };
 
-// Leaves the tile's sums in shared memory. `right_of` gives each panel's loader, and `claim` is
-// called once, to ask for the next tile.
-template <class Left, class RightOf, class Claim>
+// Where a warp's sums start in its tile, and which share of k they are of.
+struct WarpPart {
+  u32 row, column, share;
+};
+
+// `right_of` gives each panel's loader, and `claim` is called once, to ask for the next tile. A
+// warp that has sums calls `take(sums, part)`, by when the workspace is free.
+template <class Left, class RightOf, class Claim, class Take>
 __device__ void multiply(Workspace& shared, Left left, RightOf right_of, Conjugated conjugated,
-                         const Tile& tile, u32 warp, Claim claim) {
+                         const Tile& tile, u32 warp, Claim claim, Take take) {
   using Right = decltype(right_of(0));
   Right rights[2] = {right_of(0), right_of(kPanels - 1)};
   struct Stage {
@@ -125,21 +132,27 @@ __device__ void multiply(Workspace& shared, Left left, RightOf right_of, Conjuga
   }
 #endif
 
+  if (warp == 0 && !is_short) claim();
   __syncthreads();
   if (has_work) {
 #ifdef FORMAT
     mine.scale(right_of(panel), column);
 #endif
+    take(mine, WarpPart{row, across, share});
+  }
+}
+
+// The functions below find them in the workspace, after a barrier.
+template <class Sums>
+__device__ void share_sums(Workspace& shared, const Sums& mine, WarpPart part) {
 #pragma unroll
-    for (u32 i = 0; i < mine.kLaneRows; ++i) {
+  for (u32 i = 0; i < mine.kLaneRows; ++i) {
 #pragma unroll
-      for (u32 j = 0; j < mine.kLaneColumns; ++j) {
-        shared.sums[share][row + mine.row(i)][across + mine.column(j)] = mine.sum(i, j);
-      }
+    for (u32 j = 0; j < mine.kLaneColumns; ++j) {
+      shared.sums[part.share][part.row + mine.row(i)][part.column + mine.column(j)] =
+          mine.sum(i, j);
     }
   }
-  if (warp == 0 && !is_short) claim();
-  __syncthreads();
 }
 
 // Of consecutive columns, with the warps' shares of k added up.

@@ -21,6 +21,15 @@ __device__ void copy_async(u32 to, const char* from, bool zeros) {
 #undef COPY
 }
 
+// Without a branch, which would keep a run of them apart.
+__device__ inline void store_if(bool condition, char* to, Vector<u32, 4> words) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.u32 wanted, %0, 0;\n"
+      "@wanted st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(u32(condition)),
+      "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+      : "memory");
+}
+
 // Only a hint, which GPUs before Hopper do without. Both arguments are multiples of 16.
 __device__ inline void prefetch_to_l2(const char* from, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
