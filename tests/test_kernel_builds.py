@@ -194,7 +194,8 @@ def test_portable_on_each_architecture(device):
         *list_variants(device, slice(1)),
         *fused_variants(device, DECODERS[:1] + DECODERS[2:4] + DECODERS[-1:]),
     ]
-    assert_clean_builds(variants, "sm_{}{}".format(*device.compute_capability), PORTABLE_SPILL)
+    spill = PORTABLE_SPILL if device.multiprocessor_shared_bytes > 100 << 10 else 0
+    assert_clean_builds(variants, "sm_{}{}".format(*device.compute_capability), spill)
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
