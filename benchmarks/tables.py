@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .gate import RESULTS, Row, committed
+from .gate import Row, committed
 
 Table = Iterator[Iterable[Any]]
 
@@ -166,14 +166,6 @@ def portable() -> Table:
         kinds.setdefault(title, []).append(row)
     yield "Workloads", "Geometric mean", "Least"
     yield from (_summary(title, rows) for title, rows in kinds.items())
-
-
-def cards() -> Table:
-    suites: dict[str, list[str]] = {}
-    for path in sorted(RESULTS.glob("*.json")):
-        suites.setdefault(committed(path.stem)["gpu"], []).append(f"`{path.stem}`")
-    yield "GPU", "Results"
-    yield from ((gpu, ", ".join(names)) for gpu, names in suites.items())
 
 
 def lists() -> Table:
