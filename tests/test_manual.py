@@ -8,7 +8,7 @@ from processes import ROOT, python, run
 
 import cublas_grouped as cg
 from benchmarks import publish
-from benchmarks.gate import committed
+from benchmarks.gate import RESULTS, committed
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
@@ -55,6 +55,11 @@ def test_tables_are_those_of_the_results(page):
     table = "headline" if page.name == "README.md" else "summary"
     assert f"<!-- table: {table} -->\n| " in text
     assert text == publish.with_tables(text), "run python -m benchmarks.publish"
+
+
+def test_all_results_are_from_the_one_card_that_the_manual_names():
+    cards = {committed(path.stem)["gpu"] for path in RESULTS.glob("*.json")}
+    assert cards == {committed("peers")["gpu"]}
 
 
 def test_the_chart_shows_the_committed_results():
