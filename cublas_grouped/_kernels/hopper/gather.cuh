@@ -5,6 +5,10 @@
 //
 // A copy holds on to its address until it is under way. Each line of a lane therefore has a
 // register of its own, and only four lanes share a line.
+//
+// cp.async writes through PTX's generic proxy and wgmma reads through the async one, so a proxy
+// fence has to stand between them. A gatherer never waits for its copies, and so each consumer
+// fences once a stage is full.
 #pragma once
 #include "hopper/stage.cuh"
 #include "portable/ptx.cuh"

@@ -3,6 +3,10 @@
 //
 // A signal that reaches a block which has left kills the context. So each writer drains its queue
 // before it leaves. A relaxed cluster barrier would not do: it overtakes signals on their way.
+//
+// A signal also overtakes the warp's own loads from shared memory, which may be queued behind its
+// copies and stores. So a warp releases a slot only after it has used what it loaded from there.
+// tests/machine_code.py checks that the compiler has kept to this.
 #pragma once
 #include "hopper/ptx.cuh"
 #include "hopper/shape.cuh"
@@ -19,7 +23,7 @@ __device__ inline u32 block_rank() { return blockIdx.x % kClusterBlocks; }
 template <class Tile>
 struct TileQueue {
   static constexpr u32 kWords = sizeof(Tile) / sizeof(uint4);
-  static constexpr u32 kSlots = 4;
+  static constexpr u32 kSlots = 5;  // the tile that the consumers are on, and four to come
 
   Tile tiles[kSlots];
   Barrier full[kSlots], empty[kSlots];
@@ -52,15 +56,20 @@ struct TileQueue {
     if (block_rank() == 0) wanted.arrive();
   }
 
-  // By the scheduler, after its last push. Waits until every tile has been popped by all.
-  __device__ void drain(u32 pushed) {
-    for (u32 number = pushed - min(pushed, kSlots); number < pushed; ++number) {
+  // By the scheduler, once it has pushed the empty tile `last`, which nobody releases. Waits until
+  // all have released the tiles before it.
+  __device__ void drain(u32 last) {
+    for (u32 number = last - min(last, kSlots - 1); number < last; ++number) {
       empty[number % kSlots].wait(number / kSlots);
     }
   }
 
-  // By each producer and consumer warp as a whole.
+  // By each producer, gatherer and consumer warp as a whole, when it is done with the tile before.
+  // Only now is that one released: at once, the scheduler could overwrite it before it was read.
   __device__ Tile pop(u32 number) {
+    __syncwarp();
+    if (number > 0 && lane_id() == 0) empty[(number - 1) % kSlots].arrive_in_block(0);
+
     const u32 slot = number % kSlots;
     full[slot].wait(number / kSlots);
     uint4 words[kWords];
@@ -69,8 +78,6 @@ struct TileQueue {
       const uint4 word = load_shared(shared_address(&tiles[slot]) + i * sizeof(uint4));
       words[i] = {uniform(word.x), uniform(word.y), uniform(word.z), uniform(word.w)};
     }
-    __syncwarp();
-    if (lane_id() == 0) empty[slot].arrive_in_block(0);
     return reinterpret_cast<const Tile&>(words);
   }
 };

@@ -95,6 +95,11 @@ __device__ inline void publish_barrier_inits() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+// Orders ordinary accesses to shared memory, cp.async's too, with those of wgmma and TMA.
+__device__ inline void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 // Stores 16 bytes in a block of the cluster, and counts them on that block's `barrier`.
 __device__ inline void store_in_block(u32 rank, u32 address, uint4 value, Barrier& barrier) {
   asm volatile(

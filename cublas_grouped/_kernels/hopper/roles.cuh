@@ -7,8 +7,8 @@
 //
 //   Role       Threads              Waits for                     Signals
 //   scheduler  warp 1 of block 0    tiles.wanted, tiles.empty     tiles.full
-//   producer   warp 0               tiles.full, stages.empty      stages.full, tiles.wanted
-//   gatherers  warps 2 and 3        tiles.full, stages.empty      stages.full
+//   producer   warp 0               tiles.full, stages.empty      stages.full, tiles.wanted, tiles.empty
+//   gatherers  warps 2 and 3        tiles.full, stages.empty      stages.full, tiles.empty
 //   consumers  other warpgroups     tiles.full, stages.full       stages.empty, tiles.empty
 //
 // A kernel's `Work` says how a tile finds its problem, and what its stages are: see hopper_gemm.cu
@@ -60,7 +60,7 @@ __device__ void schedule(Shared<Work>& shared, const Work& work) {
     scheduler.claim();
   }
   scheduler.finish();
-  shared.tiles.drain(number + 1);
+  shared.tiles.drain(number);
 }
 
 template <class Work>
@@ -69,7 +69,6 @@ __device__ void produce(Shared<Work>& shared, const Work& work) {
   const bool elected = elect_one();
 
   for (u32 number = 0;; ++number) {
-    __syncwarp();
     const Tile tile = shared.tiles.pop(number);
     if (tile.rows == 0) break;
     if (!elected) continue;
@@ -129,6 +128,7 @@ __device__ __forceinline__ void multiply(Accumulator& sum, StageReader& stages, 
     with_layout<LAYOUTS>(tile.layout, [&](auto layout) {
       using Block = typename Work::template StageOf<decltype(layout)>;
       const u32 stage = stages.acquire(Block::bytes(tile, work.row_step()));
+      if constexpr (kGathered != Gathered::none) fence_async_proxy();  // see gather.cuh
       Block::multiply(sum, stage, consumer, tile, slice, k);
       holds_stage = !Block::kFromRegisters;
       if (Block::kFromRegisters) __syncwarp();  // one lane releases what all have read
