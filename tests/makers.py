@@ -78,6 +78,41 @@ def gptq(w, bits, group, version):
     return tensors, values, settings | {"quant_method": "gptq", "checkpoint_format": version}
 
 
+def written(config):
+    """Returns GPTQModel's config as it is saved, less `meta`, which names a temporary folder."""
+    return json.loads(json.dumps(config.to_dict())) | {"meta": {}}
+
+
+def symmetric_gptq(w):
+    """Its zeros are stored as 8, as version 2 has them, and its config names no version."""
+    from gptqmodel import QuantizeConfig
+    from gptqmodel.nn_modules.qlinear.torch import TorchLinear
+
+    settings = {"bits": 4, "group_size": 64, "sym": True, "desc_act": False}
+    layer = TorchLinear(**settings, in_features=K, out_features=N, register_buffers=True)
+    linear, scales, zeros = asymmetric(w, 4, 64)
+    g_idx = torch.arange(K, dtype=torch.int32) // 64
+    layer.pack_original(linear, 2.5 * scales, torch.full_like(zeros, 8), g_idx)
+    layer.post_init()
+    config = written(QuantizeConfig(**settings))
+    del config["format"], config["checkpoint_format"]
+    tensors = {name: getattr(layer, name) for name in ("qweight", "qzeros", "scales", "g_idx")}
+    return tensors, layer.dequantize_weight().T, config
+
+
+def inverse_fp8(w, method, block=None):
+    from gptqmodel.nn_modules.qlinear.fp8 import TorchFP8Linear
+    from gptqmodel.quantization.config import FP8Config
+
+    settings = {"weight_scale_method": method, "weight_block_size": block}
+    layer = TorchFP8Linear(8, -1, True, False, K, N, **settings)
+    linear = torch.nn.Linear(K, N, bias=False)
+    linear.weight.data = w
+    layer.pack_original(linear, None, None)
+    tensors = {name: getattr(layer, name) for name in ("weight", "weight_scale_inv")}
+    return tensors, layer.dequantize_weight(dtype=torch.float32).T, written(FP8Config(**settings))
+
+
 def awq(w, group):
     from awq.modules.linear.gemm import WQLinear_GEMM
     from awq.utils.packing_utils import dequantize_gemm
@@ -167,6 +202,11 @@ CASES = {
     "gptq int8": lambda w: gptq(w, 8, -1, "gptq"),
     "gptq_v2 int4": lambda w: gptq(w, 4, 32, "gptq_v2"),
     "awq": lambda w: awq(w, 64),
+    # These cannot be read without their configs.
+    "configured symmetric gptq": symmetric_gptq,
+    "configured inverse fp8 tensor": lambda w: inverse_fp8(w, "tensor"),
+    "configured inverse fp8 row": lambda w: inverse_fp8(w, "row"),
+    "configured inverse fp8 block": lambda w: inverse_fp8(w, "block", [16, 64]),
 }
 
 

@@ -1,79 +1,217 @@
-"""What a model's `quantization_config` says about the layout of its weights."""
+"""What a model's `quantization_config` says about the layout of its weights.
 
-from collections.abc import Mapping
+Each key is understood here, or is listed in harmless.py, or is an error.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ..quantized import integer_pair
+from . import harmless
+from .keys import Keys, word
 
 LAYOUTS = "fp8", "mxfp4", "compressed-tensors", "modelopt", "gptq", "gptq_v2", "awq"
-_COMPRESSED = (
+WHOLE = -1  # as the extent of a block
+
+_COMPRESSED_FORMATS = (
     "int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision",
     "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized",
 )  # fmt: skip
+_SCALE_TYPES = "float16", "bfloat16", "float32", "float64", "uint8", "float8_e8m0fnu"
+_E4M3 = "e4m3", "float8_e4m3", "float8_e4m3fn", "fp8"
+_NEEDS_A_TRANSFORM = "which needs a transform of the inputs at run time"
 
 
-class Config(NamedTuple):
-    """Whatever is None has to follow from the tensors."""
+class Scheme(NamedTuple):
+    """One way in which a model's layers are stored. What is None has to follow from the tensors."""
 
     layout: str
     bits: int | None = None
+    is_float: bool | None = None
     block_k: int | None = None
     block_n: int | None = None
+    is_symmetric: bool | None = None
+    is_reordered: bool = False  # a tensor has to say which group each row is in
+    divides: bool = False  # the codes by the scales
 
 
-def _word(value: Any) -> str:
-    """Of a string, or of a member of an enumeration."""
-    return str(getattr(value, "value", value)).lower()
-
-
-def _require(config: Mapping[str, Any], fields: tuple[str, ...], among: tuple[str, ...]) -> str:
-    """The first is what a config means that has none of the fields."""
-    given = [(field, _word(config[field])) for field in fields if config.get(field) is not None]
-    for field, value in given:
-        if value not in among:
-            raise ValueError(f"The config's {field} is {value!r}, but we read only {among}.")
-    return given[0][1] if given else among[0]
-
-
-def read(config: Any) -> Config:
+def read(config: Any) -> list[Scheme]:
+    """Returns each scheme that some layer of the model may have."""
     if isinstance(config, str) and config in LAYOUTS:
-        return Config(config)
+        return [Scheme(config)]
     if not isinstance(config, Mapping):
         raise ValueError(f"layout is {config!r}, but must be a config's mapping or in {LAYOUTS}.")
-    method = _word(config.get("quant_method") or config.get("producer", {}).get("name"))
-    if method == "fp8" and (block := config.get("weight_block_size")):
-        n, k = integer_pair(block, "The config's weight_block_size")
-        return Config(method, None, k, n)
-    if method == "gptq":
-        version = _require(config, ("checkpoint_format", "format"), ("gptq", "gptq_v2"))
-        if config.get("is_marlin_format"):
-            raise ValueError(
-                "The config has is_marlin_format, but we read only GPTQ's own packing."
-            )
-        if config.get("dynamic"):  # which gives some layers other settings
-            return Config(version)
-        return Config(version, config.get("bits"), config.get("group_size"))
-    if method == "awq":
-        _require(config, ("version", "checkpoint_format", "format"), ("gemm",))
-        sizes = (
-            config.get(new, config.get(old))
-            for new, old in (("bits", "w_bit"), ("group_size", "q_group_size"))
-        )
-        return Config(method, *sizes)
-    if method == "compressed-tensors":
-        return _compressed(config)
-    if method not in LAYOUTS:
-        raise ValueError(f"The config's quant_method is {method!r}, but we read only {LAYOUTS}.")
-    return Config(method)
+    keys = Keys(config)
+    method = keys.choice("quant_method", "method", among=LAYOUTS)
+    if method is None and word(keys.within("producer").value("name")) != "modelopt":
+        raise ValueError(f"The config has no quant_method, which must be one of {LAYOUTS}.")
+    return list(dict.fromkeys(_READERS[method or "modelopt"](keys)))
 
 
-def _compressed(config: Mapping[str, Any]) -> Config:
-    _require(config, ("format",), _COMPRESSED)
-    if config.get("transform_config"):
-        raise ValueError("The config has a transform_config, which may change the product.")
-    found = set()
-    for group in config.get("config_groups", {}).values():
-        if weights := isinstance(group, Mapping) and group.get("weights"):
-            n, k = weights.get("block_structure") or (None, weights.get("group_size"))
-            found.add(Config("compressed-tensors", weights.get("num_bits"), k, n))
-    return found.pop() if len(found) == 1 else Config("compressed-tensors")
+def _mxfp4(keys: Keys) -> list[Scheme]:
+    keys.require_all_known(harmless.ANY_METHOD)
+    return [Scheme("mxfp4")]
+
+
+# ---- The methods that GPTQModel writes, among others
+
+
+def _with_overrides(read_one: Callable[[Keys], Scheme]) -> Callable[[Keys], list[Scheme]]:
+    """GPTQModel's `dynamic` changes settings for the layers that each of its patterns names."""
+
+    def read_all(keys: Keys) -> list[Scheme]:
+        dynamic, schemes = keys.within("dynamic"), []
+        for pattern in None, *dynamic.given:
+            changes = Keys({}) if pattern is None else dynamic.within(pattern)
+            own = Keys({**keys.given, **changes.given}, changes.path)
+            own.value("dynamic")
+            own.value("quant_method", "method")
+            own.refuse("rotation", _NEEDS_A_TRANSFORM)
+            own.refuse("adapter", "which adds a low-rank term to the weights")
+            own.choice("pack_dtype", among=["int32"])
+            schemes.append(read_one(own))
+        return schemes
+
+    return read_all
+
+
+def _fp8(keys: Keys) -> Scheme:
+    for key in "fmt", "format", "checkpoint_format":
+        keys.choice(key, among=_E4M3)
+    keys.choice("scale_fmt", among=["float", "ue8m0"])
+    keys.choice("expert_dtype", among=["fp8", "fp4"])  # the codes' own type tells these
+    keys.choice("store_dtype", among=["fp8", "mxfp4"])
+    keys.choice("mxfp4_block_size", among=["32"])
+    n, k = keys.block("weight_block_size") or (None, None)
+
+    # The rest is GPTQModel's. DeepSeek's scales have the same name, but are multiplied by.
+    for key, only in ("bits", "8"), ("group_size", "-1"), ("sym", "true"), ("desc_act", "false"):
+        keys.choice(key, among=[only])
+    scaled_by = keys.choice("weight_scale_method", among=["tensor", "row", "block"])
+    semantics = keys.choice("weight_scale_semantics", among=["inverse"])
+    if scaled_by in ("tensor", "row"):
+        n, k = WHOLE if scaled_by == "tensor" else 1, WHOLE
+    keys.require_all_known(harmless.ANY_METHOD | harmless.FP8 | harmless.GPTQMODEL)
+    return Scheme("fp8", block_k=k, block_n=n, divides=bool(semantics or scaled_by))
+
+
+def _grouped_integers(keys: Keys, layout: str) -> Scheme:
+    """Reads what GPTQ and AWQ have in common, as the last of their keys."""
+    keys.choice("data_type", among=["int"])
+    keys.refuse("is_marlin_format", "but we read only the method's own packing")
+    if word(keys.value("backend")) == "llm-awq":
+        raise ValueError(f"{keys.name('backend')} is 'llm-awq', whose packing we do not read.")
+    bits, group = keys.integer("bits", "w_bit"), keys.integer("group_size", "q_group_size")
+    is_ordered, has_static_groups = keys.flag("desc_act"), keys.flag("static_groups")
+    known = harmless.ANY_METHOD | harmless.GPTQ | harmless.GPTQMODEL | harmless.AUTO_ROUND
+    keys.require_all_known(known | harmless.AWQ if layout == "awq" else known)
+    is_reordered = bool(is_ordered and not has_static_groups and group != WHOLE)
+    return Scheme(layout, bits, block_k=group, is_reordered=is_reordered)
+
+
+def _gptq(keys: Keys) -> Scheme:
+    version = keys.choice("checkpoint_format", "format", among=["gptq", "gptq_v2"])
+    is_symmetric = keys.flag("sym")
+    scheme = _grouped_integers(keys, version or word(keys.value("quant_method", "method")))
+    return scheme._replace(is_symmetric=is_symmetric)
+
+
+def _awq(keys: Keys) -> Scheme:
+    keys.choice("version", "checkpoint_format", "format", among=["gemm"])
+    keys.refuse("desc_act", "but AWQ's packing has no place for the rows' order")
+    return _grouped_integers(keys, "awq")
+
+
+# ---- compressed-tensors
+
+
+def _compressed(keys: Keys) -> list[Scheme]:
+    keys.choice("format", among=_COMPRESSED_FORMATS)
+    keys.refuse("transform_config", _NEEDS_A_TRANSFORM)
+    keys.within("sparsity_config").choice("format", among=["dense"])  # whose zeros are stored
+    schemes = _schemes_of_groups(keys, "compressed-tensors")
+    keys.require_all_known(harmless.ANY_METHOD | harmless.COMPRESSED)
+    return schemes
+
+
+def _schemes_of_groups(keys: Keys, layout: str) -> list[Scheme]:
+    groups, schemes = keys.within("config_groups"), []
+    for group in map(groups.within, groups.given):
+        if (weights := group.within("weights")).given:
+            group.choice("format", among=_COMPRESSED_FORMATS)
+            schemes.append(_scheme_of_weights(weights, layout))
+        group.require_all_known(harmless.COMPRESSED_GROUP | {"format"})
+    return schemes or [Scheme(layout)]
+
+
+def _scheme_of_weights(keys: Keys, layout: str) -> Scheme:
+    strategy = keys.choice(
+        "strategy", among=["tensor", "channel", "group", "tensor_group", "block"]
+    )
+    scale_types = ["float8_e4m3fn"] * (strategy in (None, "tensor_group"))
+    keys.choice("scale_dtype", among=[*_SCALE_TYPES, *scale_types])
+    order = keys.choice("actorder", among=["false", "weight", "static", "true", "group", "dynamic"])
+    kind, group = keys.choice("type", among=["int", "float"]), keys.integer("group_size")
+    n, k = keys.block("block_structure") or (None, None)
+    if strategy == "tensor":  # a gate and its up, once joined, have one each
+        n, k = None, WHOLE
+    elif strategy == "channel":
+        n, k = 1, WHOLE
+    elif group is not None and strategy != "block":
+        n, k = 1, group
+    keys.refuse("sub_block_structure", "but we read only one scale for a block")
+    scheme = Scheme(
+        layout,
+        bits=keys.integer("num_bits"),
+        is_float=None if kind is None else kind == "float",
+        block_k=k,
+        block_n=n,
+        is_symmetric=keys.flag("symmetric"),
+        is_reordered=order in ("true", "group", "dynamic"),
+    )
+    keys.require_all_known(harmless.COMPRESSED_WEIGHTS)
+    return scheme
+
+
+# ---- ModelOpt
+
+_MODELOPT_SCHEMES = {
+    "fp8": Scheme("modelopt", 8, block_k=WHOLE),
+    "fp8_per_channel_per_token": Scheme("modelopt", 8, block_k=WHOLE, block_n=1),
+    "fp8_pb_wo": Scheme("modelopt", 8, block_k=128, block_n=128),
+    "mxfp8": Scheme("modelopt", 8, block_k=32, block_n=1),
+    **dict.fromkeys(["nvfp4", "w4a16_nvfp4", "w4a8_nvfp4_fp8"], Scheme("modelopt", 4, block_k=16)),
+}
+
+
+def _modelopt(keys: Keys) -> list[Scheme]:
+    """Its own file has the settings under `quantization`, and a model's config has them on top."""
+    schemes = _algorithms(keys.within("quantization"))
+    of_groups = _schemes_of_groups(keys, "modelopt")  # which only restate the algorithms
+    return schemes + _algorithms(keys) or of_groups
+
+
+def _algorithms(keys: Keys) -> list[Scheme]:
+    algorithm = keys.choice("quant_algo", among=[*_MODELOPT_SCHEMES, "mixed_precision"])
+    keys.refuse("pre_quant_scale", _NEEDS_A_TRANSFORM)
+    keys.refuse("has_zero_point", "but floating-point codes have none")
+    group, layers, schemes = keys.integer("group_size"), keys.within("quantized_layers"), []
+    if scheme := _MODELOPT_SCHEMES.get(algorithm or ""):
+        if group and scheme.block_k != WHOLE:
+            is_square = scheme.block_n == scheme.block_k
+            scheme = scheme._replace(block_k=group, block_n=group if is_square else scheme.block_n)
+        schemes.append(scheme)
+    for name in layers.given:
+        schemes += _algorithms(layers.within(name))
+    keys.require_all_known(harmless.ANY_METHOD | harmless.MODELOPT)
+    return schemes
+
+
+_READERS: dict[str, Callable[[Keys], list[Scheme]]] = {
+    "fp8": _with_overrides(_fp8),
+    "mxfp4": _mxfp4,
+    "compressed-tensors": _compressed,
+    "modelopt": _modelopt,
+    "gptq": _with_overrides(_gptq),
+    "gptq_v2": _with_overrides(_gptq),
+    "awq": _with_overrides(_awq),
+}

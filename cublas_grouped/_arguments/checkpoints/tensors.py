@@ -65,6 +65,10 @@ class Expert:
         self._source, self._index = source, index
         self._unused = [name for name in source.arrays if name not in _OF_ACTIVATIONS]
 
+    def anew(self) -> "Expert":
+        """Returns the same expert with none of its tensors used, to be read in another way."""
+        return Expert(self._source, self._index)
+
     def __contains__(self, name: str) -> bool:
         return name in self._unused
 
@@ -94,13 +98,10 @@ class Expert:
         shape, strides = (*view.shape, view.dtype.size)[:3], (*view.strides, 1)[:3]
         return replace(view, shape=shape, strides=strides, dtype=UINT8)
 
-    def peek(self, name: str) -> Any:
-        values = self._source.values(name)
-        return np.asarray(values if self._index is None else values[self._index])
-
     def values(self, name: str, types: Collection[str], shape: Sequence[int] | None = None) -> Any:
         self._take(name)
-        values = self.peek(name)
+        values = self._source.values(name)
+        values = np.asarray(values if self._index is None else values[self._index])
         operands.check_type_among(values.dtype.name, name, tuple(types))
         if shape is not None and values.shape != tuple(shape):
             raise ValueError(
