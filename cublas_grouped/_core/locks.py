@@ -3,7 +3,11 @@
 import os
 import threading
 import weakref
-from typing import Any
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, TypeVar, cast
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -12,6 +16,18 @@ def new_lock() -> "threading.RLock":
     """It is free in a child process, to which the thread that held it does not come along."""
     _locks.add(lock := threading.RLock())
     return lock
+
+
+def once(function: _Function) -> _Function:
+    """As `functools.cache`, but threads that come at the same time do not each run the function."""
+    cached, lock = cache(function), new_lock()
+
+    @wraps(function)
+    def wrapper(*arguments: Any) -> Any:
+        with lock:
+            return cached(*arguments)
+
+    return cast(_Function, wrapper)
 
 
 def _free_all() -> None:

@@ -48,7 +48,7 @@ class Program:
         def record(shift: int) -> list[Kernel | Zeros]:
             pointers = [start + shift for start in self._starts]
             run(pointers, tape := Tape(pointers[-1], nbytes[-1], has_counters))
-            return [each for step in tape.steps for each in self._without_tables(step)]
+            return list(self._without_tables(tape.steps))
 
         for step, moved in zip(record(0), record(_FAR), strict=True):
             if isinstance(step, Zeros):
@@ -65,17 +65,33 @@ class Program:
         self.image = bytes(self._image) + bytes(-len(self._image) % 64)
         self.relocations = np.array(self._relocations, np.uint32).tobytes()
 
-    def _without_tables(self, step: Kernel | Table | Zeros) -> Iterator[Kernel | Zeros]:
-        """A graph would not keep memory on the host, so a table travels as kernel parameters."""
-        if not isinstance(step, Table):
-            yield step
-            return
-        data, maps = step.contents
+    def _without_tables(self, steps: Sequence[Kernel | Table | Zeros]) -> Iterator[Kernel | Zeros]:
+        """Replaces each table with kernels that write it, since a graph keeps no host memory.
+
+        A list's kernel reads its table before it waits for earlier grids, as it may after a copy.
+        So the kernel that follows a writer does not overlap it.
+        """
+        follows_writer = False
+        for step in steps:
+            if isinstance(step, Table):
+                yield from self._writers(step)
+                follows_writer = True
+            elif isinstance(step, Kernel) and follows_writer:
+                configuration = Configuration.from_buffer_copy(step.configuration)
+                configuration.attribute_count = 0
+                yield step._replace(configuration=bytes(configuration))
+                follows_writer = False
+            else:
+                yield step
+
+    def _writers(self, table: Table) -> Iterator[Kernel]:
+        """Returns the launches that take a table as their parameters, and store it."""
+        data, maps = table.contents
         writer = Launcher(WRITER, self._device, [], 1, _CHUNK_BYTES // 16)
         for start in range(0, len(data), _CHUNK_BYTES):
             chunk = data[start : start + _CHUNK_BYTES]
             own = [(at - start, to) for at, to in maps if 0 <= at - start < _CHUNK_BYTES]
-            rest = map(Block.of, (c_uint64(step.pointer + start), c_uint32(len(chunk))))
+            rest = map(Block.of, (c_uint64(table.pointer + start), c_uint32(len(chunk))))
             parameters = [Block(chunk.ljust(_CHUNK_BYTES, b"\0"), own), *rest]
             yield Kernel(writer, bytes(writer.configuration), parameters)
 

@@ -2,13 +2,17 @@
 ;
 ; A call's key is its CUDA context, the types and shapes of its buffers, and its description. The
 ; first call with a key asks Python for a program (_cuda/program.py). All others only run that.
+;
+; XLA calls twice in each run. In its initialize stage, which comes before any of the run's work, the
+; handler only finds or makes the program. Loading a kernel waits for the GPU, which in the execute
+; stage could be waiting in a collective for a rank that is waiting for us.
 
 ; From xla/ffi/api/c_api.h, version 0.3. Most start with their size and a list of extensions.
 %Api = type { i64, ptr, %Version, ptr, [5 x ptr] }  ; its first functions
 %Version = type { i64, ptr, i32, i32 }
 %Extension = type { i64, i32, ptr, ptr }            ; size, kind, the next, and its %Metadata
 %Metadata = type { i64, %Version, i32 }             ; and the traits
-%Frame = type { i64, ptr, ptr, ptr, i32, %Buffers, %Buffers, %Attributes }
+%Frame = type { i64, ptr, ptr, ptr, i32, %Buffers, %Buffers, %Attributes }  ; API, context, stage
 %Buffers = type { i64, ptr, i64, ptr, ptr }         ; count, kinds, %Buffer pointers
 %Attributes = type { i64, ptr, i64, ptr, ptr, ptr } ; count, kinds, names, %Text pointers
 %Buffer = type { i64, ptr, i32, ptr, i64, ptr }     ; type, data, rank, extents
@@ -107,17 +111,23 @@ described:  ; The bases are the image, the stream and the buffers. After them co
 
   %bits = or i64 %input_bits, %result_bits
   %low_bits = and i64 %bits, 15
-  %are_aligned = icmp eq i64 %low_bits, 0
+  %stage = extractvalue %Frame %f, 4
+  %is_initializing = icmp eq i32 %stage, 2
+  %has_no_low_bits = icmp eq i64 %low_bits, 0
+  %are_aligned = or i1 %has_no_low_bits, %is_initializing  ; addresses count only for a launch
   %entry = call ptr @find(ptr %key, i64 %key_bytes)
   %n = load %Entry, ptr %entry
   %of_planning = extractvalue %Entry %n, 1
   %message = select i1 %are_aligned, ptr %of_planning, ptr @misaligned
   %has_message = icmp ne ptr %message, null
-  br i1 %has_message, label %report, label %planned
+  br i1 %has_message, label %report, label %found
 
 report:
   %reported = call ptr @error(%Frame %f, ptr %message)
   br label %end
+
+found:
+  br i1 %is_initializing, label %end, label %planned
 
 planned:
   %no_stream = call ptr @get_stream(%Frame %f, ptr %bases)
@@ -136,7 +146,8 @@ fail:
   br label %end
 
 end:
-  %outcome = phi ptr [%reported, %report], [%no_stream, %planned], [null, %launch], [%failure, %fail]
+  %outcome = phi ptr [%reported, %report], [null, %found], [%no_stream, %planned], [null, %launch],
+                     [%failure, %fail]
   call void @free(ptr %bases)
   ret ptr %outcome
 }
@@ -182,7 +193,7 @@ end:
   ret i64 %bits
 }
 
-; An entry that is an error does not join the list. One that a race loses is only planned again.
+; An entry that is an error does not join the list.
 define internal ptr @find(ptr %key, i64 %bytes) {
 start:
   %first = load atomic ptr, ptr @entries acquire, align 8
@@ -220,8 +231,9 @@ new:
 join:
   %latest = load atomic ptr, ptr @entries acquire, align 8
   store ptr %latest, ptr %made
-  store atomic ptr %made, ptr @entries release, align 8
-  br label %end
+  %swap = cmpxchg ptr @entries, ptr %latest, ptr %made release monotonic
+  %has_joined = extractvalue { ptr, i1 } %swap, 1
+  br i1 %has_joined, label %end, label %join
 
 end:
   ret ptr %made

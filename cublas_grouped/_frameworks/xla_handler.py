@@ -5,7 +5,6 @@ import math
 import struct
 import threading
 from ctypes import CFUNCTYPE, Structure, c_char_p, c_int64, c_void_p
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import jax
 from .._arrays.borrowed import LIBRARY
 from .._core.dtypes import named
 from .._core.errors import BackendError
+from .._core.locks import once
 from .._core.problem import View
 from .._cuda import driver, install
 from .._cuda.device import current_device, probe
@@ -88,7 +88,7 @@ def _plan(address: int, nbytes: int) -> int:
 _PLAN = CFUNCTYPE(c_void_p, c_void_p, c_int64)(_plan)
 
 
-@cache
+@once
 def _engine(source: str) -> Any:
     """It owns the machine code."""
     from llvmlite import binding as llvm
@@ -104,10 +104,10 @@ def _engine(source: str) -> Any:
     return engine
 
 
-@cache
+@once
 def register(platform: str = "CUDA", source: str = SOURCE) -> None:
     """Without a driver, programs can still be exported."""
     if install.driver().error:
         return
     capsule = jax.ffi.pycapsule(_engine(source).get_function_address("handle"))
-    jax.ffi.register_ffi_target(TARGET, capsule, platform)
+    jax.ffi.register_ffi_target(TARGET, {"initialize": capsule, "execute": capsule}, platform)

@@ -58,7 +58,8 @@ class ListScheduler {
   __device__ ListScheduler(const List& list, u32 worker, u32 workers)
       : list_(list), workers_(workers), ticket_(worker - workers) {}
 
-  // A worker's first tile is its own by number, and needs nothing that an earlier grid writes.
+  // A worker's first tile is its own by number, and needs only the table. That may be read before
+  // the wait for earlier grids, since no grid that writes one is overlapped: see _cuda/program.py.
   __device__ Tile claimed_tile() {
     u32 index = follower_;
     if (index == 0) {
