@@ -59,6 +59,27 @@ __device__ ScaledPiece scaled(Words words, const RowScales& scales, u32 row, u32
   }
 }
 
+// Calls `store` with the place of each of `count` slots. The places are loaded in batches, since no
+// load may pass a store. __ldg could, but is only for what nothing writes during the whole kernel,
+// and the sort that writes these may still be running when this grid starts.
+template <class Store>
+__device__ void each_place(const u32* places, u32 first, u32 count, Store store) {
+  constexpr u32 kBatch = 4;
+#pragma unroll 1
+  for (u32 done = 0; done < count; done += kBatch) {
+    u32 batch[kBatch];
+#pragma unroll
+    for (u32 i = 0; i < kBatch; ++i) {
+      const u32 slot = first + min(done + i, count - 1);
+      batch[i] = places ? places[slot] : slot;
+    }
+#pragma unroll
+    for (u32 i = 0; i < kBatch; ++i) {
+      if (done + i < count) store(batch[i]);
+    }
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads)
     convert_rows(const Rows source, const Rows target, const u32* places, u32 top_k, u32 rows,
                  u32 columns) {
@@ -78,15 +99,13 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     const u32 row = first + i * kStep;
     const ScaledPiece piece = scaled<SOURCE>(given[i], source.scales, min(row, rows - 1), block);
     if (row >= rows || column >= columns) continue;
-#pragma unroll 4
-    for (u32 slot = row * top_k; slot < (row + 1) * top_k; ++slot) {
-      const u32 place = places ? __ldg(places + slot) : slot;
+    each_place(places, row * top_k, top_k, [&](u32 place) {
       if constexpr (kSame<TARGET, u8>) {
         target.store(piece.codes, place, column, columns);
         if (threadIdx.x % kPiecesInBlock == 0) *target.scales.at(place, block) = piece.scale;
       } else {
         target.store(cast<TARGET>(ScaledPiece(piece).values()), place, column, columns);
       }
-    }
+    });
   }
 }
