@@ -28,4 +28,16 @@ __all__ = [
     "quantize_rows",
     "ragged_matmul",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
+
+
+def _publish(value: object) -> None:
+    """Has pickles record it, and its public methods, under this package. Private modules move."""
+    value.__module__ = __name__
+    for name in vars(value) if isinstance(value, type) else ():
+        if not name.startswith("_") and callable(method := getattr(value, name)):
+            _publish(method)
+
+
+for _name in __all__:
+    _publish(globals()[_name])

@@ -1,8 +1,6 @@
 """Rows in FP8 under PyTorch's and JAX's transformations."""
 
-import pickle
 from functools import partial
-from pathlib import Path
 
 import fp8
 import numpy as np
@@ -161,41 +159,3 @@ def test_rows_are_a_pytree(device):
     assert same(closed_over(bias), rounded(x, w, sizes, bias))
     with pytest.raises(ValueError, match="scales has shape"):
         cg.ragged_matmul(jax.tree.map(lambda leaf: leaf[:, :2], rows), w, sizes)
-
-
-@pytest.fixture
-def released():
-    """The memory of FP8 weights as the first release laid it out, and their values."""
-    with np.load(Path(__file__).with_name("fp8_leaf_v1.npz")) as stored:
-        return stored["leaf"], stored["values"]
-
-
-@pytest.mark.parametrize("units", range(1, 9))
-def test_a_new_leaf_never_has_the_length_of_a_released_one(units):
-    """Which is all that tells them apart."""
-    weights = cg.quantize(np.ones((1, 64 * units, 64), BF16), "fp8_e4m3")
-    assert weights.nbytes != 4112 * units
-
-
-def test_a_stored_leaf_of_the_first_release(device, released):
-    jax, (leaf, values) = pytest.importorskip("jax"), released
-    put = partial(convert, library="jax", on_gpu=device == "cuda")
-    tree = jax.tree.structure(cg.quantize(put(values), "fp8_e4m3"))
-    weights, x = tree.unflatten([put(leaf)]), put(np.eye(136, dtype=BF16))
-    assert same(weights.dequantize(), values)
-    assert same(pickle.loads(pickle.dumps(weights)).dequantize(), values)
-    assert same(cg.QuantizedWeights.concatenate([weights] * 2).dequantize()[..., 8:], values)
-    assert same(cg.ragged_matmul(x, weights, [0, 136]), values[1].astype(BF16))
-    assert error(to_numpy(rounded(x, weights, [0, 136])), values[1]) < 0.003
-
-
-def test_a_stored_program_of_the_first_release(device, released):
-    torch, (leaf, values) = pytest.importorskip("torch"), released
-    cg.grouped_gemm([x := torch.ones(1, 1, requires_grad=True)], [x])  # which defines the operators
-    arrays = np.eye(136, dtype=BF16), leaf, np.array([0, 136])
-    x, memory, sizes = (convert(each, "torch", device == "cuda") for each in arrays)
-    settings = "a b out bias group_sizes", 0, 0, 0, 1.0, None, None, "auto", False, 1, 1, False, -1
-    y = torch.ops.cublas_grouped.ragged_matmul(
-        x, memory, None, sizes, None, *settings, "fp8_e4m3", 136, 8
-    )
-    assert same(y, values[1].astype(BF16))

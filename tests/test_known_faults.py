@@ -8,6 +8,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+import reports
 from arrays import convert
 from checker import BF16, F32, assert_exact
 from harness import FORMS, fetch, nans, sample
@@ -107,7 +108,9 @@ def test_wrong_sizes(runner, sizes, clamped):
         runner.ragged(runner.put(x), runner.put(w), sizes)
     if runner.on_gpu:
         assert_rows(runner, x, w, np.repeat(16 * np.arange(1, len(sizes) + 1), clamped), sizes)
+        assert reports.take()
         assert_dw(runner, *gradients(8), sizes, clamped)
+        assert reports.take()
 
 
 @pytest.mark.parametrize(
@@ -116,6 +119,7 @@ def test_wrong_sizes(runner, sizes, clamped):
 )
 def test_wrong_offsets_on_the_gpu(gpu_runner, offsets, rows):
     assert_rows(gpu_runner, *operands(8, 3), rows, offsets=gpu_runner.put(offsets))
+    assert reports.take()
 
 
 def test_rows_narrower_than_16_bytes(runner):

@@ -10,7 +10,7 @@ import cublas_grouped as cg
 from benchmarks import publish
 from benchmarks.gate import RESULTS, committed
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for folder in ("", "docs/") for path in sorted(ROOT.glob(f"{folder}*.md"))}
 
 
 def snippets(page, language):

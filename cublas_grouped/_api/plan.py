@@ -20,8 +20,6 @@ _NO_RESULTS = Results()
 class Plan:
     """What `plan` returns. It keeps its operands alive."""
 
-    __module__ = "cublas_grouped"
-
     def __init__(self, given: Sequence[Any], settings: tuple[Any, ...]) -> None:
         given = list_arrays.gather(given)
         matrices, finish = vectors.as_matrices(given, *settings[2:4])

@@ -2,14 +2,17 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
 from typing import Any, Literal
 
 from .._arguments import checkpoints, quantized
+from .._arrays import library_for
+from .._arrays.namespaces import namespace_of
 from .._core.dtypes import UINT8
+from .._core.locks import once
 from .._core.tracing import never_compiled
 from .._frameworks import binding_for
-from .._quant.formats import FP8, OLD_FP8, PACKED, Block, Quantization
+from .._quant import first_leaf
+from .._quant.formats import PACKED, Block, Quantization
 from .._quant.forms import Checkpoint, Plain, Repacked
 from .._runtime import convert
 from . import joined, stored
@@ -23,7 +26,6 @@ _FIELDS = {1: ("format", "data", "scales", "dtype"), 2: ("format", "block", "k",
 class QuantizedWeights:
     """Frozen weights for `ragged_matmul`, `gather_matmul` and `moe`. See `quantize`."""
 
-    __module__ = "cublas_grouped"
     __slots__ = ("_block", "_dtype", "_layout", "_memory")
 
     _memory: Any  # an array of bytes, with the groups first
@@ -209,7 +211,7 @@ def _made(layout: Quantization, block: Block, dtype: str, memory: Any) -> Quanti
     return weights
 
 
-@cache
+@once
 def _register_pytree() -> None:
     sys.modules["jax"].tree_util.register_pytree_node(
         QuantizedWeights,
@@ -219,8 +221,8 @@ def _register_pytree() -> None:
 
 
 def _of_leaves(fixed: Any, leaves: Any) -> QuantizedWeights:
-    """A leaf that the first release stored may be put back into a tree of this one."""
+    """Puts weights together for JAX. A leaf may be anything, such as a description of an array."""
     (layout, block, dtype), (memory,) = fixed, leaves
-    old = layout._replace(name=OLD_FP8.name)
-    is_old = layout.format is FP8 and getattr(memory, "shape", ())[-2:] == old.shape
-    return _made(old if is_old else layout, block, dtype, memory)
+    if first_leaf.is_first_leaf(memory, layout) and library_for(memory):
+        memory = first_leaf.converted(memory, layout, namespace_of(memory).xp)
+    return _made(layout, block, dtype, memory)

@@ -1,10 +1,10 @@
 """Rows in FP8."""
 
 import sys
-from functools import cache
 from typing import Any
 
 from .._arguments import operands, quantized, rows
+from .._core.locks import once
 from .._core.spec import NAMES, Spec
 from .._core.tracing import is_compiling
 from .._frameworks import call
@@ -22,7 +22,6 @@ class QuantizedRows:
         TypeError, ValueError: For a wrong type, shape or device.
     """
 
-    __module__ = "cublas_grouped"
     __slots__ = ("_data", "_scales")
 
     def __init__(self, data: Any, scales: Any) -> None:
@@ -86,7 +85,7 @@ def _of_leaves(_: None, leaves: Any) -> QuantizedRows:
     return made
 
 
-@cache
+@once
 def _register_pytree() -> None:
     sys.modules["jax"].tree_util.register_pytree_node(
         QuantizedRows, lambda made: ((made._data, made._scales), None), _of_leaves

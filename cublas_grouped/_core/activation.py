@@ -27,8 +27,6 @@ class Activation:
         TypeError, ValueError: For a bad field, or one that would have no effect.
     """
 
-    __module__ = "cublas_grouped"
-
     function: Function = "silu"
     gated: bool = True
     interleaved: bool = False

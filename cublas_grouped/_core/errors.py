@@ -6,8 +6,6 @@ import re
 class BackendError(RuntimeError):
     """A backend refused the problem, a library that it needs is missing, or CUDA failed."""
 
-    __module__ = "cublas_grouped"
-
 
 def require_version(name: str, version: str, oldest: tuple[int, int], purpose: str = "") -> None:
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:

@@ -59,11 +59,11 @@ __device__ u32 scaled_e4m3(const u32* words, u32 pair, u32 scale) {
                  unpack<float16>(halves, 1) * __uint_as_float(scale));
 }
 
-template <class T, class Elements, bool kInHeader>
-__device__ void decode(Encoded<ByBlock<Elements, kInHeader>> encoded, u32* pairs) {
+template <class T>
+__device__ void decode(Encoded<fp8_e4m3_blocks> encoded, u32* pairs) {
 #pragma unroll
   for (u32 i = 0; i < kPairs; ++i) {
-    pairs[i] = scaled_e4m3<T, Elements>(encoded.words, i, encoded.scales[0]);
+    pairs[i] = scaled_e4m3<T, Cores>(encoded.words, i, encoded.scales[0]);
   }
 }
 

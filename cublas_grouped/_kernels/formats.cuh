@@ -69,22 +69,17 @@ constexpr u32 kAllK = 1u << 31;
 // A scale covers kScaleColumns by kScaleK weights. `scale_offset` takes a place within the unit,
 // and counts from where `QuantizedWeights::scales` says. A thread reads kScaleWords there.
 
-constexpr u32 kBlockScaleBytes = 16;  // in each unit: a float, and zeros up to the least copy
+constexpr u32 kBlockScaleBytes = 16;  // for each unit: a float, and zeros up to the least copy
 
-template <class Elements, bool kInHeader>
-struct ByBlock : Elements {
+// Its scales lie in the header, so that its units start on 64-byte boundaries. Copies from any
+// others slow FP8 arithmetic by a fifth.
+struct fp8_e4m3_blocks : Cores {
   using Scale = float;
   static constexpr u32 kScaleColumns = 128, kScaleK = 128, kScaleWords = 1;
-  static constexpr u32 kHeaderBytes = 0, kHeaderStep = kInHeader ? kBlockScaleBytes : 0;
-  static constexpr u32 kUnitBytes = Elements::kCodeBytes + kBlockScaleBytes - kHeaderStep;
+  static constexpr u32 kHeaderBytes = 0, kHeaderStep = kBlockScaleBytes, kUnitBytes = kCodeBytes;
 
-  __device__ static u32 scale_offset(u32, u32) { return kInHeader ? 0 : Elements::kCodeBytes; }
+  __device__ static u32 scale_offset(u32, u32) { return 0; }
 };
-
-// Only what users have stored still has the first. The second's units start on 64-byte boundaries:
-// copies from any others slow FP8 arithmetic by a fifth.
-using fp8_e4m3 = ByBlock<Codes<4, 3>, false>;
-using fp8_e4m3_blocks = ByBlock<Cores, true>;
 
 struct fp6_e3m2 : Codes<3, 2> {
   using Scale = float;
@@ -179,7 +174,7 @@ struct QuantizedWeights {
   char* data;
   u32 slices, units;  // in a group, and in a slice
 
-  // One with steps always has padding, so that a slice's length tells the two of ByBlock apart.
+  // One with steps always has padding, by which _quant/first_leaf.py tells it from an old one.
   __device__ u32 header_bytes() const {
     return Format::kHeaderStep ? round_up(units * Format::kHeaderStep + 1, 64)
                                : Format::kHeaderBytes;

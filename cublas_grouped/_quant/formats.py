@@ -98,9 +98,10 @@ class Format:
         return [(*where, mask) for where, mask in masks.items()]
 
 
-# A program or a pytree's leaf that was stored with the first release still has the first of these.
-OLD_FP8 = Format("fp8_e4m3", ml_dtypes.float8_e4m3fn, 8, _fp8_pair, FLOAT32, 128, 128, 0, 16)
-FP8 = replace(OLD_FP8, name="fp8_e4m3_blocks", unit_scale_bytes=0, header_step=16, is_k_major=True)
+FP8 = Format(
+    "fp8_e4m3_blocks", ml_dtypes.float8_e4m3fn, 8, _fp8_pair, FLOAT32, 128, 128, 0, 0,
+    is_k_major=True, header_step=16,
+)  # fmt: skip
 FP6 = Format("fp6_e3m2", ml_dtypes.float6_e3m2fn, 6, _fp6_pair, FLOAT32, 1, ALL_K, 4 * UNIT, 0)
 MXFP4 = Format("mxfp4", ml_dtypes.float4_e2m1fn, 4, _fp4_pair, UINT8, 1, 32, 0, 2 * UNIT)
 NVFP4 = replace(
@@ -111,7 +112,7 @@ NVFP4 = replace(
     unit_scale_bytes=4 * UNIT,
     has_factors=True,
 )
-PACKED = OLD_FP8, FP8, FP6, MXFP4  # those that `to_packed` has a layout for
+PACKED = FP8, FP6, MXFP4  # those that `to_packed` has a layout for
 
 
 def _by_column(stem: str, element: Any, bits: int, k: int, has_zeros: bool = False) -> Format:
@@ -151,7 +152,7 @@ BLOCKS: dict[str, tuple[Block, ...]] = {
 def format_for(name: str, block: Block, has_zeros: bool = False) -> Format:
     """Checkpoints may have more blocks than `quantize` makes."""
     is_fp8 = name == FP8.public_name
-    if name in FORMATS and block == BLOCKS[name][0] and not has_zeros:
+    if (is_fp8 or name in FORMATS) and block == BLOCKS[name][0] and not has_zeros:
         return FP8 if is_fp8 else FORMATS[name]
     if is_fp8 and block[0] == -1 and not has_zeros:
         return FORMATS["fp8_e4m3_columns"]
@@ -172,6 +173,11 @@ class Quantization(NamedTuple):
 
     @property
     def format(self) -> Format:
+        if self.name not in FORMATS:  # only a stored program can name such a one
+            raise ValueError(
+                f"These weights are said to be in the layout {self.name!r}, which this release "
+                "does not have. Load the weights, and export the program again."
+            )
         return FORMATS[self.name]
 
     @property
