@@ -9,7 +9,8 @@ ROOT = Path(__file__).parent.parent
 
 
 def start(*arguments, cwd=ROOT, **environment):
-    paths = os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))
+    inherited = filter(None, [os.environ.get("PYTHONPATH")])  # such as another transformers
+    paths = os.pathsep.join(map(str, [ROOT, ROOT / "tests", *inherited]))
     environment = os.environ | {"PYTHONPATH": paths} | environment
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, *arguments], cwd=cwd, env=environment, **pipes)

@@ -101,6 +101,14 @@ def test_rgcn(compare_pyg, options, ran):
     compare_pyg(compare_pyg.nn.RGCNConv((6, 2), 4, 5, **options), bipartite, edges, types, ran=ran)
 
 
+@pytest.mark.parametrize("last", [5, 9])
+def test_rgcn_refuses_an_unknown_edge_type(compare_pyg, device, last):
+    layer, x = compare_pyg.nn.RGCNConv(6, 4, 5).to(device), torch.ones(3, 6, device=device)
+    edges, types = (torch.tensor(each, device=device) for each in ([[0, 1], [1, 2]], [0, last]))
+    with pytest.raises(IndexError, match="edge_type has an entry outside the layer's 5 types"):
+        layer(x, edges, types)
+
+
 def test_hgt(compare_pyg):
     relations = [("a", "to", "b"), ("b", "to", "a"), ("a", "self", "a")]
     layer = compare_pyg.nn.HGTConv({"a": 6, "b": 3}, 8, (["a", "b"], relations), heads=2)

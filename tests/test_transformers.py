@@ -1,8 +1,10 @@
 """Real transformers modules, against their own eager code. CI runs this on three releases."""
 
+import gc
 import inspect
 import re
 import warnings
+import weakref
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -306,3 +308,22 @@ def test_moe_is_a_models_own_experts(model, activation):
 
     ours.parameters = experts.parameters
     assert_close(step(ours, *inputs), step(experts, *inputs), 1e-4)
+
+
+@pytest.mark.parametrize("has_unknown_part", [False, True])
+def test_the_classes_of_a_parametrization_are_not_kept(has_unknown_part):
+    """PEFT's `target_parameters` registers one in each step, which makes a new class."""
+    experts, *inputs = filled(built(*MIXTRAL, config := TinyConfig()))
+    parametrize, classes = torch.nn.utils.parametrize, weakref.WeakSet()
+    if has_unknown_part:
+        experts.register_buffer("other", torch.ones(1))
+
+    def adapted_step():
+        parametrize.register_parametrization(experts, "down_proj", torch.nn.Identity())
+        classes.add(type(experts))
+        experts(*inputs)
+        parametrize.remove_parametrizations(experts, "down_proj", leave_parametrized=False)
+
+    _, said = with_our_hook(config, lambda: [adapted_step() for _ in range(10)])
+    gc.collect()
+    assert not classes and len(said) == has_unknown_part

@@ -4,6 +4,7 @@ import copy
 import json
 import warnings
 
+import processes
 import pytest
 from layers import assert_close
 
@@ -11,6 +12,8 @@ from cublas_grouped import integrations
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 accelerate, files = pytest.importorskip("accelerate"), pytest.importorskip("safetensors.torch")
+
+from cublas_grouped.integrations import _transformers  # noqa: E402
 
 SMALL = {"vocab_size": 50, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 8}
 SMALL |= {"num_key_value_heads": 2, "num_experts_per_tok": 2}
@@ -35,13 +38,13 @@ def saved(folder, config, quantization, quantize):
     return folder
 
 
-def fp8_checkpoint(folder):
+def fp8_checkpoint(folder, experts=5):
     def quantize(name, x):
         scales = (1 + torch.rand(x.shape[0] // 128, x.shape[1] // 128)) / 20
         return {name: (10 * x).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales / 4}
 
     config = transformers.Qwen3MoeConfig(
-        **SMALL, hidden_size=256, moe_intermediate_size=256, num_experts=5
+        **SMALL, hidden_size=256, moe_intermediate_size=256, num_experts=experts
     )
     dense = ["lm_head", *(f"model.layers.{i}.self_attn" for i in range(2))]  # which need a hub
     quantization = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -133,6 +136,44 @@ def test_a_model_that_has_run_saves_its_checkpoint(checkpoint, device, tmp_path)
     assert_same_tensors(
         *(files.load_file(x / "model.safetensors") for x in (tmp_path / "again", checkpoint))
     )
+
+
+ON_EACH_RANK = """
+import sys, torch, transformers
+from test_transformers_quantized import TOKENS, integrations, load
+transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING["fp8"].validate_environment = lambda *_, **k: 0
+integrations.register_transformers()
+original, again, store, rank = sys.argv[1:]
+torch.distributed.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=2)
+
+model = load(original, distributed_config=transformers.DistributedConfig(ep_size=2))
+for _ in range(2):
+    torch.testing.assert_close(model(TOKENS).logits, load(original)(TOKENS).logits, atol=1e-3, rtol=0)
+model.save_pretrained(again)
+torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.skipif(
+    not hasattr(getattr(transformers, "DistributedConfig", None), "ep_size"),
+    reason="this release of transformers shards experts in another way",
+)
+def test_experts_that_are_sharded_over_ranks_are_all_saved(tmp_path):
+    original = fp8_checkpoint(tmp_path / "original", experts=2)
+    paths = map(str, [original, tmp_path / "again", tmp_path / "store"])
+    arguments, environment = ["-c", ON_EACH_RANK, *paths], {"CUDA_VISIBLE_DEVICES": ""}
+    environment |= {"GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "2"}
+    ranks = [
+        processes.start(*arguments, rank, RANK=rank, LOCAL_RANK=rank, **environment)
+        for rank in "01"
+    ]
+    for rank in ranks:
+        processes.output_of(rank)
+    saved, given = (
+        files.load_file(x / "model.safetensors") for x in (tmp_path / "again", original)
+    )
+    assert sum(".experts." in name for name in saved) == 24
+    assert_same_tensors(saved, given)
 
 
 def test_a_state_dict_replaces_packed_weights(checkpoint):
@@ -261,6 +302,7 @@ def test_each_kind_of_scale_is_read_and_given_back(fp8_experts, kind):
 @pytest.mark.parametrize("change", [{"block": None}, {"block": (128, 96)}, {"inner": 192}], ids=str)
 def test_other_blocks_are_left_to_transformers(fp8_experts, scheme, change):
     experts, *inputs = fp8_experts(scheme=scheme, **change)
+    _transformers._warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert experts(*inputs)[0] == {"dynamic": "kernels", "static": "own loop"}[scheme]

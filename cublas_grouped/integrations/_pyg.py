@@ -53,16 +53,16 @@ def _is_supported(x: Any) -> bool:
 def _hetero_linear(self: Any, x: Any, type_vec: Any) -> Any:
     if not (_is_supported(x) and x.ndim == 2 and type_vec.shape == x.shape[:1]):
         return None
-    _check_types(type_vec, self.num_types, may_wait=not self.is_sorted)
+    _check_types(type_vec, "type_vec", self.num_types, may_wait=not self.is_sorted)
     if self.is_sorted or not (type_vec[1:] < type_vec[:-1]).any():
         offsets = index2ptr(type_vec, self.num_types)
         return ragged_matmul(x, self.weight, offsets=offsets, bias=self.bias).to(x.dtype)
     return gather_matmul(x, self.weight, type_vec, bias=self.bias).to(x.dtype)
 
 
-def _check_types(types: Any, count: int, may_wait: bool) -> None:
+def _check_types(types: Any, name: str, count: int, may_wait: bool) -> None:
     """As the original's indexing does, which on a GPU is an assertion in a kernel."""
-    message = f"type_vec has an entry outside the layer's {count} types."
+    message = f"{name} has an entry outside the layer's {count} types."
     are_known = ((types >= 0) & (types <= min(count - 1, torch.iinfo(types.dtype).max))).all()
     if torch.compiler.is_compiling() or (types.is_cuda and not may_wait):
         private.assert_async(are_known, message)
@@ -105,6 +105,7 @@ def _rgcn(self: Any, x: Any, edge_index: Any, edge_type: Any = None) -> Any:
     weight, nodes = self.weight, len(targets)
     if ((edge_index[1] < 0) | (edge_index[1] >= nodes)).any():  # which the original reports
         return None
+    _check_types(edge_type, "edge_type", self.num_relations, may_wait=True)
     if self.num_bases is not None:
         weight = (self.comp @ weight.flatten(1)).unflatten(1, weight.shape[1:])
 

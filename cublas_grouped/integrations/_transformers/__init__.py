@@ -8,6 +8,7 @@ import inspect
 import warnings
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from transformers.integrations import finegrained_fp8, moe
@@ -38,6 +39,9 @@ _OTHER_FLAGS = {
     for name, keyword in inspect.signature(moe.use_experts_implementation).parameters.items()
     if name not in {"experts_class", "experts_interface", *_KNOWN_FLAGS}
 }
+
+# A parametrization, such as PEFT's, gives a module a new class in every step. None may be kept.
+_unknown_hooks: WeakKeyDictionary[type, str | None] = WeakKeyDictionary()
 
 
 def register() -> None:
@@ -94,24 +98,21 @@ def _unknown_weights(weights: Any) -> str | None:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _unknown_hook(kind: type) -> str | None:
-    return _first_unknown_hook(kind)
+    if kind not in _unknown_hooks:
+        hooks = {name for name in dir(kind) if name.startswith("_apply_")}
+        _unknown_hooks[kind] = min(hooks - _KNOWN_HOOKS, default=None)
+    return _unknown_hooks[kind]
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _warn(kind: type, part: str) -> None:
-    _warn_once(kind, part)
+    _warn_once(kind.__name__, part)
 
 
 @cache
-def _first_unknown_hook(kind: type) -> str | None:
-    hooks = {name for name in dir(kind) if name.startswith("_apply_")}
-    return min(hooks - _KNOWN_HOOKS, default=None)
-
-
-@cache
-def _warn_once(kind: type, part: str) -> None:
+def _warn_once(class_name: str, part: str) -> None:
     warnings.warn(
-        f"{NAME} does not support {part} in {kind.__name__}, so transformers' own implementation "
+        f"{NAME} does not support {part} in {class_name}, so transformers' own implementation "
         "runs these experts.",
         stacklevel=2,
     )

@@ -84,11 +84,14 @@ class _StandIn(SimpleNamespace):
         raise LookupError(name)  # an AttributeError would let `getattr` take its default
 
 
-@cache
 def _match(gate: Any, function: Any, settings: _Settings) -> Activation | None:
+    """Returns what a gate of transformers' own computes. Others stay out of the cache."""
+    return _try_gate(gate, function, settings) if _is_of_transformers(gate) else None
+
+
+@cache
+def _try_gate(gate: Any, function: Any, settings: _Settings) -> Activation | None:
     """Runs a model's own gate once, on a stand-in that has nothing but these settings."""
-    if not _is_of_transformers(gate):
-        return None
     numbers = {name: x for name, x in settings if type(x) in (int, float) and 0 < x < 2**100}
     sizes = [2 ** (i / 2) for i in range(-20, 41)] + [2 * x for x in numbers.values()]
     values = torch.tensor([*sizes, *(-x for x in sizes)], dtype=torch.float64, device="cpu")

@@ -83,7 +83,7 @@ def pack(experts: Any, name: str, endings: tuple[str, str]) -> Any:
         weights = QuantizedWeights.from_packed(codes, _widened(scales), "fp8_e4m3")
     memory, layout = unpacked(weights)
     assert layout is not None
-    if not is_offloaded(experts):
+    if not (is_offloaded(experts) or any(map(_is_lent, given.values()))):
         if not hasattr(experts, RECORD):
             setattr(experts, RECORD, {})
             experts.register_forward_pre_hook(_before_forward)
@@ -102,6 +102,14 @@ def pack(experts: Any, name: str, endings: tuple[str, str]) -> Any:
 def is_offloaded(experts: Any) -> bool:
     """By accelerate, which brings the tensors for each call."""
     return bool(getattr(getattr(experts, "_hf_hook", None), "offload", False))
+
+
+def _is_lent(tensor: Any) -> bool:
+    """Whether it stands in for a parameter during one call, as a rank's shard of a DTensor does.
+
+    Packing it for good would lose the parameter, which is what gets saved.
+    """
+    return type(tensor) is not torch.nn.Parameter
 
 
 def _widened(scales: Any) -> Any:
