@@ -6,6 +6,7 @@ import emulation
 import fake_gpu
 import formats
 import pytest
+import reports
 from harness import Runner
 
 import cublas_grouped as cg
@@ -29,6 +30,7 @@ def pytest_addoption(parser):
     add = parser.addoption
     add("--require-gpu", action="store_true", help="fail GPU tests that would be left out")
     add("--exhaustive", action="store_true", help="add the compile matrix and the long runs")
+    add("--sweep", action="store_true", help="run only the sweep over real sizes, on the GPU")
     add("--cases", type=int, default=600, help="random calls on the CPU, and on the GPU")
     add("--as-card", choices=emulation.CARDS, help="run the GPU as one of this compute capability")
     add("--seed", type=int, default=0, help="for those calls")
@@ -37,6 +39,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if card := config.getoption("--as-card"):
         emulation.pretend(emulation.CARDS[card])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_xdist_auto_num_workers(config):
+    """The sweep has the GPU to itself, in a worker that its watchdog can end."""
+    return 1 if config.getoption("--sweep") else None
 
 
 def is_faked(item):
@@ -54,6 +62,8 @@ def is_faked(item):
 
 def can_run(item):
     option = item.config.getoption
+    if bool(item.get_closest_marker("sweep")) != option("--sweep"):
+        return False
     if item.get_closest_marker("exhaustive") and not option("--exhaustive"):
         return False
     if is_faked(item):
@@ -74,6 +84,13 @@ def fake(request):
         return
     yield (gpu := fake_gpu.install())
     gpu.synchronize()
+
+
+@pytest.fixture(autouse=True)
+def no_bad_sizes_are_left(fake):
+    """A report that a test has not taken fails that test, and not the next."""
+    yield
+    assert not reports.take()
 
 
 def pytest_runtest_setup(item):

@@ -19,6 +19,7 @@ SIZES = [3, 0, 270, 9]
 def workload():
     import cupy
     import numpy as np
+    import reports
     from checker import BF16, C128, F16, F32, F64
 
     import cublas_grouped as cg
@@ -82,6 +83,8 @@ def workload():
             _, dots, _, last = layer_gradient.run(checked, x, kept, [True] * 4)
             expect(last()[0], 0)
             expect(dots, [0, inner * hidden**3, inner * hidden**3])
+        if dtype == F16:
+            expect(layer_gradient.run(checked, x, kept, [True] * 4)[2][1], tokens * hidden**2)
         by_rows = ones(dtype, 4, hidden, 2 * inner), ones(dtype, 4, inner, hidden)
         expect(cg.moe(x, *by_rows, ids, weights, activation="reglu"), 2 * inner * hidden**2)
 
@@ -92,6 +95,7 @@ def workload():
             expect(y, k * (ids[:, None] >= 0))
 
     experts(BF16, 700, 328, 40), experts(BF16, 5, 72, 40), experts(F32, 700, 7, 3)
+    experts(F16, 5, 8, 8)
     picked(BF16, 9, 72, 40), picked(F64, 300, 9, 17)
     for dtype, k, n in (F16, 72, 136), (BF16, 33, 7), (F32, 16, 11), (F64, 40, 72), (C128, 9, 17):
         layer("portable", dtype, k, n)
@@ -134,6 +138,11 @@ def workload():
     expect(compat.ragged_dot(x, w, cupy.asarray([0, 0, 12]), group_offset=cupy.asarray([1])), 6)
     for backend in "portable", "cublas":  # CuPy builds the second one's kernel for the pointers
         expect(cg.ragged_matmul(x, w, wild, backend=backend), 6)
+        assert reports.take()
+    assert cg.ragged_matmul(x[:0], w, wild).size == 0 and reports.take()
+    if has_hopper:
+        expect(cg.ragged_matmul(ones(BF16, 12, 8), ones(BF16, 2, 8, 8), wild, backend="hopper"), 8)
+        assert reports.take()
 
     table = cupy.zeros(16, "uint8")
     parameters = (c_char * 3968)(1), c_uint64(table.data.ptr), c_uint32(16)

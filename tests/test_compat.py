@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import checker
 import numpy as np
 import pytest
+import reports
 from arrays import convert, to_numpy
 from checker import BF16, F16, F32
 from harness import FORMS, integers
@@ -158,11 +159,11 @@ def test_ends_on_the_gpu_are_clamped_and_cost_no_launch():
     )
 
     def calls():
-        return compat.grouped_mm(x, w, offs=ends), compat.ragged_dot(
-            x, held, ends, group_offset=first
-        )
+        by_sizes = compat.ragged_dot(x, held, ends, group_offset=first)  # which does not report
+        return compat.grouped_mm(x, w, offs=ends), by_sizes
 
     calls()
+    assert reports.take()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         by_ends, by_sizes = calls()
         torch.cuda.synchronize()
@@ -171,6 +172,7 @@ def test_ends_on_the_gpu_are_clamped_and_cost_no_launch():
     ] * 2
     assert by_ends[:, 0].tolist() == [16] * 3 + [48] * 2 + [64] * 3
     assert by_sizes[:, 0].tolist() == [0] * 3 + [16] * 5
+    assert "entry 1 was -1" in reports.take()
 
 
 @every_library

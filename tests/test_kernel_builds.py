@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import cycle, permutations, product
 
+import machine_code
 import pytest
 from devices import H20, H100, OTHERS
 from experts import ACTIVATIONS, SWIGLU
@@ -42,7 +43,7 @@ pytestmark = pytest.mark.skipif(bool(install.nvrtc().error), reason="needs NVRTC
 SMALL = group_pointers.VARIANT, "sm_90a"
 HALF, SINGLE = EXACT[FLOAT16], EXACT[FLOAT32]
 ARITHMETIC = [each for each in Arithmetic if each is not HALF]  # which has the tiles of bfloat16
-DECODERS = "fp8_e4m3_blocks", "fp6_e3m2", "mxfp4", "nvfp4", "fp8_e4m3", "fp8_e4m3_columns"
+DECODERS = "fp8_e4m3_blocks", "fp6_e3m2", "mxfp4", "nvfp4", "fp8_e4m3_columns"
 DECODERS += "fp8_e4m3_32", "int8_64_zeros", "int4_32_zeros"
 SIDES = 16, 32, 64, 128
 # Rows, columns and k, with None for the ragged one.
@@ -61,6 +62,8 @@ def assert_clean_builds(variants, architecture, spill_bytes=0):
         frame, stores, loads = map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", report))
         assert frame <= spill_bytes and (spill_bytes or stores == loads == 0), (variant, report)
         assert not re.search("serialized|Performance Loss|ignored|warning", report), report
+        if variant.name.startswith("hopper"):
+            assert not machine_code.overtaking_signals(binary), variant
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         assert list(pool.map(build, set(variants)))
@@ -87,7 +90,7 @@ def test_each_decoder_neither_spills_nor_serialises(format):
     kinds += [(BFLOAT16, FLOAT32, Form.ROWS, True, 0)]
     shapes = hopper.SHORT, hopper.TALL
     variants = [hopper.variant(*kind, shape, FORMAT=format) for kind in kinds for shape in shapes]
-    assert_clean_builds(variants, "sm_90a", 16 * (format in DECODERS[5:]))  # for their scales
+    assert_clean_builds(variants, "sm_90a", 16 * (format in DECODERS[4:]))  # for their scales
 
 
 def fp8_variant(result=BFLOAT16, name=None, format="fp8_e4m3_blocks"):
@@ -239,6 +242,7 @@ def pass_variants(activations, dtype=BFLOAT16, count=8):
     yield variant("sort_slots", ID="i64")
     yield variant("sort_few_rows", ID="u8", PIECE="uint4")
     yield variant("spread_rows", PIECE="uint4")
+    yield variant("spread_weighted_rows", ROW=dtype, WEIGHT=FLOAT32, COUNT=count)
     yield variant("convert_rows", SOURCE=dtype, TARGET="u8")
     yield variant("convert_rows", SOURCE="u8", TARGET=dtype)
     yield variant("sum_slots", ROW=dtype, WEIGHT=FLOAT32, RESULT=dtype, COUNT=count)
@@ -268,6 +272,7 @@ def test_activations_and_gathers_in_a_product():
         hopper.variant(BFLOAT16, BFLOAT16, form, False, True, GATHERED=role)
         for form, role in ((Form.ROWS, 1), (Form.K, 1), (Form.K, 2))
     ]
+    variants.append(hopper.variant(FLOAT16, FLOAT32, Form.ROWS, False, False, GATHERED=1))
     assert_clean_builds(variants, "sm_90a")
     variants = [few_rows.variant(INT64, x, x, k) for x in (FLOAT16, FLOAT32) for k in (False, True)]
     assert_clean_builds(variants, "sm_80")
@@ -277,6 +282,7 @@ def test_activations_and_gathers_in_a_product():
 def test_the_passes_and_the_gated_epilogue():
     assert_clean_builds(pass_variants(ACTIVATIONS.values()), "sm_90a")
     assert_clean_builds(pass_variants([SWIGLU], FLOAT32, 1), "sm_75")
+    assert_clean_builds(pass_variants([SWIGLU], FLOAT16), "sm_90a")
     assert_clean_builds([gated_variant(half) for half in (BFLOAT16, FLOAT16)], "sm_90a")
     assert_clean_builds([gated_variant(BFLOAT16, "limit")], "sm_90a", PORTABLE_SPILL)
 
@@ -297,7 +303,7 @@ def test_one_of_each_family():
         *list_variants(H100, slice(-1, None), [(1 << 1, True)]),
         ragged_launch.sum_variant(*half, NESTED=1),
         *portable_variants(HALF, FEW_LAYERS[1:2], H100, GROUP_RANGE=1),
-        convert_gpu.variant(FORMATS["fp8_e4m3"], "Plain<bfloat16>", "Repacked"),
+        convert_gpu.variant(FORMATS["fp8_e4m3_blocks"], "Plain<bfloat16>", "Repacked"),
         convert_gpu.variant(FORMATS["mxfp4"], "Repacked", "Checkpoint<PowerOfTwo>"),
         blend.variant(*half),
         gated_variant(BFLOAT16, GATHERED=1),
@@ -308,6 +314,7 @@ def test_one_of_each_family():
         few_rows.variant(INT64, *half, False),
         *pass_variants([SWIGLU]),
         group_pointers.VARIANT,
+        compiler.Variant("check_sizes"),
         program.WRITER,
     ]
     families = {path.stem for path in (ROOT / "cublas_grouped/_kernels").glob("*.cu")}
@@ -316,6 +323,20 @@ def test_one_of_each_family():
         variants = [variant for variant in variants if "hopper" not in variant.name]
     assert_clean_builds(variants, "sm_90a", spill_bytes=256)
     assert_clean_builds(portable_variants(HALF, FEW_LAYERS[:1], OTHERS[0]), "sm_80", 256)
+
+
+@pytest.mark.exhaustive
+def test_no_kernel_that_overlaps_another_reads_through_the_cache_for_constants():
+    """PTX allows ld.global.nc only for what nothing writes while the kernel runs."""
+    for variant in pass_variants([SWIGLU]):
+        assert b"ld.global.nc" not in compiler.build(variant, "compute_90")[0], variant
+
+
+@pytest.mark.parametrize("role", [1, 2])
+def test_a_proxy_fence_stands_between_gathered_rows_and_wgmma(role):
+    variant = hopper.variant(BFLOAT16, BFLOAT16, Form.K, False, True, GATHERED=role)
+    before_the_products = compiler.build(variant, "compute_90a")[0].partition(b"wgmma.mma_async")[0]
+    assert b"fence.proxy.async" in before_the_products.rpartition(b"mbarrier.try_wait")[2]
 
 
 def assertions(name, struct, path="", start=0):

@@ -194,3 +194,19 @@ def test_gather_matmul(device, dtype):
     jax.tree.map(assert_close, jax.jit(partial(derivatives, ours))(), derivatives(plain))
     with pytest.raises(ValueError, match="b has 2 rows"):
         jax.eval_shape(ours, arrays[0], arrays[1].mT, None)
+
+
+def test_padding_does_not_reach_the_parameter_of_an_activation(device):
+    floats, _ = placed(inputs(tokens=(1,), top_k=2, gated=False, biases=False), device)
+
+    def total(gain, ids, weights):
+        def normalized(h):
+            return gain * h / jnp.linalg.norm(h, axis=1, keepdims=True)
+
+        arrays = floats | {"expert_weights": weights}
+        return moe(**arrays, expert_ids=np.array([ids]), activation=normalized).sum()
+
+    gain, weights = floats["x"][0, :8], floats["expert_weights"]
+    assert_close(
+        jax.grad(total)(gain, [0, -1], weights), jax.grad(total)(gain, [0], weights[:, :1])
+    )

@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import processes
 import pytest
 from arrays import convert, to_numpy
 from checker import BF16, F16, roundoff
@@ -356,3 +357,68 @@ def test_a_graph_follows_the_routing_and_bits_repeat():
         given["expert_ids"].random_(-1, 6)
         graph.replay()
         assert_close(got, step(cg.moe, given), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [BF16, "float32"], ids=str)
+@pytest.mark.parametrize("biases", [False, True])
+def test_an_incoming_gradient_that_takes_no_memory(device, dtype, biases):
+    """That of `sgn` is zeros with no storage."""
+    given = tensors(inputs(dtype, biases=biases), device)
+    x, w, ids = given["x"], given["w_in"], given["expert_ids"]
+    blocks = cg.Blocks(w.flatten(), [(16, 16)] * 5)
+    for y in (
+        cg.moe(**given),
+        cg.gather_matmul(x, w, ids[:, 0]),
+        cg.ragged_matmul(x, w, [2] * 5),
+        cg.grouped_gemm([x], [w[0]])[0],
+        cg.grouped_gemm(blocks, blocks).buffer,
+    ):
+        (gradient,) = torch.autograd.grad(y.sgn().sum(), w, retain_graph=True)
+        assert gradient.shape == w.shape and not gradient.any()
+
+
+@pytest.mark.parametrize("ids", [[0, -1], [-1, 0], [-1, -1]], ids=str)
+def test_padding_does_not_reach_the_parameter_of_an_activation(device, ids):
+    given = tensors(inputs(tokens=(1,), top_k=2, gated=False, biases=False), device)
+    gain = torch.ones(8, device=device, requires_grad=True)
+
+    def gradient(ids, weights):
+        given.update(expert_ids=ids[None], expert_weights=weights[None])
+        y = cg.moe(**given, activation=lambda h: gain * h / h.norm(dim=1, keepdim=True))
+        return torch.autograd.grad(y.sum(), gain, materialize_grads=True)[0]
+
+    ids, weights = torch.tensor(ids, device=device), given["expert_weights"][0].detach()
+    assert_close(gradient(ids, weights), gradient(ids[ids >= 0], weights[ids >= 0]))
+
+
+PAST_THE_LIMITS = """
+import resource, numpy as np, pytest, torch, cublas_grouped as cg
+from cublas_grouped import compat
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, resource.RLIM_INFINITY))
+
+for xp in np, torch:
+    def stretched(*shape, dtype="float32"):
+        return xp.broadcast_to(xp.zeros((), dtype=getattr(xp, dtype)), shape)
+
+    def layer(*slots):
+        routing = stretched(*slots, dtype="int64"), stretched(*slots)
+        return cg.moe(stretched(*slots[:-1], 4), w, w, *routing, activation="relu")
+
+    w, rows = stretched(1, 4, 4), stretched(2**31, 4)
+    for call in (
+        lambda: layer(2**31, 1),
+        lambda: layer(2**16, 2**15, 1),
+        lambda: layer(2**28, 8),
+        lambda: cg.gather_matmul(rows, w, stretched(2**31, dtype="int64")),
+        lambda: cg.ragged_matmul(rows, w, [1]),
+        lambda: compat.ragged_dot(rows, w, [1], preferred_element_type="float64"),
+    ):
+        for casts in False, True:
+            with torch.autocast("cpu", enabled=casts), pytest.raises(ValueError, match="2.31"):
+                call()
+"""
+
+
+def test_too_many_tokens_are_refused_before_anything_is_copied():
+    processes.python(PAST_THE_LIMITS)

@@ -79,19 +79,38 @@ def test_a_copy_cannot_be_out():
         cg.grouped_gemm([a], [a], out=[Copying(out)])
 
 
-@pytest.mark.parametrize("left", [0, 8])
+@pytest.mark.parametrize("left", [0, 8, 380])
 def test_a_view_into_freed_storage(device, left):
+    """`left` is the bytes that remain. The last is one element too few."""
     torch = pytest.importorskip("torch")
     whole, w = torch.ones(12, 8, device=device), torch.ones(1, 8, 8, device=device)
     view, sizes = whole[4:], torch.tensor([8], device=device)
     calls = [lambda: cg.ragged_matmul(view, w, sizes), lambda: cg.quantize(view[None], "mxfp4")]
-    calls += [lambda: cg.grouped_gemm([w[0], view], [w[0]] * 2)] * (not left)
+    routing = torch.zeros(8, 1, dtype=torch.int64, device=device), torch.ones(8, 1, device=device)
+    calls += [
+        lambda: cg.grouped_gemm([w[0], view], [w[0]] * 2),
+        lambda: cg.gather_matmul(view, w, routing[0][:, 0]),
+        lambda: cg.moe(view, w, w, *routing, activation="relu"),
+    ]
     for call in calls * 3:  # so that they are warm
         call()
     whole.untyped_storage().resize_(left)
-    for call in calls[left > 0 :]:
+    for call in calls:
         with pytest.raises((TypeError, RuntimeError), match=r"freed|out of bounds"):
             call()
+
+
+def test_a_warm_layer_follows_the_type_of_autocast(device):
+    torch = pytest.importorskip("torch")
+    for dtype in torch.float16, torch.bfloat16:  # which is cast under one, and not under the other
+        x, w = (torch.ones(shape, dtype=dtype, device=device) for shape in [(8, 8), (1, 8, 8)])
+        ids, sizes = torch.zeros(8, 1, dtype=torch.int64, device=device), x[0, :1].long() * 8
+        for cast_to in [torch.float16] * 3 + [torch.bfloat16] * 3 + [torch.float16]:
+            with torch.autocast(device, cast_to):
+                assert cg.moe(x, w, w, ids, x[:, :1].clone(), activation="relu").dtype == cast_to
+                assert cg.gather_matmul(x, w, ids[:, 0]).dtype == cast_to
+                assert cg.ragged_matmul(x, w, sizes).dtype == cast_to
+                assert cg.grouped_gemm([x], [x])[0].dtype == cast_to
 
 
 def test_results_of_a_list_have_storages_of_their_own(device):

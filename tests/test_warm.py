@@ -3,6 +3,7 @@
 import checker
 import numpy as np
 import pytest
+import reports
 from arrays import convert, to_numpy
 from checker import BF16, F32, F64
 from harness import sample
@@ -65,6 +66,7 @@ def test_warm_calls_notice_every_change(library):
         y = cg.ragged_matmul(**arguments(on_gpu, variation))
         expected = arguments(host, variation)
         rows = len(expected["a"])
+        assert bool(reports.take()) == (rows < 8)
         expected["a"] = np.pad(expected["a"], ((0, 40), (0, 0)))  # the host does not clamp sizes
         expected = cg.ragged_matmul(**expected)[:rows]
         assert expected.dtype.name in str(y.dtype)
@@ -109,12 +111,14 @@ def test_a_weight_gradient_repeats(library, monkeypatch):
     x = convert(np.ones((9000, 8), F32), library, True)
     sizes = convert(np.array([5, 8000]), library, True)
     cg.ragged_matmul(x[:10].T, x[:10], sizes)
+    assert reports.take()
     with pytest.raises(ValueError, match="b has 11 rows but a has 10 columns"):
         cg.ragged_matmul(x[:10].T, x[:11], sizes)
     monkeypatch.delattr(ragged, "parse")
     for length, expected in (7, [5, 2]), (9000, [5, 8000]):
         dw = cg.ragged_matmul(x[-length:].T, x[-length:], sizes)
         assert to_numpy(dw)[:, 0, 0].tolist() == expected
+        assert bool(reports.take()) == (length < 8005)
 
 
 @pytest.mark.parametrize(

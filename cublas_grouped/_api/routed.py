@@ -120,6 +120,7 @@ def moe(
         if result is not None:
             return result
         on_plan = key and partial(warm_layer.remember, key, arrays)
+    routed.check_slots(x, expert_ids)
     matrices = x, w_in, w_out, bias_in, bias_out
     rest = expert_ids, expert_weights, activation, trans_b, first_expert, precision, backend
     if _breaks_the_graph(*matrices, expert_ids, expert_weights):

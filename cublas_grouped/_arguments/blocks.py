@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import library_of
+from .._arrays.namespaces import namespace_of
 from .._core.dtypes import DType
 from .._core.pairs import Columns, Integers
 from .._core.problem import MAX_EXTENT
@@ -31,7 +32,6 @@ class Blocks(Sequence[Any]):
         TypeError, ValueError: For a bad description, naming the block.
     """
 
-    __module__ = "cublas_grouped"
     __slots__ = ("_buffer", "_length", "_offsets", "_shapes", "_transposed")
 
     @never_compiled
@@ -88,8 +88,10 @@ class Blocks(Sequence[Any]):
                 raise ValueError(f"arrays[{i}] has shape {tuple(x.shape)}, but must be a matrix.")
             if library_of(x.__class__) is not library:
                 raise TypeError(f"arrays[{i}] is of another library than arrays[0]. Convert it.")
-        flat = [x.reshape(x.shape[0] * x.shape[1]) for x in matrices]
-        buffer = library.concatenate(flat) if library else np.empty(0)
+        if library is None:
+            return Blocks(np.empty(0), [])
+        with namespace_of(matrices[0]).working_on(matrices[0]):
+            buffer = library.concatenate([x.reshape(x.shape[0] * x.shape[1]) for x in matrices])
         return Blocks(buffer, [tuple(x.shape) for x in matrices])
 
     @property

@@ -21,6 +21,7 @@ _LAST_FIRST_ID = 1 << 30  # so that no group's id is near the end of int32
 def leader(array: Any, name: str) -> Any:
     """As one of the four libraries that have a namespace."""
     array = operands.native(array, name)
+    operands.check_extents(array.shape, name)
     if not is_tensor(array) and library_for(array) is numpy.LIBRARY:
         operands.inspect(array, name)  # which refuses a mask
     try:
@@ -93,7 +94,7 @@ def beside(first: Any, array: Any, name: str) -> Any:
     if ns.device(copy) is not None:  # the other library's stream has to wait for the copy
         call, _ = operands.begin_with(copy, name)
         operands.read(call, array, name)
-        call.run(Results(), lambda *_: None)
+        call.run(Results(), lambda _, stream: stream and stream.hold_if_capturing(array))
     return copy
 
 

@@ -1,5 +1,6 @@
 """Reads the arrays of a call, and checks each by itself."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ from .._arrays.library import Call, Library, UnusableArray
 from .._core.dtypes import COMPLEX, TYPE_NAMES, TYPES, DType
 from .._core.problem import HOST, MAX_EXTENT, MAX_GROUPS, View
 from .._core.spec import CONJUGATE, TRANSPOSE
-from .._core.tracing import is_tensor
+from .._core.tracing import is_compiling, is_tensor
 
 
 def place(device: int) -> str:
@@ -130,6 +131,15 @@ def count_groups(count: int, name: str) -> int:
     return count
 
 
+def check_extents(shape: Sequence[Any], name: str) -> None:
+    """Refuses an axis that is too long. Call it before a broadcast view can be copied.
+
+    Extents that a tracer has made symbols pass.
+    """
+    if not is_compiling() and any(type(n) is int and n > MAX_EXTENT for n in shape):
+        raise ValueError(f"{name} has shape {tuple(shape)}, but each axis must be below 2^31.")
+
+
 def check_type(dtype: DType, name: str) -> None:
     if dtype not in TYPES:
         remedy = "float64" if dtype.size >= 4 else "float32"
@@ -147,7 +157,7 @@ def matrices(view: View, name: str, op: int) -> View:
     """Checks an operand whose last two axes are matrices, and gives it as it is multiplied."""
     check_type(view.dtype, name)
     if view.shape[-2] | view.shape[-1] > MAX_EXTENT:
-        raise ValueError(f"{name} has shape {view.shape}, but each axis must be below 2^31.")
+        check_extents(view.shape, name)
     if op & TRANSPOSE:
         view = view.transposed()
     if op & CONJUGATE and view.dtype in COMPLEX:

@@ -117,6 +117,7 @@ def parse_rest(
         inputs = [*inputs, (names.b, stored_b), (names.bias, bias), (sizes_name, entries)]
         overlap.check([(names.out, out)], inputs)
     ragged.form, ragged.sizes, ragged.encoding = form, entries, kind
+    ragged.reports_bad_sizes = ragged.has_sizes_on_gpu and not spec.clamps
     ragged.nesting, ragged.group_offset = nesting, group_offset
     ragged.quantization, ragged.is_b_transposed = quantization, bool(quantization and spec.op_b)
     ragged.is_fp8 = spec.precision == "fp8"

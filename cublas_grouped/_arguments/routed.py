@@ -1,6 +1,7 @@
 """The arguments of `gather_matmul` and `moe`. Only shapes and types are read, so tracers pass."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +10,9 @@ from .._arrays.library import Call
 from .._arrays.namespaces import namespace_of
 from .._core.activation import NAMED, Activation
 from .._core.dtypes import BY_NAME, INT64, REAL_NAMES, DType, accumulator, name_of, named, promote
-from .._core.problem import HOST, Product, View
+from .._core.problem import HOST, MAX_EXTENT, Product, View
 from .._core.spec import TRANSPOSE, Spec
+from .._core.tracing import is_compiling
 from .._quant.formats import Quantization
 from . import companions, operands, ragged
 
@@ -117,11 +119,23 @@ class Layer(NamedTuple):
         """By the caller's own function."""
         assert callable(self.activation)
         ns, name = namespace_of(h), "What activation returned"
-        a = companions.matrix(self.activation(ns.cast(h, self.dtype)), name, h)
+        a = companions.matrix(self.activation(h), name, h)
         _real_type(a, name)
         shape = h.shape[0], stack_shape(self.w_out, "w_out", self.spec_out)[1]
         _require_shape(a, name, shape, "w_out has as many rows as that has columns")
         return ns.cast(companions.beside(h, a, name), self.dtype)
+
+
+def check_slots(x: Any, ids: Any) -> None:
+    """Refuses too many tokens or slots, before autocast or a reshape can copy a broadcast view."""
+    if is_compiling() or not (operands.has_shape(x) and operands.has_shape(ids)):
+        return
+    for count, what in (prod(x.shape[:-1]), "tokens"), (prod(ids.shape), "slots"):
+        if type(count) is int and count > MAX_EXTENT:
+            raise ValueError(
+                f"x has shape {tuple(x.shape)} and expert_ids has shape {tuple(ids.shape)}, which "
+                f"makes {count} {what}, but there must be fewer than 2^31. Split the call."
+            )
 
 
 def layer(

@@ -6,7 +6,7 @@ from typing import Any
 from .._arrays.library import Call
 from .._arrays.namespaces import namespace_of
 from .._core.dtypes import BFLOAT16, BY_NAME, FLOAT32, REAL_NAMES, DType, name_of
-from .._core.problem import MAX_EXTENT, Product, ScaledRows, View
+from .._core.problem import Product, ScaledRows, View
 from .._core.spec import Spec
 from .._quant.rows import BLOCK, blocks
 from . import companions, operands, ragged
@@ -57,8 +57,7 @@ def scaled(call: Call, codes: View, by_block: Any, is_output: bool = False) -> S
     operands.check_type_among(codes.dtype.name, "data", ("uint8",))
     operands.check_type_among(scales.dtype.name, "scales", ("float32",))
     _check_shapes(codes.shape, scales.shape[::-1])
-    if max(codes.shape) > MAX_EXTENT:
-        raise ValueError(f"data has shape {codes.shape}, but each axis must be below 2^31.")
+    operands.check_extents(codes.shape, "data")
     if not scales.is_aligned(FLOAT32.size):
         raise ValueError("scales has elements that are not aligned to their size. Pass a copy.")
     return ScaledRows(codes.normalized(), scales.transposed())

@@ -39,6 +39,7 @@ class _Scratch:
 
 class Borrowed(Library):
     name = "XLA"
+    is_called_by_user = False
 
     def __init__(self) -> None:
         self.lent = threading.local()  # has the `stream`, which may be a tape

@@ -108,8 +108,7 @@ class CuPy(Library):
         return allocate
 
     def concatenate(self, arrays: list[Any]) -> Any:
-        with arrays[0].device:
-            return cupy.concatenate(arrays)
+        return cupy.concatenate(arrays)
 
     def watcher(self, arrays: Sequence[Any]) -> None:
         """An array keeps its memory for life."""

@@ -9,7 +9,7 @@ from .._core.dtypes import EXACT, FLOAT32, UINT8, Arithmetic, DType
 from .._core.errors import BackendError
 from .._core.pairs import Columns
 from .._core.problem import HOST, View
-from .._cuda import driver
+from .._cuda import bad_sizes, driver
 from .._cuda.device import Device, probe
 from .._cuda.stream import Stream, order
 
@@ -36,6 +36,7 @@ class Library(ABC):
     name: str
     has_stream = True  # one that other libraries' work can be ordered against
     is_mutable = True
+    is_called_by_user = True  # and not by a compiled program, which has nobody to raise to
     binding = ""  # its module in _frameworks
 
     @abstractmethod
@@ -195,6 +196,8 @@ class Call:
         self.outputs: list[tuple[Library, Sequence[Any]]] = []  # likewise, for `out`
 
     def run(self, results: Results, work: Work) -> list[Any]:
+        if self.library.is_called_by_user:
+            bad_sizes.raise_if_reported(self.device)
         for library, arrays in self.outputs:
             library.mark_written(arrays)
         return self.library.run(self, results, work)

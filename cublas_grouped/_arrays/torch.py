@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from itertools import repeat
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
@@ -45,10 +45,32 @@ def _has_memory(tensor: Any) -> bool:
     )
 
 
+def _span(shape: Sequence[int], steps: Sequence[int]) -> int:
+    """Returns how many elements lie from a tensor's first to its last, if it has any."""
+    return 1 + sum((extent - 1) * step for extent, step in zip(shape, steps, strict=True))
+
+
 def _fits_its_storage(tensor: Any) -> bool:
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    last = tensor.storage_offset() + sum((extent - 1) * step for extent, step in axes)
-    return bool(last * tensor.itemsize < tensor.untyped_storage().nbytes() or not tensor.numel())
+    """A storage can be resized under its tensors, as FSDP does, and they do not notice."""
+    end = tensor.storage_offset() + _span(tensor.shape, tensor.stride())
+    return bool(end * tensor.itemsize <= tensor.untyped_storage().nbytes() or not tensor.numel())
+
+
+class _Reach(NamedTuple):
+    """How far into its storage a tensor of a known layout reaches, past its offset."""
+
+    itemsize: int
+    fixed: int  # elements
+    free_axis: int
+    step: int  # further elements for each along that axis, or 0 if none is free
+
+    @classmethod
+    def of(cls, example: Any, free_axis: int | None) -> "_Reach":
+        shape, steps = list(example.shape), example.stride()
+        if free_axis is None:
+            return cls(example.itemsize, _span(shape, steps) if example.numel() else 0, 0, 0)
+        shape[free_axis] = 0
+        return cls(example.itemsize, _span(shape, steps), free_axis, steps[free_axis])
 
 
 def needs_operator(array: Any) -> bool:
@@ -126,6 +148,9 @@ class PyTorch(Library):
                     return None
                 if (is_recording and x.requires_grad) or (is_complex and x.is_conj()):
                     return None
+                end = x.storage_offset() + (height - 1) * down + (width - 1) * across + 1
+                if end * size > x.untyped_storage().nbytes() and height and width:
+                    return None
                 pointers.append(x.data_ptr())
                 heights.append(height)
                 widths.append(width)
@@ -141,9 +166,10 @@ class PyTorch(Library):
 
     def matcher(self, arrays: Sequence[Any], free_axes: Sequence[int | None]) -> Matcher | None:
         shapes = [list(array.shape) for array in arrays]
-        for shape, axis in zip(shapes, free_axes, strict=False):
+        for shape, axis in zip(shapes, free_axes, strict=True):
             if axis is not None:
                 shape[axis] = None
+        reaches = [tuple(_Reach.of(*each)) for each in zip(arrays, free_axes, strict=True)]
         # The guards refuse a tensor that stands twice, so they get each at its first place alone.
         seen: dict[int, int] = {}
         firsts = [seen.setdefault(id(array), i) for i, array in enumerate(arrays)]
@@ -154,6 +180,9 @@ class PyTorch(Library):
             dynamic_dims_strides=[list(arrays[i].stride()) for i in places],
         ).check
         has_leaves, is_dual = any(x.requires_grad for x in arrays), private.is_in_forward_mode
+        # The guards notice whether autocast is on, but not its type.
+        kind = arrays[0].device.type
+        cast_to = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
         def match(others: Sequence[Any]) -> list[int] | None:
             if is_dual() or private.has_modes() or (has_leaves and torch.is_grad_enabled()):
@@ -163,12 +192,15 @@ class PyTorch(Library):
                 if not all(map(is_, others, map(others.__getitem__, firsts))):
                     return None
                 distinct = map(others.__getitem__, places)
-            if not check(*distinct):
+            if not check(*distinct) or (cast_to and cast_to is not torch.get_autocast_dtype(kind)):
                 return None
-            pointers = list(map(_pointer, others))
-            for pointer in pointers:
-                if pointer < _SURELY_MEMORY:
-                    return pointers if all(map(_has_memory, others)) else None
+            pointers = []
+            for x, (itemsize, end, axis, step) in zip(others, reaches):  # noqa: B905 - slower
+                if step:
+                    end += x.shape[axis] * step
+                if (x.storage_offset() + end) * itemsize > x.untyped_storage().nbytes():
+                    return None
+                pointers.append(x.data_ptr())
             return pointers
 
         return match
@@ -232,7 +264,10 @@ class PyTorch(Library):
 
     def watcher(self, arrays: Sequence[Any]) -> Callable[[], bool]:
         distinct = list({id(array): array for array in arrays}.values())
-        match, look_closely = self.matcher(distinct, ()), super().watcher(distinct)
+        match, look_closely = (
+            self.matcher(distinct, [None] * len(distinct)),
+            super().watcher(distinct),
+        )
         assert match and look_closely
         pointers = list(map(_pointer, distinct))
         return lambda: match(distinct) == pointers or look_closely()

@@ -14,6 +14,7 @@ _guards = torch._C._dynamo.guards
 
 TensorGuards = _guards.TensorGuards
 empty_on_cpu = _guards._empty_strided_cpu
+is_zero_tensor = torch.Tensor._is_zerotensor
 is_functional = torch._is_functional_tensor
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_under_torch_func = torch._C._are_functorch_transforms_active

@@ -203,6 +203,7 @@ class Product:
     quantization: "Quantization | None" = None  # `b` is then a `forms.stand_in`
     is_b_transposed: bool = False  # it stands for the transpose of the quantized matrices
     group_range: range | None = None  # the only matrices to multiply by, which start `b` and `bias`
+    reports_bad_sizes: bool = False  # they are on the GPU, and are not to be clamped silently
     is_fp8: bool = False  # the rows of `a` are rounded to e4m3
     scaled: ScaledRows | None = None  # they have been, and a launch takes this for `a`, a stand-in
 

@@ -29,7 +29,7 @@ class Spec(NamedTuple):
     out_dtype: str | None = None
     precision: str | None = None
     backend: str = "auto"
-    clamps: bool = False  # sizes on the host too, rather than check them
+    clamps: bool = False  # bad sizes silently, where they would otherwise be an error
 
     # The ragged axis may be cut into equal batches, each with a row of sizes or all with the same.
     # An axis of groups then has the matrices of all batches.

@@ -68,6 +68,11 @@ class Stream:
         lifetime.in_progress[id(self._held)] = self._held
         self._held.append(value)
 
+    def hold_if_capturing(self, value: object) -> None:
+        """Keeps another library's temporary for a graph. Otherwise that library's order does."""
+        if self.is_capturing():
+            self.hold(value)
+
     def scratch(self, nbytes: int) -> int:
         """Memory from the caller's allocator, which reuses it only in this stream's order."""
         if type(self.handle) is Tape:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._arguments import options
+from .._arguments import operands, options
 from .._arrays import torch_private as private
 from .._arrays.torch import is_eager, needs_operator
 from .._core.dtypes import CASTABLE, name_of
@@ -59,6 +59,7 @@ def autocast(x: Any, out_dtype: str | None) -> Any:
         kind = "cuda" if x.is_cuda else "cpu"
         dtype = torch.get_autocast_dtype(kind)
         if torch.is_autocast_enabled(kind) and out_dtype in (None, "float32", name_of(dtype)):
+            operands.check_extents(x.shape, "An operand")
             return x.to(dtype)
     return x
 
@@ -112,6 +113,16 @@ def framework_for(arrays: Arrays) -> _PyTorch:
     return FRAMEWORK if torch.is_grad_enabled() or not is_eager(arrays) else _EAGER
 
 
+def readable(dy: Any) -> Any:
+    """Returns an incoming gradient with its values in memory, which autograd does not promise.
+
+    It may be lazily negated, or be zeros that take no memory, as the gradient of `sgn` is.
+    """
+    if is_eager([dy]) and private.is_zero_tensor(dy):
+        return torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device)
+    return dy.resolve_neg()
+
+
 def describe(x: Any) -> Operand:
     """A gradient is made in its operand's layout, or autograd would copy it to that."""
     steps = x.stride()
@@ -152,7 +163,7 @@ def _backward(ctx: Any, dys: Arrays) -> list[Any]:
         values = [others.get(i, x) for i, x in enumerate(values)]
     # The gradient of a sum is broadcast, which no kernel reads at full speed.
     dys = [
-        dy if dy is None else dy.contiguous() if 0 in dy.stride()[-2:] else dy.resolve_neg()
+        dy if dy is None else readable(dy.contiguous() if 0 in dy.stride()[-2:] else dy)
         for dy in dys
     ]
     framework = framework_for((*dys, *values))

@@ -12,7 +12,7 @@ from .._arguments.options import MatrixOp
 from .._arrays.torch import is_eager
 from .._core.spec import TRANSPOSE, ListSpec, Spec, backend_for_gradients
 from .._ops import rule
-from .torch import FRAMEWORK, autocast
+from .torch import FRAMEWORK, autocast, readable
 
 Multiply = Callable[[list[Any], tuple[Any, ...]], Blocks]  # takes a list's arrays and settings
 
@@ -53,7 +53,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
         multiply, spec, *layouts, y = ctx.call
         operands, gradients = list(map(blocks.like, layouts, ctx.saved_tensors)), [None, None]
-        dy = blocks.like(y, rule.narrowed(FRAMEWORK, dy.resolve_neg().contiguous(), *operands))
+        dy = blocks.like(y, rule.narrowed(FRAMEWORK, readable(dy).contiguous(), *operands))
         ops, backend = (spec.op_a, spec.op_b), backend_for_gradients(spec.backend)
         for side, own in enumerate(operands):
             if ctx.needs_input_grad[5 + side]:

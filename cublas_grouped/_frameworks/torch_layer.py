@@ -21,7 +21,7 @@ from .._runtime import layer_gradient
 from .._runtime.passes import routing_results
 from .._runtime.warm_layer import Known
 from . import torch_steps
-from .torch import describe, framework_for
+from .torch import describe, framework_for, readable
 
 _ARRAYS = 7  # that a `Layer` starts with
 _OF_UP, _OF_DOWN = (0, 1, 3), (2, 4, 6)  # those that each step has
@@ -86,7 +86,7 @@ class _Eager(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
-        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        dy, saved, wanted = readable(dy), ctx.saved_tensors, ctx.needs_input_grad[2:]
         call, kept = Layer._make((*saved[:5], None, saved[5], *ctx.rest)), saved[6:]
         if not layer_gradient.takes(call, dy, kept):
             return None, None, *_in_steps(_Settings(call), saved, dy, wanted)

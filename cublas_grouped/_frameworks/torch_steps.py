@@ -9,7 +9,7 @@ from .._ops import RAGGED
 from .._ops.operation import Arrays
 from .._ops.step import Saved, Step
 from . import require_own
-from .torch import FRAMEWORK, OWN, describe
+from .torch import FRAMEWORK, OWN, describe, readable
 
 _TRACES_STEPS = bool(torch.__version__ >= "2.11")  # earlier compilers may fail inside them
 
@@ -61,6 +61,6 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
         call, arrays, wanted = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[2:]
         gradients = call.step.gradients(
-            dy, Saved(FRAMEWORK, arrays, call.operands, wanted, call.spec)
+            readable(dy), Saved(FRAMEWORK, arrays, call.operands, wanted, call.spec)
         )
         return None, None, *gradients, *[None] * (len(arrays) - len(gradients))

@@ -1,5 +1,5 @@
 // Builds the pointer arrays of cuBLAS's grouped call from group sizes on the GPU. One warp.
-#include "groups.cuh"
+#include "bad_sizes.cuh"
 
 // Mirrored in structs.py.
 struct PointerJob {
@@ -14,6 +14,7 @@ struct PointerJob {
 extern "C" __global__ void group_pointers(const __grid_constant__ PointerJob args) {
   __shared__ SegmentWindow window;
   const u32 groups = args.sizes.groups;
+  report_bad_sizes(args.sizes);
 
   for (u32 first = 0; first < args.sizes.segments(); first += window.kSegments) {
     window.load(args.sizes, first);

@@ -43,6 +43,18 @@ struct Integers {
     for (u32 i = width; i-- > 0;) bits = bits << 8 | u8(address[i]);
     return bits;
   }
+
+  // Calls `body` with the quickest function that takes one's address and returns its bits.
+  template <class Body>
+  __device__ void with_load(Body body) const {
+    if (load_bytes == 4) {
+      body([](const char* at) { return *(const u32*)at; });
+    } else if (load_bytes == 8) {
+      body([](const char* at) { return *(const u64*)at; });
+    } else {
+      body([&](const char* at) { return bytewise(at); });
+    }
+  }
 };
 
 // Each batch has `held` matrices, for its groups from `group_offset` on. `share` batches in a row
@@ -64,6 +76,7 @@ struct GroupSizes {
   Nesting nesting;
   u32 range_start, range_length;  // a range from 0 also takes the rows that belong to no group
   u32 listed[66];                 // a few offsets from the host travel here, without an upload
+  char* report_to;                // null if they are clamped silently: see bad_sizes.cuh
 
   __device__ u32 batches() const { return kNested ? nesting.batches : 1; }
   __device__ u32 segments() const { return batches() * (groups + 2); }
@@ -106,13 +119,7 @@ struct SegmentWindow {
     const u32 start = first == 0 ? 0 : bounds[kSegments], length = sizes.length / sizes.batches();
     u32 ends[kPerLane];
     const u32 mine = lane_id() * kPerLane;
-    if (sizes.entries.load_bytes == 4) {
-      read(sizes, first + mine, ends, [](const char* at) { return *(const u32*)at; });
-    } else if (sizes.entries.load_bytes == 8) {
-      read(sizes, first + mine, ends, [](const char* at) { return *(const u64*)at; });
-    } else {
-      read(sizes, first + mine, ends, [&](const char* at) { return sizes.entries.bytewise(at); });
-    }
+    sizes.entries.with_load([&](auto load) { read(sizes, first + mine, ends, load); });
 
     // A running maximum, or a saturating sum, within each batch. Both terms are below 2^31.
     const auto combine = [&](u32 before, u32 entry) {

@@ -17,6 +17,7 @@ struct ListWork {
     return {list, worker, workers};
   }
 
+  __device__ void check_sizes() const {}  // the host has
   __device__ u32 row_step() const { return kRowStep; }
   __device__ const Output& out(const Tile& tile) const { return list.pair(tile.group).out; }
   __device__ const Output& epilogue_arguments() const { return out({}); }

@@ -6,6 +6,7 @@
 // Defined by the build: FORM (from tiles.cuh), how each operand lies and is loaded, and what
 // block_tile.cuh needs. With a FUNCTION, `out` takes the activated sums. Otherwise, with a GATHERED
 // `a`, each row's result goes to where the row came from.
+#include "bad_sizes.cuh"
 #include "launch.cuh"
 #include "portable/activating_epilogue.cuh"
 #include "portable/direct_epilogue.cuh"
@@ -95,6 +96,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
   if (threadIdx.x == kThreads - 1) fetch_early(b.data, problem.tiling.early_bytes);
   wait_for_earlier_grids();
   let_next_grid_start();
+  // This warp would be idle until warp 0 has found the first tile.
+  if (blockIdx.x == gridDim.x - 1 && warp == kThreads / kWarp - 1) report_bad_sizes(problem.sizes);
 
   while (true) {
     Tile next{};

@@ -23,6 +23,7 @@ def in_steps(compose: Compose, call: Layer) -> list[Any]:
     routing = route(ns, call.ids, call.w_in.shape[0], call.first_expert)
     h = compose(Up(), (call.x, call.w_in, call.bias_in, *routing), call.spec_in)
     if not isinstance(activation, Activation):
+        h = routing.with_padding_replaced(ns, ns.cast(h, call.dtype))
         h, activation = call.activated(h), NAMED["identity"]
     arrays = h, call.w_out, call.bias_out, call.weights, *routing
     y = compose(Down(activation, call.dtype, call.sum_dtype), arrays, call.spec_out)

@@ -138,8 +138,18 @@ class Ragged(Operation):
         a, b, op_a, op_b, alpha = product
         precision, share = precision_for_gradients(spec.precision), spec.share
         backend = backend_for_gradients(spec.backend)
+        clamps = True  # the forward pass has reported bad sizes already
         spec = Spec(
-            spec.names, spec.encoding, op_a, op_b, alpha, None, precision, backend, *spec[8:]
+            spec.names,
+            spec.encoding,
+            op_a,
+            op_b,
+            alpha,
+            None,
+            precision,
+            backend,
+            clamps,
+            *spec[9:],
         )
         arrays = a, b, None, values[3], values[4]
         if a.ndim + b.ndim > 4 or (spec.batches == 1 and values[4] is None):

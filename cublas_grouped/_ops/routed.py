@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .._arrays.namespaces import Namespace, namespace_of
 from .._core.activation import Activation
 from .._core.dtypes import BY_NAME, accumulator, name_of
-from .._core.spec import Spec, backend_for_gradients
+from .._core.spec import TRANSPOSE, Spec, backend_for_gradients, precision_for_gradients
 from .._core.tracing import is_compiling
 from .._runtime import passes
 from .activation import activate
@@ -81,19 +81,44 @@ class Down(NamedTuple):
         (h, _, bias, weights), routing = arrays[:4], Routing(*arrays[4:])
         ns, wide = namespace_of(h), self.sum_dtype
         dy = routing.spread(ns, dy)
-        t = _gradient(LEFT, dy, h, routing, saved) if wanted[LEFT] or wanted[_WEIGHTS] else None
+        t = self._unweighted(dy, h, routing, saved) if wanted[LEFT] or wanted[_WEIGHTS] else None
         needed = wanted[RIGHT], wanted[LEFT], wanted[_WEIGHTS]
-        weighted, dh, dots = self._through_activation(ns, h, t, weights, routing, needed)
+        activated, dh, dots = self._through_activation(ns, h, t, weights, routing, needed)
         del t
-        db, dbias = _gradient(RIGHT, dy, weighted, routing, saved) if wanted[RIGHT] else None, None
+        db = dbias = weighted_dy = None
+        if wanted[ADDEND] or (wanted[RIGHT] and self._lacks_range()):
+            weighted_dy = ns.multiply(dy, self._column(ns, weights, routing))
+        if wanted[RIGHT]:
+            factor = ns.cast(weighted_dy, self.dtype) if self._lacks_range() else dy
+            db = _gradient(RIGHT, factor, activated, routing, saved)
         if wanted[LEFT]:
             dh = framework.cast(dh, operands[LEFT].dtype)
         if wanted[ADDEND]:
-            dbias = _sums(ns.multiply(dy, self._column(ns, weights, routing)), routing, saved)
+            dbias = _sums(weighted_dy, routing, saved)
         if wanted[_WEIGHTS] and bias is not None:  # a slot in no group has no bias either
             of_bias = ns.cast(_dots(dy, bias, routing, saved), wide)
             dots = dots + routing.unsorted(ns, of_bias)[:, :, 0]
         return [dh, db, dbias, framework.cast(dots, weights.dtype) if wanted[_WEIGHTS] else None]
+
+    def _lacks_range(self) -> bool:
+        """Whether `t` has to be in float32, and dy has to carry the slots' weights in place of `a`.
+
+        _kernels/activation_gradient.cu has the reasons.
+        """
+        return self.dtype == "float16"
+
+    def _unweighted(self, dy: Any, h: Any, routing: Routing, saved: Saved) -> Any:
+        """Returns `t`, which is the gradient of `a` before the slots' weights."""
+        if not self._lacks_range():
+            return _gradient(LEFT, dy, h, routing, saved)
+        spec = saved.spec._replace(
+            op_b=saved.spec.op_b ^ TRANSPOSE,
+            out_dtype="float32",
+            precision=precision_for_gradients(saved.spec.precision),
+            backend=backend_for_gradients(saved.spec.backend),
+        )
+        arrays = dy, saved.arrays[RIGHT], None, routing.offsets, None
+        return saved.framework.apply(RAGGED, arrays, spec)[0]
 
     def _column(self, ns: Namespace, weights: Any, routing: Routing) -> Any:
         return routing.sorted(ns, routing.masked(ns, ns.cast(weights, self.sum_dtype)))
@@ -101,7 +126,7 @@ class Down(NamedTuple):
     def _through_activation(
         self, ns: Namespace, h: Any, t: Any, weights: Any, routing: Routing, needed: Any
     ) -> list[Any]:
-        """Those that are `needed` of `weight * a`, the gradient of h, and each slot's `t · a`."""
+        """Returns those that are `needed` of the three results of activation_gradient.cu."""
         if any(needed) and passes.can_compute(ns, h, weights, h if t is None else t):
             return passes.activation_gradient(self.activation, h, t, weights, routing, needed)
         column = self._column(ns, weights, routing)
@@ -110,8 +135,10 @@ class Down(NamedTuple):
         if needed[2]:
             dots = routing.unsorted(ns, ns.multiply(t, a).sum(1)[:, None])[:, :, 0]
             dots = routing.masked(ns, dots)
-        weighted = ns.cast(a * column, self.dtype) if needed[0] else None
-        return [weighted, gradient_of_h(ns.multiply(t, column)) if needed[1] else None, dots]
+        activated = None
+        if needed[0]:
+            activated = ns.cast(a if self._lacks_range() else a * column, self.dtype)
+        return [activated, gradient_of_h(ns.multiply(t, column)) if needed[1] else None, dots]
 
 
 def _accumulator(x: Any) -> str:

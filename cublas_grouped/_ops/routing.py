@@ -6,6 +6,7 @@ Where no framework has to see the work, kernels of ours do it.
 from typing import Any, NamedTuple
 
 from .._arrays.namespaces import Namespace
+from .._core.dtypes import name_of
 from .._runtime import passes
 
 
@@ -50,6 +51,22 @@ class Routing(NamedTuple):
         """(tokens, top_k), with zero in those that name no group."""
         is_in_a_group = (self.places >= self.offsets[0]) & (self.places < self.offsets[-1])
         return ns.xp.where(is_in_a_group, slots, 0)
+
+    def with_padding_replaced(self, ns: Namespace, rows: Any) -> Any:
+        """Returns the sorted rows, with a real row in the place of each that names no group.
+
+        A user's function may give NaN for a row of zeros. That row's gradient is zero, but zero
+        times NaN would still reach the function's parameters. If no row is real, one is made up.
+        """
+        (count, columns), xp = rows.shape, ns.xp
+        if count == 0:
+            return rows
+        start, end = self.offsets[:1], self.offsets[-1:]
+        real = ns.detached(ns.take(rows, xp.where(start < end, start, 0)))
+        made_up = ns.cast(ns.arange(columns, start) + 1, "float32") / max(columns, 1)
+        stand_in = xp.where(start < end, real, ns.cast(made_up, name_of(rows.dtype)))
+        places = ns.arange(count, start)[:, None]
+        return xp.where((places >= start) & (places < end), rows, stand_in)
 
 
 def route(ns: Namespace, ids: Any, groups: int, first: Any = None) -> Routing:

@@ -17,7 +17,7 @@ from .._backends.common import passes
 from .._backends.common.passes import Routed
 from .._backends.hopper import fused
 from .._core.activation import Activation
-from .._core.dtypes import name_of
+from .._core.dtypes import FLOAT16, FLOAT32, DType, name_of
 from .._core.problem import Form, View
 from .._core.spec import TRANSPOSE, Spec, backend_for_gradients, precision_for_gradients
 from .._cuda import driver
@@ -75,30 +75,42 @@ class _Plan:
         groups, hidden, columns = stack_shape(w_in, "", layer.spec_in)
         inner, dtype, device = columns // (1 + activation.gated), x.dtype, probe(call.device)
         self._groups, self._top_k = groups, weights.shape[1]
-        self._slot_bytes = [width * dtype.size for width in (hidden, inner)]
+        lacks_range = dtype is FLOAT16
+        self._row_bytes, self._a_bytes = hidden * dtype.size, inner * dtype.size
+        self._t_bytes = inner * FLOAT32.size if lacks_range else 0  # otherwise `a` replaces it
         rows, a, dh = (temporary(call, (ANY_SLOTS, n), dtype) for n in (hidden, inner, columns))
         top_k = self._top_k if fused.pays_to_gather(Form.K, columns) else 0
 
-        def changed(spec: Spec, **fields: Any) -> Spec:
-            backend, precision = (
-                backend_for_gradients(spec.backend),
-                precision_for_gradients(spec.precision),
+        def changed(spec: Spec, result: DType = dtype, **fields: Any) -> Spec:
+            return spec._replace(
+                out_dtype=result.name,
+                precision=precision_for_gradients(spec.precision),
+                backend=backend_for_gradients(spec.backend),
+                **fields,
             )
-            return spec._replace(out_dtype=None, precision=precision, backend=backend, **fields)
 
-        def of_rows(dy: View, w: View, spec: Spec, top_k: int) -> _Product:
-            return _Product(call, dy, w, changed(spec, op_b=spec.op_b ^ TRANSPOSE), groups, top_k)
+        def of_rows(dy: View, w: View, spec: Spec, top_k: int, result: DType) -> _Product:
+            spec = changed(spec, result, op_b=spec.op_b ^ TRANSPOSE)
+            return _Product(call, dy, w, spec, groups, top_k)
 
-        def of_weights(other: View, w: View, spec: Spec, side: int) -> _Product:
+        def of_weights(other: View, w: View, spec: Spec, top_k: int, side: int) -> _Product:
             side ^= spec.op_b & TRANSPOSE ^ _is_by_columns(w)
             spec = changed(spec, op_a=TRANSPOSE, op_b=0)
             return _Product(call, rows, other, spec, groups, top_k, side)
 
-        self._t = of_rows(rows, w_out, layer.spec_out, top_k) if any(wanted[:3]) else None
-        self._dx = of_rows(dh, w_in, layer.spec_in, 0) if wanted[0] else None
-        self._dw_in = of_weights(dh, w_in, layer.spec_in, 0) if wanted[2] else None
-        self._dw_out = of_weights(a, w_out, layer.spec_out, 1) if wanted[3] else None
-        self._gathers = all(p.gathering for p in (self._t, self._dw_in, self._dw_out) if p)
+        self._t = self._dx = self._dw_in = self._dw_out = self._weigh_dy = None
+        if any(wanted[:3]):
+            self._t = of_rows(rows, w_out, layer.spec_out, top_k, FLOAT32 if lacks_range else dtype)
+        if wanted[0]:
+            self._dx = of_rows(dh, w_in, layer.spec_in, 0, dtype)
+        if wanted[2]:
+            self._dw_in = of_weights(dh, w_in, layer.spec_in, top_k, 0)
+        if wanted[3]:
+            self._dw_out = of_weights(a, w_out, layer.spec_out, 0 if lacks_range else top_k, 1)
+        if wanted[3] and lacks_range:
+            self._weigh_dy = passes.SpreadWeighted(device, dtype, weights.dtype, hidden)
+        of_tokens = self._t, self._dw_in, None if lacks_range else self._dw_out
+        self._gathers = all(product.gathering for product in of_tokens if product)
         self._spread = passes.Spread(device, hidden * dtype.size)
         self._middle = passes.ActivationGradient(
             device, activation, dtype, weights.dtype, weights.dtype, inner
@@ -110,19 +122,24 @@ class _Plan:
     ) -> None:
         (dy, h, *routing, _, weights, w_in, w_out), (dx, dweights, dw_out, dh) = inputs, results
         slots, routed = tokens * self._top_k, Routed(*routing)
-        row_bytes, a_bytes = (each * (slots + 7 & -8) for each in self._slot_bytes)
-        _memory, rows = stream.owner.intermediate(row_bytes + a_bytes, stream)
-        a, sizes = rows + row_bytes, (stream, slots, routed.offsets)  # `a` is first t
+        padded = slots + 7 & -8  # so that each part starts on a 16-byte boundary
+        nbytes = padded * (self._row_bytes + self._a_bytes + self._t_bytes)
+        _memory, rows = stream.owner.intermediate(nbytes, stream)
+        a, sizes = rows + padded * self._row_bytes, (stream, slots, routed.offsets)
+        t = a + padded * self._a_bytes if self._t_bytes else a
 
         if not (order := self._order(routed, slots)):
             self._spread.run(stream, dy, routed.places, slots, self._top_k, rows)
-            dy = rows
+        slots_dy = dy if order else rows
         if self._t:
-            self._t.run(*sizes, order, dy, w_out, a)
-        middle = [h, a if self._t else 0, weights, routed.order, routed.offsets]
+            self._t.run(*sizes, order, slots_dy, w_out, t)
+        middle = [h, t if self._t else 0, weights, routed.order, routed.offsets]
         self._middle.run(stream, middle, self._groups, slots, [dw_out and a, dh, dweights])
+        if self._weigh_dy:
+            self._weigh_dy.run(stream, dy, weights, routed.places, slots, self._top_k, rows)
+            order, slots_dy = 0, rows
         if self._dw_out:
-            self._dw_out.run(*sizes, order, dy, a, dw_out)
+            self._dw_out.run(*sizes, order, slots_dy, a, dw_out)
         if self._dx:
             self._dx.run(*sizes, 0, dh, w_in, rows)
             self._sum.run(stream, rows, 0, routed, tokens, self._top_k, dx)
@@ -132,7 +149,7 @@ class _Plan:
         dh, *routing, x = inputs
         slots, routed = tokens * self._top_k, Routed(*routing)
         if not (order := self._order(routed, slots)):
-            _memory, rows = stream.owner.intermediate(slots * self._slot_bytes[0], stream)
+            _memory, rows = stream.owner.intermediate(slots * self._row_bytes, stream)
             self._spread.run(stream, x, routed.places, slots, self._top_k, rows)
             x = rows
         self._dw_in.run(stream, slots, routed.offsets, order, x, dh, *results)

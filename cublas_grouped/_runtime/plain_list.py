@@ -12,6 +12,7 @@ from .._backends.portable import plain_lists
 from .._core.pairs import PlainList, scalars
 from .._core.problem import MAX_GROUPS
 from .._cuda import driver
+from .._cuda.bad_sizes import raise_if_reported
 from .._cuda.device import probe
 from .._cuda.stream import Stream
 from . import cache
@@ -48,6 +49,7 @@ def run(given: Sequence[Any], settings: tuple[Any, ...]) -> list[Any] | None:
     written = plain.out and plain.out.pointers
 
     def multiply(outs: Any) -> list[Any]:
+        raise_if_reported(index)
         if outs:
             library.mark_written(outs)
         results, pointers = allocate() if allocate else (list(outs), written)
@@ -96,6 +98,7 @@ def run_blocks(given: Sequence[Any], settings: tuple[Any, ...]) -> Blocks | None
     with driver.context(index):
         if not (launch := plain_lists.prepare_blocks(plain, areas, device := probe(index))):
             return None
+        raise_if_reported(index)
         buffer, pointer = library.empty((length,), plain.result, index)
         stream = Stream(library.current_stream(index), device, library)
         try:

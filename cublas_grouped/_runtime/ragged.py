@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from .._arrays.library import Call, Results
 from .._backends import cpu, select
 from .._backends.common import Launch
+from .._backends.common.sizes import prepare_check
 from .._core.problem import Form, Product
 from .._cuda import driver
 from . import cache
@@ -35,20 +36,22 @@ def key_of(call: Call, product: Product, backend: str) -> object:
         sizes and (sizes.dtype, sizes.pointer & 7, sizes.shape, sizes.strides, sizes.device),
         offset and (offset.dtype, offset.shape, offset.strides, offset.device),
         product.encoding, product.nesting, product.quantization, product.is_b_transposed,
-        product.is_fp8, not product.scaled,
+        product.is_fp8, not product.scaled, product.reports_bad_sizes,
     )  # fmt: skip
 
 
 def _prepare(call: Call, product: Product, backend: str) -> RaggedPlan:
-    device = call.gpu()
+    device, is_empty = call.gpu(), 0 in product.out.shape
     choice = select.for_ragged(product, device, backend)
 
     def prepare(name: str) -> Launch:
-        if 0 in product.out.shape:
+        if is_empty and not product.reports_bad_sizes:
             return lambda *_: None
         if device is None:
             return cpu.prepare(product)
         with driver.context(device.index):
+            if is_empty:
+                return prepare_check(product, device)
             return select.method(name, product).prepare(product, device)
 
     launches = {name: prepare(name) for name in {choice.at(0), choice.backend}}

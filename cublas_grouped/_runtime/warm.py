@@ -19,6 +19,7 @@ from .._core.dtypes import FLOAT32
 from .._core.problem import MAX_EXTENT, Encoding, Form, Product
 from .._core.spec import TRANSPOSE, Spec
 from .._cuda import driver
+from .._cuda.bad_sizes import raise_if_reported
 from .._cuda.stream import Stream
 from . import cache
 from .ragged import RaggedPlan
@@ -131,6 +132,7 @@ def _shortcut(
         if not (type(alpha) is type(beta) is float and abs(alpha) + abs(beta) <= most):
             alpha = options.scalar(alpha, "alpha", operand)
             beta = options.scalar(beta, "beta", operand)
+        raise_if_reported(index)
         if are_apart is None:
             result, out = empty((length, shape[1]) if is_rows else shape, dtype, index)
         elif (is_rows and result.shape[0] != length) or not are_apart(length, pointers):

@@ -18,6 +18,7 @@ from .._core.dtypes import FLOAT32
 from .._core.problem import MAX_EXTENT, contiguous_strides
 from .._core.tracing import is_tensor
 from .._cuda import driver
+from .._cuda.bad_sizes import raise_if_reported
 from .._cuda.stream import Stream
 from . import cache, warm
 from .layer import LayerPlan
@@ -91,6 +92,7 @@ def remember(
         return pointers
 
     def launch(arrays: Sequence[Any], pointers: list[int], keeps: bool) -> Any:
+        raise_if_reported(index)
         length = arrays[0].shape[0]
         tokens = length * tokens_each
         made = [empty((tokens, hidden) if keeps else (length, *inner_axes), dtype, index)]

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arguments import operands, options
+from .._arrays.namespaces import namespace_of
 from .._core.dtypes import BY_NAME, CASTABLE, COMPLEX, FLOAT32, FLOAT64, DType, name_of, promote
 from .._core.spec import TRANSPOSE, Spec
 from .._frameworks import call
@@ -74,11 +75,14 @@ def product(
     result, (precision, needs_float64) = promote(operand, wanted), _precision(precision)
     if needs_float64 and (not _is_jax(lhs) or sys.modules["jax"].config.jax_enable_x64):
         result = promote(result, FLOAT64)
-    if result is not operand and not (result is FLOAT32 and operand.size == 2):
-        lhs = _cast(lhs, result)
     spec = Spec(_NAMES, out_dtype=result.name, precision=precision, clamps=True)
 
-    y = _cast(_multiply(lhs, rhs, sizes, group_offset, axes, spec), wanted)
+    operands.check_extents(lhs.shape, "lhs")
+    operands.check_extents(rhs.shape, "rhs")
+    with namespace_of(lhs).working_on(lhs), namespace_of(rhs).working_on(rhs):
+        if result is not operand and not (result is FLOAT32 and operand.size == 2):
+            lhs = _cast(lhs, result)
+        y = _cast(_multiply(lhs, rhs, sizes, group_offset, axes, spec), wanted)
     if out_sharding is None:
         return y
     if not hasattr(y, "sharding") and not hasattr(y, "aval"):

@@ -79,7 +79,7 @@ class Driver(threading.local):
     def number(self, *_):
         return next(self._numbers)
 
-    cuStreamSynchronize = synchronize
+    cuCtxSynchronize = cuStreamSynchronize = synchronize
     cuThreadExchangeStreamCaptureMode = cuStreamIsCapturing = nothing
     cuStreamDestroy = cuStreamWaitEvent = nothing
     cuEventCreate = cuStreamCreate = number

@@ -83,6 +83,12 @@ class Passes:
         assert lane_bits <= 8
         self.copy(tokens, places, slots, top_k, width, to)
 
+    def spread_weighted_rows(self, tokens, weights, places, slots, top_k, width, to):
+        self.expect(slots * width)
+        rows = wide(self.rows(tokens, slots // top_k, width, "ROW")).repeat(top_k, 0)
+        rows *= wide(self.array(weights, (slots, 1), self.macros["WEIGHT"]))
+        self.rows(to, slots, width, "ROW")[self.array(places, (slots,), "u4")] = rows
+
     def strided(self, pointer, shape, strides, dtype):
         return memory.array(pointer, shape, strides, np.dtype(dtype), self.launch.device)
 
@@ -133,9 +139,11 @@ class Passes:
         weights = wide(self.array(weights, (slots,), self.macros["WEIGHT"]))[order]
         weights, pieces = np.where(counts, weights, 0)[:, None], width * (1 + activation.gated)
         a, gradient = with_gradient(NAMESPACE, activation, wide(self.rows(h, slots, pieces, "ROW")))
-        t = wide(self.rows(t, slots, width, "ROW")) if t else np.zeros_like(a)
+        lacks_range = self.macros["ROW"] == "float16"
+        type_of_t = "float32" if lacks_range else "ROW"
+        t = wide(self.rows(t, slots, width, type_of_t)) if t else np.zeros_like(a)
         if results[0]:
-            self.rows(results[0], slots, width, "ROW")[:] = weights * a
+            self.rows(results[0], slots, width, "ROW")[:] = a if lacks_range else weights * a
         if results[1]:
             self.rows(results[1], slots, pieces, "ROW")[:] = gradient(weights * t)
         if results[2]:

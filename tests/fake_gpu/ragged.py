@@ -7,12 +7,23 @@ from checker import wide
 
 from cublas_grouped._backends.common import convert_cpu
 from cublas_grouped._core.problem import ceil_div
+from cublas_grouped._cuda.bad_sizes import Fault, Record
 from cublas_grouped._quant.formats import Quantization
 from cublas_grouped._quant.forms import Plain
 
 from . import memory
 from .base import Kernel, conjugate_if, scalar, view_of
 from .passes import activate, activation_of
+
+
+def _faults(values, length, are_sums):
+    for index, value in enumerate(values):
+        if not 0 <= value <= length:
+            yield value, length, index, Fault.NEGATIVE if value < 0 else Fault.PAST_THE_AXIS
+        elif are_sums and index and value < values[index - 1]:
+            yield value, values[index - 1], index, Fault.FALLS
+    if not are_sums and sum(values) > length:
+        yield sum(values), length, len(values), Fault.TOTAL_PAST_THE_AXIS
 
 
 class Ragged(Kernel):
@@ -29,6 +40,18 @@ class Ragged(Kernel):
             bits = int.from_bytes(bytes(stored), "little")
             values.append(0 if bits > described.max_positive else min(bits, most))
         return values
+
+    def check_sizes(self, sizes):
+        """As `report_bad_sizes` in bad_sizes.cuh."""
+        entries, batches = sizes.entries, sizes.nesting.batches if "NESTED" in self.macros else 1
+        length = sizes.length // batches
+        for batch in range(batches if sizes.report_to and sizes.count else 0):
+            kind = f"{'u' if entries.max_positive >> 8 * entries.width - 1 else 'i'}{entries.width}"
+            pointer = entries.data + batch * entries.batch_stride
+            values = self.array(pointer, (sizes.count,), (entries.stride,), kind, 1).tolist()
+            if found := next(_faults(values, length, sizes.are_sums), None):
+                memory.raw(sizes.report_to, 16)[:] = list(bytes(Record(*found)))
+                return
 
     def segments(self, sizes):
         """Each one's matrix or -1, start and end, as in groups.cuh."""
@@ -65,6 +88,7 @@ class Ragged(Kernel):
     def ragged(self, problem, workers, left, right, vector):
         """`left` and `right` take a group, a span of the outer axis and one of k."""
         tiling, form, flags = problem.tiling, self.form, problem.out.conjugated
+        self.check_sizes(problem.sizes)
         if problem.counters:
             self.expect_zeros(problem.counters)
         assert tiling.column_tiles == ceil_div(tiling.columns, tiling.tile_columns)
@@ -269,6 +293,7 @@ class Ragged(Kernel):
 
     def group_pointers(self, job):
         self.expect(1, 32)
+        self.check_sizes(job.sizes)
         groups = job.sizes.groups
         starts = np.array([start for _, start, _ in self.segments(job.sizes)][1:])
         self.array(job.offsets, (groups + 1,), (4,), np.uint32)[:] = starts

@@ -1,12 +1,14 @@
 """CuPy's array functions. From release 14 on, its sort does not wait for the GPU."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import cupy
 from numpy.typing import NDArray
 
+from ..._cuda import lifetime
+from ..._cuda.stream import identity
 from ..cupy import LIBRARY
 from .numpy import Namespace
 
@@ -17,8 +19,27 @@ class CuPy(Namespace):
     def device(self, x: Any) -> int:
         return int(x.data.device_id)
 
-    def working_on(self, x: Any) -> AbstractContextManager[object]:
-        return x.device  # type: ignore[no-any-return]
+    @contextmanager
+    def working_on(self, x: Any) -> Iterator[None]:
+        """Makes the array's device current. A graph that is being captured keeps all new arrays.
+
+        CuPy's pool knows nothing of graphs. It would hand a temporary's memory to the user's next
+        array, which every replay would then overwrite.
+        """
+        with x.device:
+            stream = LIBRARY.current_stream(self.device(x))
+            if identity(stream) is not None:  # it is not capturing
+                yield
+                return
+            allocate, kept = cupy.cuda.get_allocator(), list[object]()
+            lifetime.hold_for_graph(stream, kept)
+
+            def allocate_and_keep(nbytes: int) -> object:
+                kept.append(memory := allocate(nbytes))
+                return memory
+
+            with cupy.cuda.using_allocator(allocate_and_keep):
+                yield
 
     def plain(self, x: Any) -> Any:
         return x

@@ -21,6 +21,7 @@ class Namespace:
         return HOST
 
     def working_on(self, x: Any) -> AbstractContextManager[object]:
+        """Returns the context that any use of the library's own functions on `x` has to be in."""
         return np.errstate(all="ignore")  # Inf and NaN are values, as they are on a GPU
 
     def plain(self, x: Any) -> Any:

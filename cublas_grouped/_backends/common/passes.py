@@ -32,6 +32,7 @@ _PARAMETERS = {
     "sort_slots": "P I I I P P P P",
     "sort_few_rows": "P I I I P P P P I I P",
     "spread_rows": "P P I I I I P",
+    "spread_weighted_rows": "P P P I I I P",
     "convert_rows": "56s 56s P I I I",
     "sum_slots": "P P P P I I I I P",
     "activate_rows": "P 12s I I P P",
@@ -107,6 +108,28 @@ class Spread:
     ) -> None:
         shape = slots, top_k, self._width, self._lane_bits
         self._kernel.launch(stream, slots << self._lane_bits, tokens, places, *shape, rows)
+
+
+class SpreadWeighted:
+    """Copies each token's row to the places of its slots, times each slot's weight."""
+
+    def __init__(self, device: Device, row: DType, weight: DType, columns: int) -> None:
+        count = gcd(columns, 16 // row.size)
+        self._kernel = kernel(device, "spread_weighted_rows", ROW=row, WEIGHT=weight, COUNT=count)
+        self._width = columns // count
+
+    def run(
+        self,
+        stream: Stream,
+        tokens: int,
+        weights: int,
+        places: int,
+        slots: int,
+        top_k: int,
+        rows: int,
+    ) -> None:
+        shape = slots, top_k, self._width
+        self._kernel.launch(stream, slots * self._width, tokens, weights, places, *shape, rows)
 
 
 class Sort:

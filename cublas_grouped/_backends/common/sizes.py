@@ -1,8 +1,14 @@
-"""Describes a ragged product's sizes to a kernel."""
+"""Describes a ragged product's sizes to a kernel, and has it check them."""
 
 from typing import Any
 
+from ..._core.locks import new_lock
 from ..._core.problem import HOST, Encoding, Product, View
+from ..._cuda import bad_sizes
+from ..._cuda.compiler import Variant
+from ..._cuda.device import Device
+from ..._cuda.launch import Launcher
+from . import Launch
 from .structs import GroupSizes, Integers, Nesting
 
 
@@ -32,9 +38,24 @@ def group_sizes(product: Product) -> GroupSizes:
     if product.group_range:
         layout.range_start = product.group_range.start
         layout.range_length = len(product.group_range)
+    if sizes and product.reports_bad_sizes and layout.range_start == 0:  # once for all ranges
+        layout.report_to = bad_sizes.record_address(sizes.device)
     return layout
 
 
 def macros(product: Product) -> dict[str, Any]:
     switches = {"NESTED": product.nesting, "GROUP_RANGE": product.group_range}
     return {name: 1 for name, is_on in switches.items() if is_on}
+
+
+def prepare_check(product: Product, device: Device) -> Launch:
+    """Returns a launch that only reports bad sizes, for a product with an empty result."""
+    sizes, lock = group_sizes(product), new_lock()
+    launcher = Launcher(Variant.of("check_sizes", **macros(product)), device, [sizes], 1, 32)
+
+    def launch(length: int, a: Any, b: int, out: int, bias: int, entries: int, *rest: Any) -> None:
+        with lock:
+            sizes.length, sizes.entries.data = length, entries
+            launcher.step(rest[-1])
+
+    return launch

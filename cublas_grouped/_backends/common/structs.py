@@ -130,6 +130,7 @@ class GroupSizes(Structure):
         ("nesting", Nesting),
         *_of(c_uint32, "range_start range_length"),
         ("listed", c_uint32 * MOST_LISTED),
+        ("report_to", c_uint64),
     )
 
 

@@ -1,6 +1,7 @@
 // What the `Work` of every ragged kernel has. All tiles share two operands, and the sizes say where
 // they lie.
 #pragma once
+#include "bad_sizes.cuh"
 #include "hopper/roles.cuh"
 #include "problem.cuh"
 
@@ -22,6 +23,7 @@ struct RaggedWork {
     return {problem.tokens, tile, warp};
   }
 
+  __device__ void check_sizes() const { report_bad_sizes(problem.sizes); }
   __device__ u32 row_step() const { return problem.tiling.row_step; }
   __device__ const Output& out(const Tile&) const { return problem.out; }
   __device__ const Problem& epilogue_arguments() const { return problem; }

@@ -5,11 +5,11 @@
 // up to 256 rows by four slices of 64 columns, one for each of its consumer warpgroups.
 // FP8 alone differs: see row_tile.cuh.
 //
-//   Role       Threads              Waits for                     Signals
-//   scheduler  warp 1 of block 0    tiles.wanted, tiles.empty     tiles.full
-//   producer   warp 0               tiles.full, stages.empty      stages.full, tiles.wanted, tiles.empty
-//   gatherers  warps 2 and 3        tiles.full, stages.empty      stages.full, tiles.empty
-//   consumers  other warpgroups     tiles.full, stages.full       stages.empty, tiles.empty
+//   Role       Threads            Waits for                  Signals
+//   scheduler  warp 1 of block 0  tiles.wanted, tiles.empty  tiles.full
+//   producer   warp 0             tiles.full, stages.empty   stages.full, tiles.wanted, tiles.empty
+//   gatherers  warps 2 and 3      tiles.full, stages.empty   stages.full, tiles.empty
+//   consumers  other warpgroups   tiles.full, stages.full    stages.empty, tiles.empty
 //
 // A kernel's `Work` says how a tile finds its problem, and what its stages are: see hopper_gemm.cu
 // and hopper_list.cu. Defined by the build: OPERAND (a type), LAYOUTS (for with_layout), EPILOGUE
@@ -184,8 +184,10 @@ __device__ __forceinline__ void run(const Work work) {
       produce(shared, work);
     } else if (warp == 1 && block_rank() == 0) {
       schedule(shared, work);
+    } else if (warp == 1) {  // which has no role in a cluster's second block
+      if (blockIdx.x == 1) work.check_sizes();
     } else if constexpr (kGatherers > 0) {
-      if (warp >= 2) gather(shared, work, warp - 2);
+      gather(shared, work, warp - 2);
     }
   } else {
     grow_registers<kConsumerRegisters>();
