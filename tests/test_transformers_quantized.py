@@ -139,16 +139,25 @@ def test_a_model_that_has_run_saves_its_checkpoint(checkpoint, device, tmp_path)
 
 
 ON_EACH_RANK = """
-import sys, torch, transformers
+import sys, torch, torch.distributed.tensor, transformers
 from test_transformers_quantized import TOKENS, integrations, load
 transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING["fp8"].validate_environment = lambda *_, **k: 0
 integrations.register_transformers()
 original, again, store, rank = sys.argv[1:]
 torch.distributed.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=2)
 
-model = load(original, distributed_config=transformers.DistributedConfig(ep_size=2))
+def gathered_as_bytes(x):  # gloo has no FP8
+    as_bytes = DTensor.from_local(x.to_local().view(torch.uint8), x.device_mesh, x.placements)
+    return full_tensor(as_bytes).view(x.dtype)
+
+DTensor = torch.distributed.tensor.DTensor
+full_tensor, DTensor.full_tensor = DTensor.full_tensor, gathered_as_bytes
+
+only_experts = transformers.DistributedConfig(tp_size=2, tp_plan={}, ep_size=2)
+model = load(original, distributed_config=only_experts)
+expected = load(original)(TOKENS).logits
 for _ in range(2):
-    torch.testing.assert_close(model(TOKENS).logits, load(original)(TOKENS).logits, atol=1e-3, rtol=0)
+    torch.testing.assert_close(model(TOKENS).logits, expected, atol=1e-3, rtol=0)
 model.save_pretrained(again)
 torch.distributed.destroy_process_group()
 """
