@@ -26,7 +26,9 @@ from . import torch_private as private  # noqa: E402 - an older release would fa
 _TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in (*TYPES, UINT8, INT32, INT64)}
 _DTYPES = {_TORCH_DTYPES[dtype]: dtype for dtype in TYPES}
 _PLAIN = torch.Tensor, torch.nn.Parameter
+# Unbound, these methods are quicker to call.
 _pointer = torch.Tensor.data_ptr
+_offset, _storage = torch.Tensor.storage_offset, torch.Tensor.untyped_storage
 _COUNTS_IN_BULK = torch.__version__ >= "2.5"
 
 # The pointer of a tensor whose storage has no memory is only its offset, which is far below this.
@@ -148,10 +150,10 @@ class PyTorch(Library):
                     return None
                 if (is_recording and x.requires_grad) or (is_complex and x.is_conj()):
                     return None
-                end = x.storage_offset() + (height - 1) * down + (width - 1) * across + 1
-                if end * size > x.untyped_storage().nbytes() and height and width:
+                end = _offset(x) + (height - 1) * down + (width - 1) * across + 1
+                if end * size > len(_storage(x)) and height and width:
                     return None
-                pointers.append(x.data_ptr())
+                pointers.append(_pointer(x))
                 heights.append(height)
                 widths.append(width)
                 downs.append(down * size)
@@ -198,9 +200,9 @@ class PyTorch(Library):
             for x, (itemsize, end, axis, step) in zip(others, reaches):  # noqa: B905 - slower
                 if step:
                     end += x.shape[axis] * step
-                if (x.storage_offset() + end) * itemsize > x.untyped_storage().nbytes():
+                if (_offset(x) + end) * itemsize > len(_storage(x)):
                     return None
-                pointers.append(x.data_ptr())
+                pointers.append(_pointer(x))
             return pointers
 
         return match
