@@ -62,6 +62,14 @@ def _successors(index, instruction, labels):
     return targets if always_leaves else [*targets, index + 1]
 
 
+def _is_of_the_epilogue(instructions, index):
+    """Whether a load is stored as it is. Then it reads staged results, which no mbarrier guards."""
+    load, later = instructions[index], instructions[index + 1 :]
+    user = next((each for each in later if each.waits_for >> load.sets & 1), load)
+    register = load.text.split()[1].rstrip(",")
+    return user.text.startswith("STG") and user.text.endswith(f" {register}")
+
+
 def overtaking_signals(cubin):
     """Returns each load and signal with a path between them on which nothing waits for the load.
 
@@ -69,17 +77,20 @@ def overtaking_signals(cubin):
     """
     instructions, labels = disassemble(cubin)
     assert any(each.is_signal for each in instructions)
+    loads = {
+        index
+        for index, each in enumerate(instructions)
+        if each.is_shared_load and not _is_of_the_epilogue(instructions, index)
+    }
     found = []
-    for start, load in enumerate(instructions):
-        if not load.is_shared_load:
-            continue
-        ahead, seen = [start + 1], set()
+    for start in sorted(loads):
+        load, ahead, seen = instructions[start], [start + 1], set()
         while ahead:
             if (index := ahead.pop()) in seen or index == len(instructions):
                 continue
             seen.add(index)
             step = instructions[index]
-            if step.waits_for >> load.sets & 1 or step.is_shared_load:
+            if step.waits_for >> load.sets & 1 or index in loads:
                 continue
             if step.is_signal:
                 found.append(f"{load.address} {load.text} -> {step.address} {step.text}")

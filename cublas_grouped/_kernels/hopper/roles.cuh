@@ -128,13 +128,16 @@ __device__ __forceinline__ void multiply(Accumulator& sum, StageReader& stages, 
     with_layout<LAYOUTS>(tile.layout, [&](auto layout) {
       using Block = typename Work::template StageOf<decltype(layout)>;
       const u32 stage = stages.acquire(Block::bytes(tile, work.row_step()));
-      if constexpr (kGathered != Gathered::none) fence_async_proxy();  // see gather.cuh
+      if constexpr (kGathered != Gathered::none) {
+        fence_async_proxy();  // see gather.cuh. It waits for the warp's stores, so they follow it.
+        if (k > 0) epilogue.step();
+      }
       Block::multiply(sum, stage, consumer, tile, slice, k);
       holds_stage = !Block::kFromRegisters;
       if (Block::kFromRegisters) __syncwarp();  // one lane releases what all have read
     });
     if (!holds_stage || k > 0) stages.release(holds_stage);
-    epilogue.step();
+    if constexpr (kGathered == Gathered::none) epilogue.step();
   }
   epilogue.flush();
   wgmma_finish(sum);
@@ -180,12 +183,12 @@ __device__ __forceinline__ void run(const Work work) {
 
   if (warp < 4) {
     shrink_registers<kProducerRegisters>();
-    if (warp == 0) {
+    if (warp == 1 && blockIdx.x == 1) {  // it has no role there. In a later branch, this spills.
+      work.check_sizes();
+    } else if (warp == 0) {
       produce(shared, work);
-    } else if (warp == 1 && block_rank() == 0) {
-      schedule(shared, work);
-    } else if (warp == 1) {  // which has no role in a cluster's second block
-      if (blockIdx.x == 1) work.check_sizes();
+    } else if (warp == 1) {
+      if (block_rank() == 0) schedule(shared, work);
     } else if constexpr (kGatherers > 0) {
       gather(shared, work, warp - 2);
     }
