@@ -114,7 +114,8 @@ def ragged_matmul(
         (G, M, K)  (G, K, N)  nothing     (G, M, N)  (G, N)
 
     Groups are consecutive and may be empty. Output that belongs to none becomes `beta * out`. Sizes
-    on the host are checked. Sizes on the GPU cannot be, so they are clamped to the ragged axis.
+    on the host are checked at once. Bad sizes on the GPU are clamped to the ragged axis, and the
+    first call after the kernel has run raises a `ValueError` for them.
 
     Args:
         a: The left operand, or in the first form `QuantizedRows`, which imply "fp8" and by default
