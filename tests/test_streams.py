@@ -105,7 +105,7 @@ def test_tables_are_not_reused_while_queued(gpu_runner):
 
 def test_own_kernels_neither_wait_nor_recompile(own_runner, monkeypatch):
     x, w = cupy.zeros((40_000, 64), BF16), cupy.zeros((3, 64, 64), BF16)
-    sizes = cupy.asarray([1, 2, 3])
+    sizes = cupy.asarray([0, 1, 0])
 
     def layer(rows):
         for given in sizes, [0, 1, 0]:
