@@ -8,6 +8,7 @@ from checker import C128, F32
 from harness import fetch, integers, nans
 
 import cublas_grouped as cg
+from cublas_grouped import compat
 
 pytestmark = pytest.mark.fakeable
 
@@ -132,3 +133,54 @@ def test_numba_on_a_stream_of_its_own():
         cupy.asarray(x).fill(2)
     (y,) = cg.grouped_gemm([x], [x])
     checker.assert_exact(to_numpy(y), 2048 * values)
+
+
+BLAS_LETTERS = {
+    "N": lambda x: x,
+    "T": lambda x: x.swapaxes(-1, -2),
+    "C": lambda x: x.conj().swapaxes(-1, -2),
+}
+
+
+@pytest.mark.parametrize("letter", "NTCntc")
+def test_blas_spelling_of_transposes(general_runner, letter):
+    """The matrices are square, so a letter that was misread would raise no error."""
+    put, applied = general_runner.put, BLAS_LETTERS[letter.upper()]
+    x, w = integers([(8, 8), (1, 8, 8)], C128)
+    a, b, both = put(x), put(w), {"trans_a": letter, "trans_b": letter}
+    each = {"trans_a": [letter], "trans_b": np.array([letter])}
+    for _ in range(3):  # cold and warm
+        for y in (
+            general_runner.grouped([a], [b[0]], **both)[0],
+            general_runner.grouped([a], [b[0]], **each)[0],
+            general_runner.ragged(a, b, [8], **both),
+            general_runner.ragged(a, b[0], [8], **both)[0],
+        ):
+            checker.assert_exact(fetch(y), applied(x) @ applied(w[0]))
+
+
+@pytest.mark.fakeable(False)
+@pytest.mark.parametrize("letter", "NTCntc")
+def test_blas_spelling_in_routed_calls(device, letter):
+    torch = pytest.importorskip("torch")
+    x, w = (torch.from_numpy(x).to(device).requires_grad_() for x in integers([(8, 8), (2, 8, 8)]))
+    ids, sizes = torch.arange(8, device=device) % 2, torch.tensor([3, 5])
+
+    def results(trans_b):
+        ys = [
+            cg.gather_matmul(x, w, ids, trans_b=trans_b),
+            cg.moe(x, w, w, ids[:, None], x[:, :1], activation="relu", trans_b=trans_b),
+            compat.gmm(x, w, sizes, trans_b),
+        ]
+        return [*ys, *torch.autograd.grad(sum(ys).sum(), (x, w))]
+
+    expected = results(letter.upper() != "N")
+    for _ in range(3):
+        assert all(map(torch.equal, results(letter), expected))
+
+
+@pytest.mark.parametrize("spelling", ["", "NT", "no", "True", b"N", 1.0, None])
+def test_other_spellings_of_transposes_are_refused(spelling):
+    x = np.ones((2, 2))
+    with pytest.raises(ValueError, match=r'trans_b is .* but must be False or "N", True or "T"'):
+        cg.ragged_matmul(x, x, [2], trans_b=spelling)

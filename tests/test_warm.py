@@ -284,3 +284,16 @@ def test_a_warm_call_is_still_traced():
     for call in lambda x: cg.ragged_matmul(x, w, [3, 5]), lambda x: cg.grouped_gemm([x], [w[0]])[0]:
         call(x), call(x)
         assert make_fx(call)(x)(2 * x)[0, 0] == 8
+
+
+@pytest.mark.parametrize("trans_b", [False, "N", "n", True, "T"])
+def test_a_weight_gradient_repeats_in_any_spelling(trans_b, monkeypatch):
+    x = convert(np.ones((16, 8), F32), "cupy", True)
+
+    def gradient(length):
+        dy = x[:length].T if trans_b in (True, "T") else x[:length]
+        return cg.ragged_matmul(x[:length].T, dy, [2, 3], trans_b=trans_b)
+
+    gradient(10)
+    monkeypatch.delattr(ragged, "parse")
+    assert to_numpy(gradient(12))[:, 0, 0].tolist() == [2, 3]

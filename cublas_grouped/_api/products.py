@@ -15,7 +15,7 @@ from .quantized import QuantizedWeights
 from .rows import QuantizedRows
 
 Array = Any  # of CuPy, PyTorch, JAX, NumPy or any other DLPack producer
-Transpose = bool | Literal["H"]
+Transpose = bool | Literal["N", "T", "C", "H", "n", "t", "c", "h"]
 Precision = Literal["highest", "tf32"] | None
 RowsPrecision = Precision | Literal["fp8"]
 Backend = Literal["auto", "cublas", "hopper", "portable", "cpu"]
@@ -46,7 +46,8 @@ def grouped_gemm(
         bias: As many vectors of shape (n,), or None for a pair without.
         alpha: One number, or one for each pair.
         beta: Likewise. Where it is zero `out` is not read, and anything else needs `out`.
-        trans_a: Whether A is stored as (k, m), once or for each pair. "H" also conjugates.
+        trans_a: Whether A is stored as (k, m), once or for each pair. BLAS's "N" and "T" stand for
+            False and True, and "C" or "H" also conjugates.
         trans_b: Whether B is stored as (n, k), likewise.
         out_dtype: The operands' promoted type, or float32 from 16-bit operands.
         precision: For float32, "highest" or "tf32". None follows the array library's matmul.
@@ -127,7 +128,8 @@ def ragged_matmul(
         bias: One vector for each group.
         alpha: A number.
         beta: Likewise. If it is zero `out` is not read, and anything else needs `out`.
-        trans_a: Whether to swap the last two axes of `a` first. "H" also conjugates.
+        trans_a: Whether to swap the last two axes of `a` first. BLAS's "N" and "T" stand for False
+            and True, and "C" or "H" also conjugates.
         trans_b: Likewise for `b`.
         out_dtype: The operands' promoted type, or float32 from 16-bit operands.
         precision: For float32, "highest" or "tf32". None follows the array library's matmul.

@@ -46,7 +46,7 @@ def gather_matmul(
         out: An array of shape (M, N) to write into. It may overlap nothing.
         alpha: A number.
         beta: Likewise. If it is zero `out` is not read, and anything else needs `out`.
-        trans_b: Whether `b` is stored as (G, N, K). "H" also conjugates.
+        trans_b: Whether `b` is stored as (G, N, K). It is spelled as in `ragged_matmul`.
         out_dtype: The operands' promoted type, or float32 from 16-bit operands.
         precision: For float32, "highest" or "tf32". None follows the array library's matmul.
             "fp8" rounds the rows as `quantize_rows` does, and needs FP8 weights.
@@ -75,7 +75,7 @@ def moe(
     activation: str | Activation | Callable[[Array], Array] = "swiglu",
     bias_in: Array | None = None,
     bias_out: Array | None = None,
-    trans_b: bool = False,
+    trans_b: Transpose = False,
     first_expert: int | Array = 0,
     precision: RowsPrecision = None,
     backend: Backend = "auto",
@@ -113,7 +113,7 @@ def moe(
     """
     (w_in, first), (w_out, second) = unpacked(w_in), unpacked(w_out)
     on_plan = None
-    if type(first_expert) is int and type(trans_b) is bool and not is_compiling():
+    if type(first_expert) is int and type(trans_b) in (bool, str) and not is_compiling():
         arrays = x, expert_ids, expert_weights, w_in, w_out, bias_in, bias_out
         settings = activation, trans_b, first_expert, precision, backend, first, second
         result, key = warm_layer.run(arrays, settings)

@@ -12,7 +12,12 @@ from .._core.dtypes import BY_NAME, COMPLEX, DOUBLES, FLOAT32, TYPE_NAMES, DType
 from .._core.problem import MAX_GROUPS
 from .._core.spec import BACKENDS, CONJUGATE, TRANSPOSE
 
-_OPS = {False: 0, True: TRANSPOSE, "H": TRANSPOSE | CONJUGATE}
+UNTRANSPOSED = frozenset((False, "N", "n"))  # the spellings that leave an operand as it is stored
+_OPS = {
+    **dict.fromkeys(UNTRANSPOSED, 0),
+    **dict.fromkeys((True, "T", "t"), TRANSPOSE),
+    **dict.fromkeys(("C", "c", "H", "h"), TRANSPOSE | CONJUGATE),
+}
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 IS_NOT_ZERO, IS_IMAGINARY, IS_HUGE = 1, 2, 4
@@ -71,7 +76,7 @@ def matrix_op(value: Any, name: str) -> int:
         return value
     if isinstance(value, (int, str, np.bool_)) and value in _OPS:
         return _OPS[value]
-    raise ValueError(f'{name} is {value!r}, but must be False, True or "H".')
+    raise ValueError(f'{name} is {value!r}, but must be False or "N", True or "T", or "C" or "H".')
 
 
 def check_settings(precision: Any, backend: Any, has_fp8: bool = False) -> None:

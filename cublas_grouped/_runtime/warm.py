@@ -38,7 +38,7 @@ def run(arrays: tuple[Any, ...], alpha: Any, beta: Any, settings: tuple[Any, ...
     a, b, bias, sizes, out = arrays
     try:
         shape = b.shape
-        shape = shape if len(shape) == 3 else shape[not settings[0]]
+        shape = shape if len(shape) == 3 else shape[settings[0] in options.UNTRANSPOSED]
         key = a.__class__, sizes.__class__, shape, bias is None, out is None, not beta, settings
         entry = cache.entries.get(key)
     except (AttributeError, TypeError, IndexError, RuntimeError, ValueError):
