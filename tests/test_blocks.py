@@ -63,15 +63,15 @@ def test_its_description_cannot_be_changed():
 @pytest.mark.parametrize(
     ("shapes", "offsets", "error", "message"),
     [
-        ([(2, 2), (3, 3)], None, ValueError, "Block 1 has 9 elements from offset 4"),
-        ([(2, 2), (2, 2)], [0, 9], ValueError, "Block 1 has 4 elements from offset 9"),
+        ([(2, 2), (3, 3)], None, ValueError, "Block 1 spans 9 elements from offset 4"),
+        ([(2, 2), (2, 2)], [0, 9], ValueError, "Block 1 spans 4 elements from offset 9"),
         ([(2, 2), (2, 2)], [0, -1], ValueError, "Block 1 .* offset -1"),
         ([(2, 2), (-2, -2)], None, ValueError, r"Block 1 has shape \(-2, -2\)"),
         ([(0, 2**31)], None, ValueError, "Block 0 has shape"),
-        ([(2**31 - 1, 2**31 - 1)] * 5, None, ValueError, "Block 0 has"),
+        ([(2**31 - 1, 2**31 - 1)] * 5, None, ValueError, "Block 0 spans"),
         ([(1, 10**30)], None, ValueError, "Block 0 has shape"),
-        ([(1, 1)], np.array([2**64 - 1], np.uint64), ValueError, "Block 0 has"),
-        ([(1, 1)], [2**63 - 1], ValueError, "Block 0 has"),
+        ([(1, 1)], np.array([2**64 - 1], np.uint64), ValueError, "Block 0 spans"),
+        ([(1, 1)], [2**63 - 1], ValueError, "Block 0 spans"),
         ([(1, 1)], [0, 1], ValueError, "offsets has shape"),
         ([1, 2], None, ValueError, "shapes has shape"),
         ([(1.0, 2.0)], None, TypeError, "shapes has type float64"),
@@ -235,5 +235,5 @@ def test_a_buffer_that_has_shrunk():
     torch = pytest.importorskip("torch")
     blocks = cg.Blocks(torch.ones(8), [(2, 2), (2, 2)])
     blocks.buffer.resize_(6)
-    with pytest.raises(ValueError, match="Block 1 of A_list has 4 elements from offset 4"):
+    with pytest.raises(ValueError, match="Block 1 of A_list spans 4 elements from offset 4"):
         cg.grouped_gemm(blocks, blocks)

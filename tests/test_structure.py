@@ -41,7 +41,7 @@ PUBLIC = {
         "pack": "(arrays)",
         "count": "(self, value)",
         "index": "(self, value, start=0, stop=None)",
-        **dict.fromkeys(["buffer", "shapes", "offsets", "transposed", "dtype", "mT"]),
+        **dict.fromkeys(["buffer", "shapes", "offsets", "transposed", "ld", "dtype", "mT"]),
     },
     cg.Activation: dict.fromkeys(
         ["function", "gated", "interleaved", "alpha", "limit", "limit_after", "shift"]

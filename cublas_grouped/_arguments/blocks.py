@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -25,18 +26,26 @@ class Blocks(Sequence[Any]):
     Args:
         buffer: A 1-D array.
         shapes: The rows and columns of each block, as (n, 2) integers on the host.
-        offsets: Where each starts, in elements. By default they follow one another with no gaps.
+        offsets: Where each starts, in elements. By default they follow one another.
         transposed: Whether each is stored by columns, rather than by rows.
+        ld: The distance in elements between a block's stored rows, or columns if `transposed`: one
+            integer, or one for each block. With it, the blocks can be tiles of one matrix.
 
     Raises:
         TypeError, ValueError: For a bad description, naming the block.
     """
 
-    __slots__ = ("_buffer", "_length", "_offsets", "_shapes", "_transposed")
+    __slots__ = ("_buffer", "_ld", "_length", "_offsets", "_shapes", "_transposed")
 
     @never_compiled
     def __init__(
-        self, buffer: Any, shapes: Any, offsets: Any = None, *, transposed: bool = False
+        self,
+        buffer: Any,
+        shapes: Any,
+        offsets: Any = None,
+        *,
+        transposed: bool = False,
+        ld: Any = None,
     ) -> None:
         buffer = operands.native(buffer, "buffer", may_be_written=True)
         shapes = _integers(shapes, "shapes")
@@ -51,14 +60,16 @@ class Blocks(Sequence[Any]):
                 f"Block {block} has shape {tuple(shapes[block].tolist())}, but each axis must be "
                 "from 0 to below 2^31."
             )
+        line_counts, line_lengths = _lines(shapes, transposed)
+        ld = None if ld is None else _leading_dimensions(ld, line_lengths, transposed)
         if offsets is None:  # a block past the buffer is found before any sum can overflow
-            sizes = shapes[:, 0] * shapes[:, 1]
+            sizes = line_counts * (line_lengths if ld is None else ld)
             offsets = sizes.cumsum() - sizes
         elif (offsets := _integers(offsets, "offsets")).shape != shapes.shape[:1]:
             raise ValueError(
                 f"offsets has shape {offsets.shape}, but there are {len(shapes)} shapes."
             )
-        self._buffer, self._shapes, self._offsets = buffer, shapes, offsets
+        self._buffer, self._shapes, self._offsets, self._ld = buffer, shapes, offsets, ld
         self._transposed, self._length = bool(transposed), math.inf
         self._check_within("")
 
@@ -68,14 +79,21 @@ class Blocks(Sequence[Any]):
             raise ValueError(f"The buffer{owner} has shape {shape}, but must have one axis.")
         if (length := shape[0]) >= self._length:
             return
-        sizes = self._shapes[:, 0] * self._shapes[:, 1]
-        if (is_outside := (self._offsets < 0) | (self._offsets > length - sizes)).any():
+        spans = self._spans()
+        if (is_outside := (self._offsets < 0) | (self._offsets > length - spans)).any():
             block = is_outside.argmax()
             raise ValueError(
-                f"Block {block}{owner} has {sizes[block]} elements from offset "
+                f"Block {block}{owner} spans {spans[block]} elements from offset "
                 f"{self._offsets[block]}, but the buffer has {length}."
             )
         self._length = length
+
+    def _spans(self) -> Integers:
+        """Returns how many elements lie from each block's first to its last."""
+        counts, lengths = _lines(self._shapes, self._transposed)
+        if self._ld is None:
+            return counts * lengths
+        return np.where(counts * lengths > 0, (counts - 1) * self._ld + lengths, 0)
 
     @staticmethod
     @never_compiled
@@ -113,6 +131,11 @@ class Blocks(Sequence[Any]):
         return self._transposed
 
     @property
+    def ld(self) -> Integers | None:
+        """A read-only copy, with an entry for each block, or None if none was given."""
+        return None if self._ld is None else _read_only(self._ld)
+
+    @property
     def dtype(self) -> Any:
         return self._buffer.dtype
 
@@ -120,32 +143,42 @@ class Blocks(Sequence[Any]):
     @never_compiled
     def mT(self) -> "Blocks":
         """Every block transposed, over the same buffer."""
-        return self._with(self._shapes[:, ::-1], self._offsets, not self._transposed)
+        return self._with(self._shapes[:, ::-1], self._offsets, not self._transposed, self._ld)
 
     def __len__(self) -> int:
         return len(self._offsets)
 
     @never_compiled
     def __iter__(self) -> Iterator[Any]:
-        return map(self._block, self._offsets.tolist(), self._shapes.tolist())
+        lds = repeat(None) if self._ld is None else self._ld.tolist()
+        return map(self._block, self._offsets.tolist(), self._shapes.tolist(), lds)
 
     @never_compiled
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, slice):
             if np.ndim(index) == 0:
                 index = range(len(self))[operator.index(index)]
-                return self._block(int(self._offsets[index]), self._shapes[index].tolist())
+                ld = None if self._ld is None else int(self._ld[index])
+                return self._block(int(self._offsets[index]), self._shapes[index].tolist(), ld)
             index = np.asarray(index) if len(index) else np.zeros(0, int)
             if index.ndim != 1:
                 raise IndexError(f"The index has shape {index.shape}, but must have one axis.")
-        return self._with(self._shapes[index], self._offsets[index], self._transposed)
+        lds = None if self._ld is None else self._ld[index]
+        return self._with(self._shapes[index], self._offsets[index], self._transposed, lds)
 
-    def _with(self, shapes: Integers, offsets: Integers, transposed: bool) -> "Blocks":
-        return made(self._buffer, self._length, shapes, offsets, transposed)
+    def _with(
+        self, shapes: Integers, offsets: Integers, transposed: bool, ld: Integers | None
+    ) -> "Blocks":
+        return made(self._buffer, self._length, shapes, offsets, transposed, ld)
 
-    def _block(self, offset: int, shape: list[int]) -> Any:
-        flat = self._buffer[offset : offset + shape[0] * shape[1]]
-        return flat.reshape(shape[::-1]).T if self._transposed else flat.reshape(shape)
+    def _block(self, offset: int, shape: list[int], ld: int | None) -> Any:
+        count, length = shape[::-1] if self._transposed else shape
+        if ld is None or not (count and length):
+            stored = self._buffer[offset : offset + count * length].reshape(count, length)
+        else:
+            span = self._buffer[offset : offset + (count - 1) * ld + length]
+            stored = namespace_of(span).spaced_rows(span, count, length, ld)
+        return stored.T if self._transposed else stored
 
     def __repr__(self) -> str:
         return f"Blocks({len(self)} blocks, in {self._buffer.shape[0]} elements of {self.dtype})"
@@ -153,19 +186,27 @@ class Blocks(Sequence[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         """By the public constructor, so that every later release opens it."""
         arguments = self._buffer, self.shapes, self.offsets
-        return partial(Blocks, transposed=self._transposed), arguments
+        return partial(Blocks, transposed=self._transposed, ld=self.ld), arguments
 
 
-def made(buffer: Any, length: float, shapes: Any, offsets: Any, transposed: bool = False) -> Blocks:
+def made(
+    buffer: Any,
+    length: float,
+    shapes: Any,
+    offsets: Any,
+    transposed: bool = False,
+    ld: Integers | None = None,
+) -> Blocks:
     """From a description that is known to fit in `length`, and that nobody else can change."""
     blocks = object.__new__(Blocks)
     blocks._buffer, blocks._length, blocks._transposed = buffer, length, transposed
-    blocks._shapes, blocks._offsets = shapes, offsets
+    blocks._shapes, blocks._offsets, blocks._ld = shapes, offsets, ld
     return blocks
 
 
 def like(blocks: Blocks, buffer: Any) -> Blocks:
-    return made(buffer, blocks._length, blocks._shapes, blocks._offsets, blocks._transposed)
+    layout = blocks._shapes, blocks._offsets, blocks._transposed, blocks._ld
+    return made(buffer, blocks._length, *layout)
 
 
 def columns(
@@ -174,8 +215,34 @@ def columns(
     """Of a buffer whose elements are `step` bytes apart."""
     blocks._check_within(f" of {name}")
     heights, widths = blocks._shapes.T
-    down, across = (step, heights * step) if blocks._transposed else (widths * step, step)
+    line_lengths = heights if blocks._transposed else widths
+    pitches = (line_lengths if blocks._ld is None else blocks._ld) * step
+    down, across = (step, pitches) if blocks._transposed else (pitches, step)
     return Columns(blocks._offsets * step + pointer, heights, widths, down, across, dtype, device)
+
+
+def _lines(shapes: Integers, transposed: bool | np.bool_) -> tuple[Integers, Integers]:
+    """Returns how many lines each block is stored in, and how long they are.
+
+    A line is a row, or a column if the blocks are `transposed`.
+    """
+    heights, widths = shapes[:, 0], shapes[:, 1]
+    return (widths, heights) if transposed else (heights, widths)
+
+
+def _leading_dimensions(ld: Any, line_lengths: Integers, transposed: bool | np.bool_) -> Integers:
+    """Checks `ld`, and returns it with an entry for each block."""
+    given = _integers(ld, "ld")
+    if given.shape not in ((), line_lengths.shape):
+        raise ValueError(f"ld has shape {given.shape}, but there are {len(line_lengths)} shapes.")
+    each = np.full(line_lengths.shape, given)
+    if (is_bad := (each < line_lengths) | (each > MAX_EXTENT)).any():
+        block, lines = is_bad.argmax(), "columns" if transposed else "rows"
+        raise ValueError(
+            f"Block {block} has an ld of {each[block]}, but it must be from {line_lengths[block]}, "
+            f"the length of its {lines}, to below 2^31."
+        )
+    return each
 
 
 def _integers(values: Any, name: str) -> Integers:
@@ -184,7 +251,7 @@ def _integers(values: Any, name: str) -> Integers:
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} must be an array of integers on the host ({error}).") from None
     if array.dtype == object and all(type(x) is int for x in array.flat):
-        array = array.clip(-1 << 62, 1 << 62).astype(np.int64)  # still too large for any buffer
+        array = np.array(array.clip(-1 << 62, 1 << 62), np.int64)  # still too large for any buffer
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{name} has type {array.dtype}, but must be integers.")
     return array.astype(np.int64, order="C")

@@ -10,6 +10,7 @@ from .._arguments import blocks
 from .._arguments.blocks import Blocks
 from .._arguments.options import MatrixOp
 from .._arrays.torch import is_eager
+from .._core.pairs import Integers
 from .._core.spec import TRANSPOSE, ListSpec, Spec, backend_for_gradients
 from .._ops import rule
 from .torch import FRAMEWORK, autocast, readable
@@ -70,13 +71,28 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
 
 def _added_up(parts: Blocks, own: Blocks) -> Any:
     """Blocks may repeat and overlap, so each element is added to its place, in a fixed order."""
-    buffer, values = own.buffer, parts.buffer
-    table = np.stack([own.offsets - parts.offsets, parts.shapes.prod(1)])
-    shifts, sizes = torch.from_numpy(table).to(buffer.device)
-    places = torch.arange(len(values), device=buffer.device)
-    places += shifts.repeat_interleave(sizes, output_size=len(values))
+    buffer, values, places = own.buffer, parts.buffer, _places(parts, own)
     values = values.to(torch.promote_types(values.dtype, torch.float32))
     zeros = values.new_zeros(buffer.shape)
     if zeros.is_cuda:  # each is deterministic on one kind of device alone
         return FRAMEWORK.cast(zeros.index_put((places,), values, accumulate=True), buffer.dtype)
     return FRAMEWORK.cast(zeros.index_add(0, places, values), buffer.dtype)
+
+
+def _places(parts: Blocks, own: Blocks) -> Any:
+    """Returns where each element of `parts` lies in the buffer of `own`.
+
+    The parts have no gaps, and are the blocks of `own` as those are stored.
+    """
+    device, count, (heights, widths) = own.buffer.device, len(parts.buffer), parts.shapes.T
+
+    def for_each_element(*columns: Integers) -> Any:
+        table = torch.from_numpy(np.stack([heights * widths, *columns])).to(device)
+        return table[1:].repeat_interleave(table[0], dim=1, output_size=count)
+
+    places = torch.arange(count, device=device)
+    if own.ld is not None:
+        starts, lengths, gaps = for_each_element(parts.offsets, widths, own.ld - widths)
+        places += (places - starts) // lengths * gaps
+    places += for_each_element(own.offsets - parts.offsets)[0]
+    return places

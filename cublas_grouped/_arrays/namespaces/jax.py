@@ -44,6 +44,9 @@ class Jax(Namespace):
     def cast(self, x: Any, name: str) -> Any:
         return x.astype(jax.dtypes.canonicalize_dtype(name))
 
+    def spaced_rows(self, span: Any, count: int, length: int, pitch: int) -> Any:
+        return jnp.pad(span, (0, pitch - length)).reshape(count, pitch)[:, :length]
+
     def starts(self, keys: Any, groups: int) -> Any:
         """By default its searchsorted is a loop, and it takes no length that is a symbol."""
         firsts = self.arange(groups + 1, keys)

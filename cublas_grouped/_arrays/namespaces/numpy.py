@@ -55,6 +55,11 @@ class Namespace:
         """C-contiguous."""
         return self.xp.empty(x.shape, x.dtype)
 
+    def spaced_rows(self, span: Any, count: int, length: int, pitch: int) -> Any:
+        """Returns a view of `count` rows that start `pitch` elements apart, and fill the `span`."""
+        (step,) = span.strides
+        return self.xp.lib.stride_tricks.as_strided(span, (count, length), (pitch * step, step))
+
     def arange(self, count: int, like: Any) -> Any:
         return self.xp.arange(count, dtype=like.dtype)
 

@@ -65,6 +65,9 @@ class PyTorch(Namespace):
     def empty_like(self, x: Any) -> Any:
         return x.new_empty(x.shape)
 
+    def spaced_rows(self, span: Any, count: int, length: int, pitch: int) -> Any:
+        return span.unfold(0, length, pitch)
+
     def arange(self, count: int, like: Any) -> Any:
         return torch.arange(count, dtype=like.dtype, device=like.device)
 
