@@ -102,7 +102,7 @@ def test_sizes_on_the_host_are_still_checked(library, kind, name, monkeypatch):
     for entries in bad:
         with pytest.raises((ValueError, TypeError), match=name):
             call(entries)
-    monkeypatch.delattr(ragged, "parse")
+    monkeypatch.delattr(ragged, "parse_rest")
     assert call(good[1]) == [4] * 2 + [0] * 7
 
 
@@ -114,7 +114,7 @@ def test_a_weight_gradient_repeats(library, monkeypatch):
     assert reports.take()
     with pytest.raises(ValueError, match="b has 11 rows but a has 10 columns"):
         cg.ragged_matmul(x[:10].T, x[:11], sizes)
-    monkeypatch.delattr(ragged, "parse")
+    monkeypatch.delattr(ragged, "parse_rest")
     for length, expected in (7, [5, 2]), (9000, [5, 8000]):
         dw = cg.ragged_matmul(x[-length:].T, x[-length:], sizes)
         assert to_numpy(dw)[:, 0, 0].tolist() == expected
@@ -226,7 +226,7 @@ def test_an_array_may_stand_twice(library, monkeypatch):
 
     assert calls(x, x) == calls(x, x) == (8, 8) and calls(x, y) == (16, 16)
     monkeypatch.delattr(lists, "parse")
-    monkeypatch.delattr(ragged, "parse")
+    monkeypatch.delattr(ragged, "parse_rest")
     assert calls(y, y) == (32, 32)
 
 
@@ -240,7 +240,7 @@ def test_out_and_scalars_stay_warm_and_checked(library, monkeypatch, no_plans):
         cg.ragged_matmul(x, w, [3, 5], out=memory[:10], beta=1.0)
     with pytest.raises(ValueError, match="alpha is 1e"):
         cg.ragged_matmul(x, w, [3, 5], out=memory[:9], alpha=1e39, beta=1.0)
-    monkeypatch.delattr(ragged, "parse")
+    monkeypatch.delattr(ragged, "parse_rest")
     entries, out = len(no_plans.entries), memory[20:24]
     for alpha in 2, np.float32(0.5), -1.0:
         assert cg.ragged_matmul(memory[24:28], w, [1, 2], out=out, alpha=alpha, beta=2) is out
@@ -254,7 +254,7 @@ def test_operands_of_two_types_stay_warm(library, monkeypatch):
     weights = sample(rng, (2, 24, 8), F32, True)
     x, w = convert(host, library, True), convert(weights, library, True)
     cg.ragged_matmul(x[:5], w, [1, 2])
-    monkeypatch.delattr(ragged, "parse")
+    monkeypatch.delattr(ragged, "parse_rest")
     for rows in 2, 699:
         y = cg.ragged_matmul(x[-rows:], w, [0, rows])
         checker.assert_exact(to_numpy(y), host[-rows:].astype(F32) @ weights[1])
@@ -268,7 +268,7 @@ def test_the_least_recently_used_plans_go(monkeypatch, no_plans):
     for groups in range(2, 40):
         cg.ragged_matmul(x, w[:groups], [0] * groups)
         with monkeypatch.context() as patch:
-            patch.delattr(ragged, "parse")
+            patch.delattr(ragged, "parse_rest")
             assert to_numpy(cg.ragged_matmul(x, w[:1], [8]))[7, 7] == 8
     assert len(no_plans.entries) < 16 and to_numpy(planned.run()[0])[7, 7] == 8
     no_plans.add("a long list", None, pairs=2000)
@@ -295,5 +295,5 @@ def test_a_weight_gradient_repeats_in_any_spelling(trans_b, monkeypatch):
         return cg.ragged_matmul(x[:length].T, dy, [2, 3], trans_b=trans_b)
 
     gradient(10)
-    monkeypatch.delattr(ragged, "parse")
+    monkeypatch.delattr(ragged, "parse_rest")
     assert to_numpy(gradient(12))[:, 0, 0].tolist() == [2, 3]
