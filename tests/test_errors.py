@@ -109,7 +109,7 @@ RAGGED += [
 
 LISTS = [
     ({"A_list": 3}, TypeError, "A_list is of type int"),
-    ({"A_list": ones(3)}, ValueError, "A_list is one array of shape"),
+    ({"A_list": ones(1, 1, 1, 1)}, ValueError, "A_list is one array of shape"),
     ({"B_list": [ones(3, 4)]}, ValueError, "B_list has 1 entries but A_list has 2"),
     ({"A_list": [ones(2, 3), None]}, TypeError, r"A_list\[1\] is of type NoneType"),
     ({"B_list": [ones(3, 4), ones(1, 3, 4)]}, ValueError, r"B_list\[1\] has shape \(1, 3"),

@@ -71,6 +71,38 @@ def test_one_matrix_is_shared_by_all_pairs(general_runner):
         general_runner.grouped(shared, shared)
 
 
+@pytest.mark.parametrize("function", [cg.grouped_gemm, cg.plan])
+def test_one_vector_is_shared_by_all_pairs(general_runner, function):
+    """It has as many elements as there are pairs, so it could be taken for one number each."""
+    put, (v, matrices) = general_runner.put, integers([3, (3, 3, 3)])
+    shared, listed = put(v, "strided"), list(put(matrices))
+    for operands, bias, expected in [
+        ((listed, shared), None, matrices @ v),
+        ((shared, put(matrices)), None, v @ matrices),
+        ((cg.Blocks(put(matrices.ravel()), [(3, 3)] * 3), shared), None, matrices @ v),
+        ((listed, listed), shared, matrices @ matrices + v),
+    ]:
+        got = general_runner.grouped(*operands, bias=bias, function=function)
+        got = got.run() if function is cg.plan else got
+        checker.assert_exact(np.stack(list(map(fetch, got))), expected)
+    for other in shared, listed[0]:
+        with pytest.raises(ValueError, match="use matmul"):
+            general_runner.grouped(other, shared, function=function)
+
+
+def test_a_shared_vector_has_the_gradient_of_all_pairs():
+    torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
+
+    def total(v, w):
+        results = cg.grouped_gemm([w, w[:2]], v) + cg.grouped_gemm([w, w[:2]], w, bias=v)
+        return sum(y.sum() for y in results)
+
+    v, w = integers([3, (3, 3)])
+    expected = (w.sum(0) + w[:2].sum(0) + 5).tolist()
+    assert torch.func.grad(total)(*map(torch.from_numpy, (v, w))).tolist() == expected
+    assert jax.jit(jax.grad(total))(v, w).tolist() == expected
+
+
 def dict_values(entries):
     return dict(enumerate(entries)).values()
 

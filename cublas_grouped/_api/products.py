@@ -39,11 +39,11 @@ def grouped_gemm(
 
     Args:
         A_list: Matrices of shape (m, k) or vectors, in any iterable. Or `Blocks`, or a 3-D array
-            taken along its first axis, or one matrix for all pairs.
+            taken along its first axis, or one matrix or vector for all pairs.
         B_list: Likewise, of shape (k, n).
         out: As many arrays of the results' shapes to write into. They may overlap nothing, but the
             very same one may stand again where `beta` is 1. Its products are added in order.
-        bias: As many vectors of shape (n,), or None for a pair without.
+        bias: As many vectors of shape (n,), or None for a pair without. Or one vector for all.
         alpha: One number, or one for each pair.
         beta: Likewise. Where it is zero `out` is not read, and anything else needs `out`.
         trans_a: Whether A is stored as (k, m), once or for each pair. BLAS's "N" and "T" stand for

@@ -17,16 +17,24 @@ from .options import check_length, length_of
 
 
 def gather(given: Sequence[Any]) -> list[Any]:
-    """Each of the four arguments as a list, `Blocks`, a stack or None. An iterable is read once."""
+    """Returns each of the four arguments as a list, `Blocks`, a stack or None.
+
+    An iterable is read once. An array that all pairs share becomes a list that repeats it.
+    """
     given = [x if type(x) is list else _gathered(x, role) for role, x in enumerate(given)]
-    if type(given[A]) is type(given[B]) is list:
-        return given
-    is_shared = [is_array(given[role]) and operands.rank(given[role]) == 2 for role in (A, B)]
-    if all(is_shared):
-        raise ValueError("A_list and B_list are one matrix each. For one product, use matmul.")
-    for role in A, B:
-        if is_shared[role]:
-            given[role] = [given[role]] * count_of(given[1 - role], 1 - role)
+    if not (type(given[A]) is type(given[B]) is list):
+        is_shared = [
+            is_array(given[role]) and operands.rank(given[role]) in (1, 2) for role in (A, B)
+        ]
+        if all(is_shared):
+            raise ValueError(
+                "A_list and B_list are one matrix or vector each. For one product, use matmul."
+            )
+        for role in A, B:
+            if is_shared[role]:
+                given[role] = [given[role]] * count_of(given[1 - role], 1 - role)
+    if given[BIAS] is not None and is_array(given[BIAS]) and operands.rank(given[BIAS]) == 1:
+        given[BIAS] = [given[BIAS]] * count_of(given[A], A)
     return given
 
 
@@ -58,9 +66,11 @@ def count_of(value: Any, role: int) -> int:
         return length_of(value, ROLE_NAMES[role])
     shape = operands.shape(value, ROLE_NAMES[role])
     if len(shape) != (rank := 2 if role == BIAS else 3):
+        hint = (
+            ". Put a single entry in a list" if role == OUT else ", or be one entry for all pairs"
+        )
         raise ValueError(
-            f"{ROLE_NAMES[role]} is one array of shape {shape}, so it must have {rank} axes. "
-            "Put a single entry in a list."
+            f"{ROLE_NAMES[role]} is one array of shape {shape}, so it must have {rank} axes{hint}."
         )
     return shape[0]
 
