@@ -234,7 +234,7 @@ def changed(name, change):
         (lambda _: {"first_expert": 2**64}, ValueError, "first_expert is 1844"),
         (lambda _: {"first_expert": 1.0}, TypeError, "first_expert is 1.0"),
         (lambda _: {"first_expert": np.ones(2, int)}, ValueError, "first_expert has shape"),
-        (lambda _: {"trans_b": "T"}, ValueError, "trans_b is 'T'"),
+        (lambda _: {"trans_b": "X"}, ValueError, "trans_b is 'X'"),
         (lambda _: {"precision": "high"}, ValueError, "precision is 'high'"),
         (lambda _: {"backend": "hopper"}, cg.BackendError, "the arrays are on the host"),
     ],

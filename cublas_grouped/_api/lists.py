@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import _frameworks
-from .._arguments import list_arrays, lists, options, vectors
+from .._arguments import list_arrays, lists, options, stacks, vectors
 from .._arguments.blocks import Blocks
+from .._arrays.namespaces import namespace_of
 from .._core.pairs import BIAS, OUT, A, B
 from .._core.spec import ListSpec
 from .._core.tracing import is_compiling, is_tensor, never_compiled
@@ -73,4 +74,19 @@ def _in_framework(given: Sequence[Any], settings: Settings, kept: Sequence[str])
     results = list(_frameworks.call(GROUPED, arrays, spec, outs, betas if outs else 0.0, kept=kept))
     if are_blocks:
         return Blocks.pack(results) if results else Blocks(a.buffer[:0], [])
-    return results
+    if stacks.are_given(given) and out is None:
+        ops_a = options.per_pair(trans_a, "trans_a", count, options.matrix_op)
+        ops_b = options.per_pair(trans_b, "trans_b", count, options.matrix_op)
+        return _stacked(results, given, stacks.result_shape(given, ops_a, ops_b), spec.out_dtype)
+    return out if stacks.are_given(given) and list_arrays.is_array(out) else results
+
+
+def _stacked(
+    results: list[Any], given: Sequence[Any], shape: tuple[int, int, int], out_dtype: str | None
+) -> Any:
+    """Joins the results that a framework has given for two stacks."""
+    namespace, (count, rows, columns) = namespace_of(given[A]), shape
+    if count:
+        return namespace.xp.stack(results)
+    empty = given[A].reshape(0, rows, 1) * given[B].reshape(0, 1, columns)
+    return namespace.cast(empty, out_dtype) if out_dtype else empty

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._arguments import list_arrays, lists, operands, vectors
-from .._arguments.blocks import Blocks
 from .._arrays.library import Library, Results, UnusableArray
 from .._core.errors import BackendError
 from .._core.locks import new_lock
@@ -55,11 +54,11 @@ class Plan:
         watchers = (library.watcher(arrays) for library, arrays in by_library.items())
         self._watchers = list(filter(None, watchers))
 
-    def run(self) -> list[Any] | Blocks:
+    def run(self) -> Any:
         """Multiplies what the operands hold now, on the stream that is current now.
 
         Returns:
-            The same output arrays each time.
+            The same output arrays each time, in the form that `grouped_gemm` gives them.
 
         Raises:
             TypeError: If an array has come to need a gradient, or has lost its memory.
@@ -75,7 +74,7 @@ class Plan:
         except UnusableArray as reason:
             raise TypeError(f"An array of this plan {reason} Then plan again.") from None
         self._call.run(_NO_RESULTS, self._work)
-        return self._results if isinstance(self._results, Blocks) else list(self._results)
+        return list(self._results) if type(self._results) is list else self._results
 
     def _work(self, pointers: Any, stream: Stream | None) -> None:
         # Tables and scratch were made in the order of one stream, and will be freed in it.

@@ -34,7 +34,7 @@ def grouped_gemm(
     out_dtype: Any = None,
     precision: Precision = None,
     backend: Backend = "auto",
-) -> list[Array] | Blocks:
+) -> list[Array] | Blocks | Array:
     """Computes `alpha * A @ B + beta * out + bias` for each pair, each with its own m, n and k.
 
     Args:
@@ -55,14 +55,14 @@ def grouped_gemm(
 
     Returns:
         The entries of `out`, or else new C-contiguous arrays of the first operand's library. If
-        both operands are `Blocks`, so are they.
+        both operands are `Blocks`, so are they. Two 3-D arrays give one 3-D array, as in `matmul`.
 
     Raises:
         TypeError, ValueError: For a bad argument, before anything is written.
         BackendError: For a refusal, a missing CUDA library or a CUDA failure.
     """
     settings = alpha, beta, trans_a, trans_b, out_dtype, precision, backend
-    return lists.multiply((A_list, B_list, out, bias), settings)  # type: ignore[no-any-return]
+    return lists.multiply((A_list, B_list, out, bias), settings)
 
 
 def plan(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays.library import Call
-from .._core.dtypes import BY_NAME, COMPLEX64, FLOAT32, Arithmetic, DType, name_of, promote
+from .._core.dtypes import COMPLEX64, FLOAT32, Arithmetic, DType, promote
 from .._core.pairs import (
     BIAS,
     COLUMN_STRIDE,
@@ -33,7 +33,7 @@ from .._core.pairs import (
 )
 from .._core.problem import MAX_EXTENT, Product
 from .._core.spec import CONJUGATE, TRANSPOSE
-from . import blocks, list_arrays, list_overlap, operands, options, product
+from . import blocks, list_arrays, list_overlap, operands, options, product, stacks
 from .blocks import Blocks
 
 _SIGNATURE = np.array([1, 1 << 4, 1 << 8, 1 << 12])  # of the four kinds
@@ -53,18 +53,24 @@ class Listing(NamedTuple):
     result: DType | None
     precision: str | None
     has_blocks: bool
-    buffer_type: DType | None  # if the results are to be `Blocks`
+    are_stacks: bool  # both operands
+    buffer_type: DType | None  # if new results follow one another, as `Blocks` or as a stack
+    stack_shape: tuple[int, int, int] | None  # of new results that are a stack
 
     def key(self) -> object:
         library, settings = self.call.library, (*map(options.traits, self.factors), *self.ops)
         arrays = map(_hashable, (self.entries[: self.roles[-1] + 1], self.heads, *settings))
         arithmetic = library.arithmetic(FLOAT32, self.precision)
-        return library, self.call.device, self.roles, self.result, arithmetic, *arrays
+        results = self.result, self.buffer_type, self.stack_shape
+        return library, self.call.device, self.roles, *results, arithmetic, *arrays
 
     def returned(self, results: list[Any], out: Any) -> Any:
         """What the caller gets, given the new arrays."""
         if out is not None:
-            return out if isinstance(out, Blocks) else list(out)
+            is_stack = self.are_stacks and list_arrays.is_array(out)
+            return out if is_stack or isinstance(out, Blocks) else list(out)
+        if self.stack_shape:
+            return results[0]
         if not self.buffer_type:
             return results
         m, n = (
@@ -82,7 +88,8 @@ def parse(given: Sequence[Any], settings: tuple[Any, ...], is_plan: bool = False
     alpha, beta, trans_a, trans_b, out_dtype, precision, backend = settings
     options.check_settings(precision, backend)
     result, out = options.result_type(out_dtype), given[OUT]
-    if out is not None and not isinstance(out, Iterable):  # its entries are to be returned
+    are_stacks = stacks.are_given(given)
+    if not (out is None or are_stacks or isinstance(out, Iterable)):  # its entries are returned
         raise TypeError(f"out is of type {type(out).__name__}, but must be a sequence of matrices.")
     call, count = list_arrays.begin(given[A]), list_arrays.count_of(given[A], A)
     options.check_length(count, "A_list", count)
@@ -101,11 +108,21 @@ def parse(given: Sequence[Any], settings: tuple[Any, ...], is_plan: bool = False
     factors[:, 0], factors[:, 1] = alpha, beta
     entries[:, POINTER] &= 15
 
-    are_blocks, buffer_type = [isinstance(x, Blocks) for x in given], None
-    if are_blocks[A] and are_blocks[B] and out is None:
-        buffer_type = result or promote(*(BY_NAME[name_of(x.dtype)] for x in given[:OUT]))
+    are_blocks, buffer_type, stack_shape = [isinstance(x, Blocks) for x in given], None, None
+    if out is None and (are_stacks or (are_blocks[A] and are_blocks[B])):
+        buffer_type = result or promote(_type_of(given[A], A), _type_of(given[B], B))
+    if out is None and are_stacks:
+        stack_shape = stacks.result_shape(given, *ops)
     checked = (alpha, beta), ops, result, precision
-    return Listing(call, entries, values, roles, heads, *checked, any(are_blocks), buffer_type)
+    results = are_stacks, buffer_type, stack_shape
+    return Listing(call, entries, values, roles, heads, *checked, any(are_blocks), *results)
+
+
+def _type_of(matrices: Any, role: int) -> DType:
+    """Returns the type of `Blocks` or a stack, which have one even if they have no matrices."""
+    (array,) = list_arrays.arrays_in(matrices)
+    _, view = operands.inspect(array, ROLE_NAMES[role])
+    return view.dtype
 
 
 def starts_in_buffer(outs: Integers) -> Integers:

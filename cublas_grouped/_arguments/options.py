@@ -13,7 +13,7 @@ from .._core.problem import MAX_GROUPS
 from .._core.spec import BACKENDS, CONJUGATE, TRANSPOSE
 
 UNTRANSPOSED = frozenset((False, "N", "n"))  # the spellings that leave an operand as it is stored
-_OPS = {
+_OPS: dict[object, int] = {
     **dict.fromkeys(UNTRANSPOSED, 0),
     **dict.fromkeys((True, "T", "t"), TRANSPOSE),
     **dict.fromkeys(("C", "c", "H", "h"), TRANSPOSE | CONJUGATE),

@@ -53,7 +53,8 @@ def prepare(listing: Listing, backend: str, is_reused: bool) -> ListPlan:
             raise MemoryError(f"The results would take {nbytes:.3g} bytes.")
         if dtype := listing.buffer_type:
             starts = lists.starts_in_buffer(outs)
-            results = call.library.results([(int(nbytes) // dtype.size,)], [dtype], call.device)
+            shape = listing.stack_shape or (int(nbytes) // dtype.size,)
+            results = call.library.results([shape], [dtype], call.device)
         else:
             shapes = list(zip(outs[ROWS].tolist(), outs[COLUMNS].tolist(), strict=True))
             dtypes = list(map(TYPES.__getitem__, outs[KIND].tolist()))

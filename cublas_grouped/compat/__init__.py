@@ -73,7 +73,7 @@ def grouped_matmul(
     """`pyg_lib.ops.grouped_matmul`: `inputs[i] @ others[i] + biases[i]` for each i."""
     try:
         settings = 1.0, 0.0, False, False, None, None, "auto"
-        return _lists.multiply((inputs, others, None, biases), settings, _ALL)  # type: ignore[no-any-return]
+        return list(_lists.multiply((inputs, others, None, biases), settings, _ALL))
     except (TypeError, ValueError) as error:
         message = str(error).partition(" If B_list")[0]  # that remedy is an argument we lack
         for ours, theirs in ("A_list", "inputs"), ("B_list", "others"), ("bias", "biases"):
