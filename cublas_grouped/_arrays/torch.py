@@ -171,7 +171,7 @@ class PyTorch(Library):
         for shape, axis in zip(shapes, free_axes, strict=True):
             if axis is not None:
                 shape[axis] = None
-        reaches = [tuple(_Reach.of(*each)) for each in zip(arrays, free_axes, strict=True)]
+        reaches = [(i, *_Reach.of(array, free_axes[i])) for i, array in enumerate(arrays)]
         # The guards refuse a tensor that stands twice, so they get each at its first place alone.
         seen: dict[int, int] = {}
         firsts = [seen.setdefault(id(array), i) for i, array in enumerate(arrays)]
@@ -197,7 +197,8 @@ class PyTorch(Library):
             if not check(*distinct) or (cast_to and cast_to is not torch.get_autocast_dtype(kind)):
                 return None
             pointers = []
-            for x, (itemsize, end, axis, step) in zip(others, reaches):  # noqa: B905 - slower
+            for place, itemsize, end, axis, step in reaches:  # which is quicker than a zip
+                x = others[place]
                 if step:
                     end += x.shape[axis] * step
                 if (_offset(x) + end) * itemsize > len(_storage(x)):
