@@ -73,7 +73,7 @@ def summary() -> Table:
 def headline() -> Table:
     """Whole calls first, and then single products."""
     new, layers, jitted = map(committed, ("new_lists", "layers", "jitted"))
-    small, step, _, large = jitted["programs"]
+    *_, large = jitted["programs"]
     training, peers = committed("training"), committed("peers")["results"]
     experts = [row for row in peers if row["family"] == "train bf16"]
     loop, theirs, dot = "a CuPy loop", "`torch._grouped_mm`", "`jax.lax.ragged_dot`"
@@ -83,8 +83,6 @@ def headline() -> Table:
         ("New `Blocks`, of 1,000 or 10,000", loop, new["new_blocks"]),
         ("A layer of experts, with backward", "transformers' `grouped_mm`", layers["experts"]),
         ("A token of `generate`", "transformers' fastest", layers["generate"]),
-        ("A jitted training step of 24 small layers", dot, [step]),
-        ("Those layers' forward pass", dot, [small]),
         ("One large jitted layer", dot, [large]),
         ("A training product with backward", theirs, training["pytorch"]),
         ("A training product in bfloat16", "the best peer", experts),
