@@ -231,3 +231,19 @@ def test_eager_calls_give_back_the_memory_of_a_destroyed_graph():
             time.sleep(0.05)  # CUDA tells from a thread of its own
             cg.ragged_matmul(x.T, x, sizes)
         assert cupy.get_default_memory_pool().used_bytes() <= before
+
+
+@pytest.mark.parametrize("shrunk", range(3))
+def test_the_guard_of_a_warm_call_needs_each_tensors_last_element(shrunk):
+    torch = pytest.importorskip("torch")
+    from cublas_grouped._arrays.torch import LIBRARY
+
+    def tensors(rows):
+        """Each ends with its storage. The first has a free axis, and gaps between its rows."""
+        return [torch.ones(rows, 8)[:, 2:], torch.ones(3, 6, 5)[1:].mT, torch.arange(2)]
+
+    match, longer = LIBRARY.matcher(tensors(4), [0, None, None]), tensors(9)
+    assert match(longer) == [x.data_ptr() for x in longer]
+    storage = longer[shrunk].untyped_storage()
+    storage.resize_(len(storage) - 1)
+    assert match(longer) is None
