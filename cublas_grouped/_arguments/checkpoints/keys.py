@@ -2,7 +2,10 @@
 
 import operator
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
+
+from ..quantized import integer_pair
 
 
 def word(value: Any) -> str:
@@ -61,12 +64,11 @@ class Keys:
         """Returns a block's extents along N and along K, from a pair or from text like "64x128"."""
         if (value := self.value(key)) is None:
             return None
-        try:
-            extents = map(int, value.split("x")) if isinstance(value, str) else value
-            n, k = map(operator.index, extents)
-        except (TypeError, ValueError):
-            raise TypeError(f"{self.name(key)} is {value!r}, but must be two integers.") from None
-        return n, k
+        if isinstance(value, str):
+            with suppress(ValueError):  # other text is refused below
+                n, k = map(int, value.split("x"))
+                return n, k
+        return integer_pair(value, self.name(key))
 
     def within(self, key: str) -> "Keys":
         return Keys(self.value(key), f"{self.path}{key}.")
