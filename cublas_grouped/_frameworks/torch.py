@@ -118,7 +118,8 @@ def readable(dy: Any) -> Any:
 
     It may be lazily negated, or be zeros that take no memory, as the gradient of `sgn` is.
     """
-    if is_eager([dy]) and private.is_zero_tensor(dy):
+    # The slow test, `is_eager`, comes last, since a list asks this for each of its results.
+    if not torch.compiler.is_dynamo_compiling() and private.is_zero_tensor(dy) and is_eager([dy]):
         return torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device)
     return dy.resolve_neg()
 
