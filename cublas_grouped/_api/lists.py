@@ -74,11 +74,14 @@ def _in_framework(given: Sequence[Any], settings: Settings, kept: Sequence[str])
     results = list(_frameworks.call(GROUPED, arrays, spec, outs, betas if outs else 0.0, kept=kept))
     if are_blocks:
         return Blocks.pack(results) if results else Blocks(a.buffer[:0], [])
-    if stacks.are_given(given) and out is None:
-        ops_a = options.per_pair(trans_a, "trans_a", count, options.matrix_op)
-        ops_b = options.per_pair(trans_b, "trans_b", count, options.matrix_op)
-        return _stacked(results, given, stacks.result_shape(given, ops_a, ops_b), spec.out_dtype)
-    return out if stacks.are_given(given) and list_arrays.is_array(out) else results
+    if not stacks.are_given(given):
+        return results
+    if out is not None:
+        return out if list_arrays.is_array(out) else results
+    # The spec has an op for each pair, and so none that would shape the result of no pairs.
+    ops_a = options.per_pair(trans_a, "trans_a", count, options.matrix_op)
+    ops_b = options.per_pair(trans_b, "trans_b", count, options.matrix_op)
+    return _stacked(results, given, stacks.result_shape(given, ops_a, ops_b), spec.out_dtype)
 
 
 def _stacked(

@@ -267,10 +267,8 @@ class PyTorch(Library):
 
     def watcher(self, arrays: Sequence[Any]) -> Callable[[], bool]:
         distinct = list({id(array): array for array in arrays}.values())
-        match, look_closely = (
-            self.matcher(distinct, [None] * len(distinct)),
-            super().watcher(distinct),
-        )
+        match = self.matcher(distinct, [None] * len(distinct))
+        look_closely = super().watcher(distinct)
         assert match and look_closely
         pointers = list(map(_pointer, distinct))
         return lambda: match(distinct) == pointers or look_closely()
