@@ -32,7 +32,10 @@ __version__ = "0.2.0"
 
 
 def _publish(value: object) -> None:
-    """Has pickles record it, and its public methods, under this package. Private modules move."""
+    """Makes pickles record a function, or a class and its public methods, under this package.
+
+    They would otherwise name the private module that defines it, which a later release may move.
+    """
     value.__module__ = __name__
     for name in vars(value) if isinstance(value, type) else ():
         if not name.startswith("_") and callable(method := getattr(value, name)):

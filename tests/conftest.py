@@ -43,7 +43,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_xdist_auto_num_workers(config):
-    """The sweep has the GPU to itself, in a worker that its watchdog can end."""
+    """Runs the sweep in one worker, which has the GPU to itself and which a watchdog can end."""
     return 1 if config.getoption("--sweep") else None
 
 

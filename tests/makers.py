@@ -84,7 +84,7 @@ def written(config):
 
 
 def symmetric_gptq(w):
-    """Its zeros are stored as 8, as version 2 has them, and its config names no version."""
+    """Makes symmetric GPTQ with zeros stored as in version 2, and no version in its config."""
     from gptqmodel import QuantizeConfig
     from gptqmodel.nn_modules.qlinear.torch import TorchLinear
 

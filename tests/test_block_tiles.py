@@ -22,7 +22,7 @@ TILES = [
 
 
 def tiles_of(buffer, transposed=False):
-    """The buffer holds a matrix of `SHAPE`, by rows or by columns."""
+    """Returns the `TILES` of a matrix of `SHAPE`, which the buffer holds by rows or by columns."""
     shapes = [(down.stop - down.start, across.stop - across.start) for down, across in TILES]
     steps = (1, SHAPE[0]) if transposed else (SHAPE[1], 1)
     offsets = [np.dot((down.start, across.start), steps) for down, across in TILES]

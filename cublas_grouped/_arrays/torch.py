@@ -53,7 +53,10 @@ def _span(shape: Sequence[int], steps: Sequence[int]) -> int:
 
 
 def _fits_its_storage(tensor: Any) -> bool:
-    """A storage can be resized under its tensors, as FSDP does, and they do not notice."""
+    """Returns whether all of a tensor's elements lie within its storage.
+
+    A storage can be resized under its tensors, as FSDP does, and they do not notice.
+    """
     end = tensor.storage_offset() + _span(tensor.shape, tensor.stride())
     return bool(end * tensor.itemsize <= tensor.untyped_storage().nbytes() or not tensor.numel())
 

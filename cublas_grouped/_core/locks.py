@@ -19,7 +19,11 @@ def new_lock() -> "threading.RLock":
 
 
 def once(function: _Function) -> _Function:
-    """As `functools.cache`, but threads that come at the same time do not each run the function."""
+    """Makes a function run once for each set of arguments, and return that result from then on.
+
+    `functools.cache` alone lets two threads that call at the same time both run the function. Here
+    the second waits for the first one's result.
+    """
     cached, lock = cache(function), new_lock()
 
     @wraps(function)

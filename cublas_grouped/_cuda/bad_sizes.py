@@ -16,7 +16,7 @@ class Fault(IntEnum):
 
 
 class Record(Structure):
-    """`BadSizes` in bad_sizes.cuh."""
+    """What a kernel has found wrong with its sizes. It mirrors `BadSizes` in bad_sizes.cuh."""
 
     _fields_ = (
         ("value", c_uint64),

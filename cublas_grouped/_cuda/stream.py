@@ -69,7 +69,11 @@ class Stream:
         self._held.append(value)
 
     def hold_if_capturing(self, value: object) -> None:
-        """Keeps another library's temporary for a graph. Otherwise that library's order does."""
+        """Keeps `value` alive for as long as the graph that is being captured, if there is one.
+
+        It is for another library's temporary array. Outside a capture, that library reuses its
+        memory only in the order of its stream, which is safe.
+        """
         if self.is_capturing():
             self.hold(value)
 

@@ -16,7 +16,11 @@ _UNIT_BYTES = _CODE_BYTES + FP8.header_step
 
 
 def is_first_leaf(leaf: Any, layout: Quantization) -> bool:
-    """Its length tells, since today's header always has padding."""
+    """Returns whether a leaf holds FP8 weights in the old layout, and so has to be `converted`.
+
+    The shape alone tells the two layouts apart. Today's always pads its scales, so its slices are
+    longer than the old one's.
+    """
     shape = layout.slices, layout.units * _UNIT_BYTES
     return layout.format is FP8 and getattr(leaf, "shape", ())[-2:] == shape
 

@@ -56,7 +56,7 @@ class Case(NamedTuple):
 
 
 def _benchmarked_layers():
-    """The rows for decoding have the widths of those for training."""
+    """Returns the benchmark's training layers. Its layers for decoding have the same widths."""
     with open(ROOT / "benchmarks/workloads_layers.csv") as file:
         rows = [row for row in csv.DictReader(file) if row["suite"] == "train"]
     return [Layer(row["name"], *(int(row[key]) for key in Layer._fields[1:])) for row in rows]

@@ -19,7 +19,7 @@ class Setting(NamedTuple):
 
 
 class Experts(NamedTuple):
-    """Dense weights are stored as `nn.Linear` has them, and these are their transposes."""
+    """A layer's weights and biases. Dense weights are transposed views of `nn.Linear`'s layout."""
 
     w_in: Any
     w_out: Any
@@ -43,7 +43,7 @@ def _normal(generator, dtype, *shape):
 
 
 def small_integers(seed, *shape):
-    """Sums of their products are exact in float32, in whatever order they are added."""
+    """Returns random integers so small that float32 sums their products exactly, in any order."""
     options = {"generator": _generator(seed), "dtype": torch.bfloat16, "device": "cuda"}
     return torch.randint(-2, 3, shape, **options)
 

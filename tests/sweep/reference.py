@@ -11,7 +11,7 @@ _SLOTS_AT_ONCE = 16384  # which bounds the memory
 
 @contextmanager
 def _with_tf32():
-    """TF32 holds 16-bit inputs exactly, and makes real sizes affordable."""
+    """Lets PyTorch use TF32, which holds 16-bit inputs exactly and makes real sizes affordable."""
     torch.set_float32_matmul_precision("high")
     try:
         yield
@@ -42,7 +42,10 @@ def weight_gradient(x, dy, sizes):
 
 
 def _rounded(rows, precision):
-    """Gradients pass straight through the rounding, which test_fp8.py checks bit by bit."""
+    """Returns the rows as FP8 arithmetic rounds them, if `precision` asks for it.
+
+    Gradients pass straight through the rounding, which test_fp8.py checks bit by bit.
+    """
     if precision != "fp8":
         return rows
     return rows + (cg.quantize_rows(rows.detach()).dequantize("float32") - rows.detach())

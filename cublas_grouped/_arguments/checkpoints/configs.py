@@ -56,7 +56,10 @@ def _mxfp4(keys: Keys) -> list[Scheme]:
 
 
 def _with_overrides(read_one: Callable[[Keys], Scheme]) -> Callable[[Keys], list[Scheme]]:
-    """GPTQModel's `dynamic` changes settings for the layers that each of its patterns names."""
+    """Returns a reader that gives a config's own scheme, and one more for each of its overrides.
+
+    GPTQModel lists those under the key `dynamic`, as patterns of layers with other settings.
+    """
 
     def read_all(keys: Keys) -> list[Scheme]:
         dynamic, schemes = keys.within("dynamic"), []
@@ -184,7 +187,11 @@ _MODELOPT_SCHEMES = {
 
 
 def _modelopt(keys: Keys) -> list[Scheme]:
-    """Its own file has the settings under `quantization`, and a model's config has them on top."""
+    """Returns the schemes of a config that ModelOpt wrote.
+
+    Its own file, hf_quant_config.json, has the settings under the key `quantization`. A model's
+    `quantization_config` has them at its top level. Both places are read.
+    """
     schemes = _algorithms(keys.within("quantization"))
     of_groups = _schemes_of_groups(keys, "modelopt")  # which only restate the algorithms
     return schemes + _algorithms(keys) or of_groups

@@ -175,7 +175,10 @@ def _compressed_integers(
 
 
 def _zero_points(expert: Expert, shape: tuple[int, int], bits: int) -> Any:
-    """Returns compressed-tensors' as codes. It stores signed bytes, or packs them along N."""
+    """Returns the zero points of compressed-tensors as unsigned codes, in the scales' `shape`.
+
+    They are stored as signed bytes, or are packed into words along N.
+    """
     stored, (across, down) = expert.values("weight_zero_point", ("int8", *_WORDS)), shape
     zeros = None
     if stored.dtype == np.int8 and stored.size == across * down:
