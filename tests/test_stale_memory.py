@@ -17,6 +17,7 @@ from harness import fetch
 
 import cublas_grouped as cg
 from cublas_grouped._backends import cpu
+from cublas_grouped._core import locks
 
 MOVES = {
     "resized": lambda x: x.resize_(9999, 2).resize_(2, 2),
@@ -146,7 +147,18 @@ def interrupted(call, line):
     return False
 
 
+@pytest.fixture
+def locks_freed_afterwards():
+    """Frees the package's locks after a test, or a later one would wait for them on another thread.
+
+    A tracer can raise just before a `with` block lets go of its lock, which this thread then keeps.
+    """
+    yield
+    locks._free_all()
+
+
 @pytest.mark.fake_gpu
+@pytest.mark.usefixtures("locks_freed_afterwards")
 @pytest.mark.parametrize("backend", ["hopper", "portable"])
 @pytest.mark.parametrize("kind", ["list", "ragged"])
 def test_an_interrupt_at_any_line_spoils_no_later_call(fake, backend, kind, monkeypatch):
