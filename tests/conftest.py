@@ -13,7 +13,7 @@ import cublas_grouped as cg
 from cublas_grouped._arrays import library
 from cublas_grouped._cuda import install
 from cublas_grouped._ops import OPERATIONS
-from cublas_grouped._runtime import cache, plain_list
+from cublas_grouped._runtime import cache
 from cublas_grouped._runtime.layer import LayerPlan
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # for shard_map
@@ -185,7 +185,7 @@ def products(monkeypatch):
 def no_plans(monkeypatch):
     """An empty cache, whose plans no later test gets."""
     monkeypatch.setattr(cache, "entries", {})
-    monkeypatch.setattr(plain_list, "_seen", [0] * 251)
+    monkeypatch.setattr(cache, "recent", [0] * len(cache.recent))
     return cache
 
 
@@ -194,5 +194,4 @@ def another_gpu(monkeypatch, no_plans):
     """An H100 would otherwise never run the tiles of the float32 units."""
     other = replace(library.probe(0), name="another card")
     assert not other.is_like_h100
-    for module in library, plain_list:
-        monkeypatch.setattr(module, "probe", lambda index: other)
+    monkeypatch.setattr(library, "probe", lambda index: other)

@@ -13,7 +13,7 @@ def loss(x, w, sizes):
 
 
 def _list(x, w):
-    return cg.grouped_gemm([x[: 8 * i] for i in range(25)], [w[i % 3] for i in range(25)])
+    return cg.grouped_gemm([x[: 4 * i] for i in range(50)], [w[i % 3] for i in range(50)])
 
 
 def _quantized(x, w, sizes):
@@ -41,6 +41,7 @@ FUNCTIONS = {
     ),
     "list": lambda x, w, sizes: _list(x, w),
     "hopper list": lambda x, w, sizes: cg.grouped_gemm([x, x], [w[0], w[1]], backend="hopper"),
+    "sums": lambda x, w, sizes: cg.grouped_gemm([x, -x, x], list(w), sum_into=[0, 1, 0]),
     "quantized": _quantized,
     "fp8": _fp8,
     "layer": _layer,

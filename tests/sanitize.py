@@ -70,6 +70,12 @@ def workload():
         expect(cg.grouped_gemm([x] * 140, x.T, out=[out] * 140, beta=1)[0], 981)
         expect(cg.plan([tall, x], [tall, x], trans_a=True).run()[0], 5000)
 
+    def small_blocks(dtype):
+        x, vector = ones(dtype, 90, 5, 37), ones(F16, 37)  # which is cast
+        expect(cg.plan(x, x, trans_b=True).run(), 37)
+        for y in cg.plan(x, vector, sum_into=np.arange(90) % 3).run():
+            expect(y, 30 * 37)
+
     def experts(dtype, tokens, hidden, inner):
         ids = cupy.asarray(np.arange(3 * tokens).reshape(tokens, 3) % 3 * 2 - 1)  # one is padding
         x, weights = ones(dtype, tokens, hidden), ones(F32, tokens, 3)
@@ -103,6 +109,7 @@ def workload():
     layer("portable", F32, 40, 72, precision="tf32")
     pairs("portable", F16, 7), pairs("portable", C128, 7)
     partial_sums(F16), partial_sums(F64)
+    small_blocks(F16), small_blocks(C128)
     if has_hopper:
         layer("hopper", BF16, 584, 136)  # enough stages to go round the ring
         layer("hopper", F32, 292, 72, has_gradient=False, precision="tf32")

@@ -199,6 +199,19 @@ def test_buffers_get_gradients(device, dtype, options):
     assert torch.equal(multiply(x, w), expected)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("offsets", [[0, 6], [6, 0], [0, 0]], ids=str)
+def test_gradients_of_blocks_that_have_as_many_elements_as_their_buffer(offsets, transposed):
+    torch = pytest.importorskip("torch")
+    x, w = (torch.arange(12.0, dtype=torch.float64, requires_grad=True) for _ in range(2))
+
+    def multiply(x, w):
+        a = cg.Blocks(x, [(2, 3)] * 2, offsets, transposed=transposed)
+        return cg.grouped_gemm(a, cg.Blocks(w, [(3, 2)] * 2)).buffer
+
+    assert torch.autograd.gradcheck(multiply, (x, w))
+
+
 @pytest.mark.filterwarnings("error:Dynamo")
 def test_under_pytorchs_transforms():
     torch = pytest.importorskip("torch")

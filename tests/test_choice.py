@@ -10,6 +10,7 @@ from harness import Runner
 
 import cublas_grouped as cg
 from cublas_grouped._arguments import lists, ragged
+from cublas_grouped._arguments.list_options import Settings
 from cublas_grouped._backends import rates, select
 from cublas_grouped._backends.portable import lists as portable_lists
 from cublas_grouped._backends.portable import tiles
@@ -142,10 +143,10 @@ def test_float64_is_taken_to_be_fast_only_where_it_is(device):
 def test_slow_float64_has_a_shorter_k_split():
     """On an L40S one tile would take most of a millisecond over it."""
     a, b = np.empty((16, 2000)), np.empty((2000, 16))
-    listing = lists.parse([[a], [b], None, None], (1.0, 0.0, False, False, None, None, "auto"))
-    (pairs,) = lists.check(listing)[0]
-    assert portable_lists.light_tile_of(pairs, H100)
-    assert not portable_lists.light_tile_of(pairs, OTHERS[2])
+    listing = lists.parse([[a], [b], None, None], Settings())
+    (pairs,) = listing.parts
+    assert portable_lists.quick_tile(pairs, H100, False)
+    assert not portable_lists.quick_tile(pairs, OTHERS[2], False)
 
 
 def test_large_groups_on_hopper():
@@ -173,10 +174,11 @@ def test_float32_is_summed_in_float64_only_where_that_is_fast():
 
 def choose_for_list(shapes, dtype=BF16, device=H100, is_plan=True, backend="auto"):
     """How many pairs each launch gets."""
-    given = [[np.empty((s[i], s[j]), dtype) for s in shapes] for i, j in ((0, 2), (2, 1))]
-    listing = lists.parse([*given, None, None], (1.0, 0.0, False, False, None, None, backend))
-    parts = select.for_list(lists.check(listing)[0], device, backend, is_plan)
-    return [(name, len(pairs)) for name, pairs in parts]
+    axes = (0, 2), (2, 1), (0, 1)  # only with an `out` are addresses on the host read
+    given = [[np.empty((s[i], s[j]), dtype) for s in shapes] for i, j in axes]
+    listing = lists.parse([*given, None], Settings(backend=backend))
+    parts = select.for_list(listing.parts, device, backend, is_plan)
+    return [(name, pairs.length) for name, pairs in parts]
 
 
 MEDIUM, ODD, HUGE = [(512, 512, 512)] * 100, [(33, 17, 65)], [(8192, 8192, 8192)] * 2

@@ -20,7 +20,11 @@ from jax_programs import FUNCTIONS, arguments, assert_same, loss, on_the_cpu  # 
 
 from cublas_grouped._frameworks import xla_calls, xla_handler  # noqa: E402
 
-STORED = json.loads(Path(__file__).with_name("jax_calls_v1.json").read_text())
+STORED = {
+    name: calls
+    for path in sorted(Path(__file__).parent.glob("jax_calls_v1*.json"))
+    for name, calls in json.loads(path.read_text()).items()
+}
 each_function = pytest.mark.parametrize("name", FUNCTIONS)
 
 
@@ -159,6 +163,7 @@ def run_stored(description, inputs, results, **changes):
         ("complex", [72j]),
         ("vmap", [72]),
         ("hopper list", [72]),
+        ("sums", [144]),
         ("quantized", [0, 0, 0]),
         ("fp8", [0x7E, 0, 0, 0]),
     ],

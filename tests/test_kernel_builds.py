@@ -14,12 +14,19 @@ from experts import ACTIVATIONS, SWIGLU
 from processes import ROOT, output_of, start
 
 import cublas_grouped as cg
-from cublas_grouped._backends.common import blend, convert_gpu, passes, ragged_launch, structs
+from cublas_grouped._backends.common import (
+    blend,
+    convert_gpu,
+    list_staging,
+    passes,
+    ragged_launch,
+    structs,
+)
 from cublas_grouped._backends.cublas import group_pointers
 from cublas_grouped._backends.hopper import OLDEST_NVRTC, fp8, gated
 from cublas_grouped._backends.hopper import lists as hopper_list
 from cublas_grouped._backends.hopper import ragged as hopper
-from cublas_grouped._backends.portable import few_rows
+from cublas_grouped._backends.portable import few_rows, small_lists
 from cublas_grouped._backends.portable import lists as portable_list
 from cublas_grouped._backends.portable import ragged as portable
 from cublas_grouped._backends.portable.ragged import Reading
@@ -145,6 +152,9 @@ def fused_variants(device, formats=DECODERS):
 def list_variants(device, which=slice(None), kinds=((portable_list.ANY_LAYOUT, False),)):
     for arithmetic in ARITHMETIC:
         yield portable_list.reducer_variant(arithmetic.operand, arithmetic.operand)
+        for has_chains in False, True:
+            yield small_lists.variant(arithmetic.operand, arithmetic.operand, has_chains)
+        yield list_staging.variant(arithmetic.operand, FLOAT16)
         for tile, kind in product(portable_list.tiles(arithmetic, device)[which], kinds):
             yield portable_list.variant(tile.operand, tile, *kind)
 
@@ -356,7 +366,7 @@ def assertions(name, struct, path="", start=0):
 
 PARAMETERS = [
     (ragged_launch.sum_variant(FLOAT32, FLOAT32), ["Problem", "Matrices"]),
-    (hopper_list.variant(FLOAT16, FLOAT16, {1}), ["Pair", "Reduction", "List"]),
+    (hopper_list.variant(FLOAT16, FLOAT16, {1}), ["Pair", "List"]),
     (blend.variant(FLOAT32, FLOAT32), ["BlendJob"]),
     (compiler.Variant.of("convert_rows", SOURCE="u8", TARGET="u8"), ["Rows"]),
     (group_pointers.VARIANT, ["PointerJob"]),

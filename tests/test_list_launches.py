@@ -1,6 +1,7 @@
 """A list gives the same results whichever way the host and the kernels take it."""
 
 import gc
+from itertools import product
 
 import checker
 import numpy as np
@@ -10,9 +11,8 @@ from checker import BF16, C64, C128, F16, F32, F64
 from harness import Runner, fetch, sample
 
 import cublas_grouped as cg
-from cublas_grouped._arguments import lists
 from cublas_grouped._backends.portable import lists as portable
-from cublas_grouped._runtime import plain_list
+from cublas_grouped._runtime import lists as plans
 
 pytestmark = [pytest.mark.gpu("portable"), pytest.mark.fakeable]
 
@@ -36,21 +36,21 @@ def splits(monkeypatch, no_plans):
 @pytest.mark.parametrize(
     "options", [{}, {"trans_a": "H", "alpha": 0.3}, {"trans_b": True}], ids=str
 )
-def test_a_plain_list_has_the_bits_of_the_general_path(dtype, options, monkeypatch, no_plans):
+def test_the_bits_do_not_depend_on_how_a_list_is_spelled(dtype, options):
+    """Its columns are tuples for lists and arrays for `Blocks`, and options may be either."""
     runner = Runner("auto")
-    m, n, k = runner.rng.integers(0, 90, (3, 25)).tolist()
+    m, n, k = runner.rng.integers(0, 90, (3, 25))
     shapes = (k, m) if "trans_a" in options else (m, k), (n, k) if "trans_b" in options else (k, n)
     a, b = (
-        [runner.put(sample(runner.rng, shape, dtype)) for shape in zip(*each, strict=True)]
-        for each in shapes
+        cg.Blocks(runner.put(sample(runner.rng, x @ y, dtype)), np.stack([x, y], 1))
+        for x, y in shapes
     )
-    with monkeypatch.context() as patch:
-        patch.delattr(lists, "parse")
-        plain = cg.grouped_gemm(a, b, **options)
-    assert not no_plans.entries
-    monkeypatch.setattr(plain_list, "run", lambda *_: None)
-    for y, expected in zip(plain, cg.grouped_gemm(a, b, **options), strict=True):
-        assert y.shape == expected.shape and fetch(y).tobytes() == fetch(expected).tobytes()
+    for_each = {name: [value] * 25 for name, value in options.items()}
+    expected = [fetch(y).tobytes() for y in cg.grouped_gemm(list(a), list(b), **options)]
+    for operands, spelled in product(
+        [(list(a), list(b)), (a, b), (a, list(b))], [options, for_each]
+    ):
+        assert [fetch(y).tobytes() for y in cg.grouped_gemm(*operands, **spelled)] == expected
 
 
 @types
@@ -113,7 +113,7 @@ def test_a_result_keeps_at_most_four_mebibytes_alive():
     checker.assert_exact(kept.get(), np.ones((64, 64)))
 
 
-def test_a_plain_list_with_out_notices_every_change(no_plans):
+def test_a_repeated_list_with_out_notices_every_change(no_plans):
     whole = convert(np.arange(256.0).reshape(4, 8, 8) % 5, "cupy", True)
     values, out = whole.get(), convert(np.zeros((2, 8, 8)), "cupy", True)
     first, last = whole[0], whole[3]  # by which a list is looked up
@@ -127,23 +127,6 @@ def test_a_plain_list_with_out_notices_every_change(no_plans):
         cg.grouped_gemm([first, out[1]], [last] * 2, out=list(out))
 
 
-@pytest.mark.parametrize("dtype", [F16, F64, C64], ids=str)
-@pytest.mark.parametrize(("most", "options"), [(40, {"alpha": 0.3}), (300, {"trans_a": "H"})])
-def test_plain_blocks_have_the_bits_of_the_general_path(dtype, most, options, monkeypatch):
-    runner = Runner("auto")
-    m, n, k = runner.rng.integers(0, [[most], [most], [40]], (3, 60))
-    shapes = np.stack((k, m) if "trans_a" in options else (m, k), 1), np.stack([n, k], 1)
-    a, b = (cg.Blocks(runner.put(sample(runner.rng, x.prod(1).sum(), dtype)), x) for x in shapes)
-    with monkeypatch.context() as patch:
-        patch.delattr(lists, "parse")
-        plain = cg.grouped_gemm(a, b.mT, **options)
-    monkeypatch.setattr(plain_list, "run_blocks", lambda *_: None)
-    general = cg.grouped_gemm(a, b.mT, **options)
-    assert plain.shapes.tolist() == general.shapes.tolist()
-    assert plain.offsets.tolist() == general.offsets.tolist()
-    assert fetch(plain.buffer).tobytes() == fetch(general.buffer).tobytes()
-
-
 def test_a_heavy_list_is_planned_once_for_any_addresses(monkeypatch, no_plans):
     memory = convert(np.arange(60_004.0) % 3, "cupy", True)
 
@@ -154,7 +137,7 @@ def test_a_heavy_list_is_planned_once_for_any_addresses(monkeypatch, no_plans):
 
     check(0), check(1)
     assert len(no_plans.entries) >= 2
-    monkeypatch.delattr(lists, "parse")
+    monkeypatch.delattr(plans, "prepare")
     check(2), check(3)
 
 

@@ -11,7 +11,6 @@ from harness import LAYOUTS, Runner, fetch, nans, sample
 import cublas_grouped as cg
 from cublas_grouped._backends.portable import lists as portable_list
 from cublas_grouped._runtime import lists as plans
-from cublas_grouped._runtime import plain_list
 
 pytestmark = pytest.mark.fakeable(exhaustive=True)
 
@@ -141,7 +140,7 @@ def random_shapes(rng, count, most, step=1):
 def test_every_portable_tile(dtype, precision, tile, monkeypatch, no_plans):
     tiles = portable_list.tiles
     monkeypatch.setattr(portable_list, "tiles", lambda *args: tiles(*args)[: tile + 1][-1:])
-    monkeypatch.setattr(portable_list, "light_rule", portable_list.light_rule.__wrapped__)
+    monkeypatch.setattr(portable_list, "quick_rule", portable_list.quick_rule.__wrapped__)
     runner = Runner("portable")
     shapes = [shape for step in (1, 2, 8) for shape in random_shapes(runner.rng, 12, 300, step)]
     flips = runner.rng.random((2, len(shapes))) < 0.5
@@ -157,7 +156,7 @@ def test_float32_units_as_on_other_gpus(dtype, another_gpu):
         runner.check_list(shapes, dtype, trans_a=flips[0], trans_b=flips[1])
 
 
-@pytest.mark.parametrize("count", [20, 21, 33, 1100])
+@pytest.mark.parametrize("count", [10, 11, 33, 40, 1100])
 def test_more_pairs_than_fit_in_parameters_or_on_the_gpu(runner, count):
     shapes = random_shapes(runner.rng, count - 2, 40, 8)
     runner.check_list([(600, 520, 72), *shapes, (304, 8, 16)], BF16, a="padded", b="padded")
@@ -195,10 +194,9 @@ def test_a_list_like_an_earlier_one_has_its_own_values(runner, monkeypatch):
         results = runner.grouped(lefts, [lefts[1]] * len(lefts), alpha=alpha)
         return {float(value) for result in results for value in fetch(result).ravel()}
 
-    assert call(1, 2.0) == {32}
+    assert call(1, 2.0) == call(1, 2.0) == {32}
     if runner.on_gpu:  # host arrays need not repeat their alignment
         monkeypatch.delattr(plans, "prepare")
-        monkeypatch.delattr(plain_list, "prepare")
     assert call(2, 0.5) == {32} and call(3, -1) == {-144}
 
 

@@ -16,7 +16,7 @@ from checker import BF16, F32
 from harness import fetch
 
 import cublas_grouped as cg
-from cublas_grouped._backends import cpu
+from cublas_grouped._backends.cpu import lists as cpu
 from cublas_grouped._core import locks
 
 MOVES = {
@@ -192,8 +192,8 @@ def test_an_interrupt_does_not_free_a_table_whose_copy_is_queued(fake, monkeypat
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    x = convert(np.ones((40, 8, 8), F32), "cupy", True)
-    outs = [convert(np.zeros((40, 8, 8), F32), "cupy", True) for _ in range(2)]
+    x = list(convert(np.ones((90, 8, 8), F32), "cupy", True))  # a stack would need no table
+    outs = [convert(np.zeros((90, 8, 8), F32), "cupy", True) for _ in range(2)]
     cg.grouped_gemm(x, x)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(lifetime, "hold_for_stream", interrupt)
@@ -206,13 +206,14 @@ def test_an_interrupt_does_not_free_a_table_whose_copy_is_queued(fake, monkeypat
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_fork_beside_a_running_plan(monkeypatch):
     a, is_running, may_end = np.ones((2, 2)), threading.Event(), threading.Event()
-    plan, multiply, parent = cg.plan([a], [a]), cpu._multiply, os.getpid()
+    plan, read, parent = cg.plan([a], [a]), cpu._arrays, os.getpid()
 
-    def slowly(product):
+    def slowly(*arguments):
         is_running.set()
-        multiply(product if os.getpid() != parent or may_end.wait() else None)
+        assert os.getpid() != parent or may_end.wait()
+        return read(*arguments)
 
-    monkeypatch.setattr(cpu, "_multiply", slowly)
+    monkeypatch.setattr(cpu, "_arrays", slowly)
     (thread := threading.Thread(target=plan.run)).start()
     is_running.wait()
     if not (child := os.fork()):

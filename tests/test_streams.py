@@ -280,7 +280,7 @@ def test_lists_and_plans_can_be_captured(gpu_runner, library, is_plan, count):
 
 def test_a_plan_runs_on_the_current_stream(gpu_runner):
     """Its upload is still queued on another stream, and it is gone before it has run."""
-    ones = gpu_runner.put(np.ones((60, 16, 16), BF16))
+    ones = gpu_runner.put(np.ones((600, 16, 16), BF16))  # too many for a kernel parameter
     x, out = ones.copy(), list(ones.copy())
     gpu_runner.grouped(x, ones, out=out, function=cg.plan).run()
     late_ones(x, ones)

@@ -22,8 +22,8 @@ JAX_OPTIONS = "precision=None, preferred_element_type=None, group_offset=None, o
 # Lines may be added here, and keywords with defaults at the ends. Nothing else may change.
 PUBLIC = {
     cg: {
-        "grouped_gemm": f"(A_list, B_list, *, {OPTIONS})",
-        "plan": f"(A_list, B_list, *, {OPTIONS})",
+        "grouped_gemm": f"(A_list, B_list, *, {OPTIONS}, sum_into=None)",
+        "plan": f"(A_list, B_list, *, {OPTIONS}, sum_into=None)",
         "ragged_matmul": f"(a, b, group_sizes=None, *, offsets=None, {OPTIONS})",
         "gather_matmul": f"(a, b, ids, *, bias=None, out=None, {GATHER_OPTIONS})",
         "moe": (
@@ -46,7 +46,7 @@ PUBLIC = {
     cg.Activation: dict.fromkeys(
         ["function", "gated", "interleaved", "alpha", "limit", "limit_after", "shift"]
     ),
-    cg.Plan: {"run": "(self)"},
+    cg.Plan: {"run": "(self, A=None, B=None, *, out=None)"},
     cg.QuantizedRows: {
         "dequantize": "(self, dtype=None)",
         **dict.fromkeys(["data", "scales", "shape"]),
@@ -114,6 +114,11 @@ SCHEMAS = {
     "grouped_gemm": (
         "(Tensor[] lefts, Tensor[] rights, Tensor[] biases, int[] biased, int[] flips_a, int[] "
         "flips_b, Scalar[] alphas, str? out_dtype, str? precision, str backend) -> Tensor[]"
+    ),
+    "summed_gemm": (
+        "(Tensor[] lefts, Tensor[] rights, Tensor[] biases, int[] biased, int[] flips_a, int[] "
+        "flips_b, Scalar[] alphas, str? out_dtype, str? precision, str backend, int[] sum_into) -> "
+        "Tensor[]"
     ),
     "moe": (
         "(Tensor x, Tensor w_in, Tensor w_out, Tensor? bias_in, Tensor? bias_out, Tensor "

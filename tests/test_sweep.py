@@ -7,6 +7,7 @@ import faulthandler
 from functools import lru_cache
 from itertools import combinations
 
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -167,3 +168,42 @@ def test_ragged_matmul(form, case):
     else:
         exact = reference.gathered_product(x, w, torch.repeat_interleave(sizes))
         assert torch.equal(got.T if form == "ragged_n" else got, exact)
+
+
+# ---- Lists
+
+LISTS = [(3000, 8), (20_000, 8), (600, 40), (4000, 40), (40, 300), (300, 300), (12, 1400)]
+
+
+@pytest.mark.parametrize(("count", "largest"), LISTS)
+@pytest.mark.parametrize("links", [1, 5, 1000])
+@pytest.mark.parametrize("has_vectors", [False, True])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_blocks_and_their_sums(count, largest, links, has_vectors, dtype):
+    """A call and a plan, on each kernel of lists. Sizes in bfloat16 are those that TMA can read."""
+    rng, step = np.random.default_rng(count), 8 if dtype == "bfloat16" else 1
+    m, n, k = rng.integers(1, largest // step + 1, (3, count)) * step
+    targets = rng.permutation(count) // links
+    m, n = m[targets], np.ones_like(n) if has_vectors else n[targets]
+    shapes = np.stack([m, k], 1), np.stack([k, n], 1)
+
+    def batch(seed):
+        values = (
+            inputs.small_integers(seed + i, int(x.prod(1).sum())) for i, x in enumerate(shapes)
+        )
+        return [
+            cg.Blocks(x.to(getattr(torch, dtype)), y) for x, y in zip(values, shapes, strict=True)
+        ]
+
+    def products(batch):
+        called = cg.grouped_gemm(*batch, sum_into=targets)
+        return {"call": called.buffer, "plan": plan.run(batch[0].buffer, batch[1].buffer).buffer}
+
+    batches = [batch(0), batch(2)]
+    plan = cg.plan(*batches[0], sum_into=targets)
+    got, own = checks.repeated(products, batches), plan.run()
+    assert torch.equal(got["call"], own.buffer) and torch.equal(got["plan"], own.buffer)
+    for j in rng.integers(0, len(own), 4):
+        a, b = (side[(targets == j).nonzero()[0]] for side in batches[0])
+        exact = torch.cat(list(a), 1).double() @ torch.cat(list(b)).double()
+        assert torch.equal(own[j], exact.to(own.dtype))

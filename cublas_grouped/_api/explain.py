@@ -16,8 +16,8 @@ from .._arguments import (
     options,
     ragged,
     rows,
-    vectors,
 )
+from .._arguments.list_options import Settings
 from .._arguments.routed import (
     Gathering,
     bias_type,
@@ -31,6 +31,7 @@ from .._arrays.library import Call
 from .._arrays.namespaces import namespace_of
 from .._backends import select
 from .._backends.common.passes import FEW_SLOTS
+from .._core.columns import places_of
 from .._core.dtypes import BY_NAME
 from .._core.pairs import OUT, ROLE_NAMES
 from .._core.problem import HOST, Product, View
@@ -43,8 +44,6 @@ from .._runtime import layer as layer_plans
 from . import products, routed
 from .quantized import unpacked
 from .rows import QuantizedRows
-
-_LIST_NAMES = dict(zip(("a", "b", "out", "bias"), ROLE_NAMES, strict=True))
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,7 +80,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     if explainer := _EXPLAINED[function]:
         return explainer(**arguments)
     given = [arguments.pop(name) for name in ("A_list", "B_list", "out", "bias")]
-    return _explain_list(given, tuple(arguments.values()), function is products.plan)
+    return _explain_list(given, Settings(**arguments), function is products.plan)
 
 
 def _as_run(given: list[Any], out_dtype: Any) -> list[Any]:
@@ -233,24 +232,27 @@ def _begin(first: Any, name: str, **others: Any) -> tuple[Call, View]:
     return call, view
 
 
-def _explain_list(given: list[Any], settings: tuple[Any, ...], is_plan: bool) -> Explanation:
-    given, _ = vectors.as_matrices(list_arrays.gather(given), *settings[2:4])
-    listing = lists.parse(given if is_plan else _as_run(given, settings[4]), settings, is_plan)
-    device, (by_types, _), requested = listing.call.gpu(), lists.check(listing), settings[-1]
+def _explain_list(given: list[Any], settings: Settings, is_plan: bool) -> Explanation:
+    given = list_arrays.gather(given)
+    listing = lists.parse(
+        given if is_plan else _as_run(given, settings.out_dtype), settings, is_plan
+    )
+    device, by_types, requested = listing.call.gpu(), listing.parts, settings.backend
     parts = select.for_list(by_types, device, requested, is_plan)
-    refused = select.refused(by_types, device)
+    refused = select.refused(list(by_types), device)
     names = BACKENDS if requested == "auto" else [requested]
     name = next((name for name in names if name not in refused), names[0])
     if device is None or not parts:
         return Explanation(name, refused, [], False)
-    name, _ = max(parts, key=lambda part: part[1].totals[1])
+    name, _ = max(parts, key=lambda part: part[1].totals.work)
     copies = [
-        f"{_LIST_NAMES[copy.role]}[{position}] {copy.reason}"
+        f"{ROLE_NAMES[copy.role]}[{pairs.position(place)}] {copy.reason}"
         for backend, pairs in parts
-        for position, copy in select.GPU_BACKENDS[backend].lists.copies(pairs, listing.values)
+        for copy in select.GPU_BACKENDS[backend].lists.copies(pairs)
+        for place in places_of(copy.where, pairs.length)
     ]
     helpers = [
-        f"{backend}, for {len(pairs)} of the pairs" for backend, pairs in parts if backend != name
+        f"{backend}, for {pairs.length} of the pairs" for backend, pairs in parts if backend != name
     ]
     syncs = _waits_for_foreign(listing.call)
     under_jit = _launcher(listing.call, [x for x, _ in parts])

@@ -4,84 +4,126 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import _frameworks
-from .._arguments import list_arrays, lists, options, stacks, vectors
+from .._arguments import list_arrays, options, stacks, sums, vectors
 from .._arguments.blocks import Blocks
+from .._arguments.list_options import Settings
 from .._arrays.namespaces import namespace_of
 from .._core.pairs import BIAS, OUT, A, B
-from .._core.spec import ListSpec
+from .._core.spec import ListSpec, Spec, SumSpec
 from .._core.tracing import is_compiling, is_tensor, never_compiled
-from .._ops import GROUPED
+from .._ops import GROUPED, RAGGED, SUMMED
 from .._runtime import lists as plans
-from .._runtime import plain_list
-
-Settings = tuple[Any, ...]  # alpha, beta, trans_a, trans_b, out_dtype, precision and backend
 
 
 def multiply(given: Sequence[Any], settings: Settings, kept: Sequence[str] = ()) -> Any:
     """`given` are A_list, B_list, out and bias. Autocast leaves the `kept` types alone."""
     if not (type(given[A]) is type(given[B]) is list and given[OUT] is given[BIAS] is None):
         given = list_arrays.gather(given)
-    if not is_compiling() and (results := plain_list.run(given, settings)) is not None:
-        return results
-    has_blocks = any([isinstance(x, Blocks) for x in given])
-    return (_uncompiled if has_blocks else _general)(given, settings, kept)
+        if any([isinstance(x, Blocks) for x in given if x is not None and type(x) is not list]):
+            return _uncompiled(given, settings, kept)  # torch.compile has to break its graph
+    return _run_or_trace(given, settings, kept)
 
 
-def _general(given: Sequence[Any], settings: Settings, kept: Sequence[str]) -> Any:
-    if not is_compiling() and (results := plain_list.run_blocks(given, settings)) is not None:
-        return results
-    matrices, finish = vectors.as_matrices(given, *settings[2:4])
-    if finish:
-        return finish(multiply(matrices, settings, kept))
-    if is_compiling() or (given[OUT] is None and binding_for(given)):
+def _run_or_trace(given: Sequence[Any], settings: Settings, kept: Sequence[str]) -> Any:
+    if is_compiling():
         return _in_framework(given, settings, kept)
-    listing = lists.parse(given, settings)
-    return listing.returned(plans.run(listing, settings[-1]), given[OUT])
+    if (results := plans.run_warm(given, settings)) is not None:
+        return results
+    if given[OUT] is None and binding_for(given):
+        return _in_framework(given, settings, kept)
+    return plans.run(given, settings)
 
 
-_uncompiled = never_compiled(_general)
+_uncompiled = never_compiled(_run_or_trace)
 
 
 def binding_for(given: Sequence[Any]) -> Any:
-    arrays = (x for role in (A, B, BIAS) for x in list_arrays.arrays_in(given[role]))
-    return _frameworks.binding_for(list(arrays))
+    """Returns the framework's binding that has to take a call on these arrays, if any."""
+    arrays = list_arrays.arrays_in(given[A]) + list_arrays.arrays_in(given[B])
+    if given[BIAS] is not None:
+        arrays += list_arrays.arrays_in(given[BIAS])
+    return _frameworks.binding_for(arrays)
 
 
 def _in_framework(given: Sequence[Any], settings: Settings, kept: Sequence[str]) -> Any:
-    (alpha, beta, trans_a, trans_b, out_dtype, precision, backend), out = settings, given[OUT]
-    options.check_settings(precision, backend)
-    count, result = list_arrays.count_of(given[A], A), options.result_type(out_dtype)
-    spec = ListSpec(
-        options.each_of(trans_a, "trans_a", count, options.matrix_op),
-        options.each_of(trans_b, "trans_b", count, options.matrix_op),
-        options.each_of(alpha, "alpha", count, options.number),
-        result.name if result else None,
-        precision,
-        backend,
-    )
-    betas = options.each_of(beta, "beta", count, options.number)
-    if out is None and any(betas):
-        raise ValueError(f"beta is {beta}, so there must be an out for it to scale.")
-    a, b, _, bias = given
-    are_blocks = isinstance(a, Blocks) and isinstance(b, Blocks)
-    if are_blocks and bias is None and is_tensor(a.buffer):
-        from .._frameworks import torch_blocks
+    """Hands a list to the framework that is tracing or differentiating it."""
+    options.check_settings(settings.precision, settings.backend)
+    (a, b, out, bias), count = given, list_arrays.count_of(given[A], A)
+    options.check_length(list_arrays.count_of(b, B), "B_list", count)
+    if _is_batch(given, settings):
+        operands = a, b, bias, None, None
+        return _frameworks.call(RAGGED, operands, _batch_spec(settings), kept=kept)[0]
 
-        if torch_blocks.takes(a, b, spec):
-            return torch_blocks.product(multiply, a, b, spec)
-    arrays = [x for role in (A, B, BIAS) for x in list_arrays.members(given[role], role, count)]
-    outs = None if out is None else list_arrays.members(out, OUT, count)
-    results = list(_frameworks.call(GROUPED, arrays, spec, outs, betas if outs else 0.0, kept=kept))
-    if are_blocks:
+    are_blocks = isinstance(a, Blocks) and isinstance(b, Blocks)
+    if (are_blocks or stacks.are_given(given)) and out is bias is None:
+        wholes = (a.buffer, b.buffer) if are_blocks else (a, b)
+        if is_tensor(wholes[0]) and not is_compiling():
+            from .._frameworks import torch_blocks
+
+            if torch_blocks.takes(wholes, count, settings):
+                product = torch_blocks.product if are_blocks else torch_blocks.product_of_stacks
+                return product(multiply, a, b, settings)
+
+    spec, results = _specify(settings, count), count
+    if settings.sum_into is not None:
+        entries = None if out is None else list_arrays.count_of(out, OUT)
+        spec = SumSpec.summing(spec, sums.as_tuple(settings.sum_into, count, entries))
+        results = max(spec.sum_into, default=-1) + 1 if entries is None else entries
+    betas = options.each_of(settings.beta, "beta", results, options.number)
+    if out is None and any(betas):
+        raise ValueError(f"beta is {settings.beta}, so there must be an out for it to scale.")
+    sum_into = spec.sum_into if isinstance(spec, SumSpec) else None
+    matrices, finish = vectors.as_matrices(given, settings.trans_a, settings.trans_b, sum_into)
+
+    arrays = [x for role in (A, B, BIAS) for x in list_arrays.members(matrices[role], role, count)]
+    outs = None if out is None else list_arrays.members(matrices[OUT], OUT, results)
+    operation = GROUPED if sum_into is None else SUMMED
+    ys = list(_frameworks.call(operation, arrays, spec, outs, betas if outs else 0.0, kept=kept))
+    return finish(ys) if finish else _returned(ys, given, settings, spec.out_dtype)
+
+
+def _is_batch(given: Sequence[Any], settings: Settings) -> bool:
+    """Returns whether it is one batched product, whose matrices a framework need not take apart."""
+    if not stacks.are_given(given) or given[OUT] is not None or isinstance(given[BIAS], list):
+        return False
+    if settings.sum_into is not None or any([options.is_for_each(x) for x in settings[:4]]):
+        return False
+    return not options.number(settings.beta, "beta")
+
+
+def _batch_spec(settings: Settings) -> Spec:
+    return _specify(settings, 1).of(0)._replace(names="A_list B_list out bias group_sizes")  # type: ignore[no-any-return]
+
+
+def _specify(settings: Settings, count: int) -> Any:
+    """Returns the `ListSpec`."""
+    result = options.result_type(settings.out_dtype)
+    return ListSpec(
+        options.each_of(settings.trans_a, "trans_a", count, options.matrix_op),
+        options.each_of(settings.trans_b, "trans_b", count, options.matrix_op),
+        options.each_of(settings.alpha, "alpha", count, options.number),
+        result.name if result else None,
+        settings.precision,
+        settings.backend,
+    )
+
+
+def _returned(
+    results: list[Any], given: Sequence[Any], settings: Settings, out_dtype: str | None
+) -> Any:
+    """Returns a framework's results in the form that the caller gets."""
+    a, b, out, _ = given
+    if isinstance(a, Blocks) and isinstance(b, Blocks):
         return Blocks.pack(results) if results else Blocks(a.buffer[:0], [])
     if not stacks.are_given(given):
         return results
     if out is not None:
         return out if list_arrays.is_array(out) else results
     # The spec has an op for each pair, and so none that would shape the result of no pairs.
-    ops_a = options.per_pair(trans_a, "trans_a", count, options.matrix_op)
-    ops_b = options.per_pair(trans_b, "trans_b", count, options.matrix_op)
-    return _stacked(results, given, stacks.result_shape(given, ops_a, ops_b), spec.out_dtype)
+    count = list_arrays.count_of(a, A)
+    ops_a = options.per_pair(settings.trans_a, "trans_a", count, options.matrix_op)
+    ops_b = options.per_pair(settings.trans_b, "trans_b", count, options.matrix_op)
+    return _stacked(results, given, stacks.result_shape(given, ops_a, ops_b), out_dtype)
 
 
 def _stacked(

@@ -4,65 +4,72 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from .._arguments import list_arrays, lists, operands, vectors
-from .._arrays.library import Library, Results, UnusableArray
-from .._core.errors import BackendError
-from .._core.locks import new_lock
+from .._arguments import list_arrays, lists
+from .._arguments.blocks import Blocks
+from .._arguments.list_options import Settings
+from .._arrays.library import NO_RESULTS, Library, UnusableArray
 from .._core.pairs import OUT
-from .._cuda import lifetime
-from .._cuda.stream import Stream, identity
+from .._cuda.stream import Stream
 from .._runtime import lists as plans
-
-_NO_RESULTS = Results()
+from .._runtime.recorded_list import RecordedList
+from .replacing import Replacing
 
 
 class Plan:
     """What `plan` returns. It keeps its operands alive."""
 
-    def __init__(self, given: Sequence[Any], settings: tuple[Any, ...]) -> None:
-        given = list_arrays.gather(given)
-        matrices, finish = vectors.as_matrices(given, *settings[2:4])
-        listing = lists.parse(matrices, settings, is_plan=True)
-        prepared = plans.prepare(listing, settings[-1], is_reused=True)
-        self._call = call = listing.call
-        self._memory: list[object] = []
-        self._lock = new_lock()
+    def __init__(self, given: Sequence[Any], settings: Settings) -> None:
+        given = [list(x) if type(x) is list else x for x in list_arrays.gather(given)]
+        listing = lists.parse(given, settings, is_plan=True)
+        parts = plans.prepare(listing, is_reused=True)
+        self._call, new = listing.call, listing.new
 
-        def record(pointers: Any, stream: Stream | None) -> None:
-            if stream is not None and stream.is_capturing():
-                raise BackendError(
-                    "A plan cannot be made during a capture. Capture only its run()."
-                )
-            self._steps = prepared.steps(listing.values, pointers, stream)
-            if stream is not None and stream.memory:
-                self._memory, self._home = stream.memory, identity(stream.handle)
-                self._uploaded = lifetime.Event(call.device, stream.handle)
+        # Make the results, and record the launches.
+        addresses = {
+            role: matrices.whole.pointer
+            for role, matrices in enumerate((listing.a, listing.b, listing.out))
+            if matrices and matrices.whole and isinstance(given[role], Blocks)
+        }
 
-        results = call.library.run(call, prepared.results, record)
-        if results:
-            call.outputs.append((call.library, results))
-        self._results = listing.returned(results, matrices[OUT])
-        if finish:  # the launch has views of the vectors, which would stay behind if those moved
-            self._results = finish(self._results)
-            for x in (x for some in (*given, self._results) for x in list_arrays.arrays_in(some)):
-                if x is not None:
-                    library, view = operands.inspect(x, "A vector")
-                    call.inputs.append((library, [view.array]))
+        def record(pointers: Sequence[int], stream: Stream | None) -> None:
+            if new and new.blocks is not None:
+                addresses[OUT] = pointers[0]
+            self._recorded = RecordedList(parts, listing.values(pointers), addresses, stream)
+
+        allocation = new.allocation(self._call) if new else NO_RESULTS
+        if arrays := self._call.library.run(self._call, allocation, record):
+            self._call.outputs.append((self._call.library, arrays))
+        self._results = new.returned(arrays) if new else lists.returned_out(given)
+        self._work = lambda _, stream, run=self._recorded.run: run(addresses, stream)
+        self._replacing = Replacing(given, settings, listing, self._results, self._recorded)
+
+        # Watch the arrays, since a tensor's memory can change under it.
         by_library: defaultdict[Library, list[Any]] = defaultdict(list)
-        for library, arrays in call.inputs + call.outputs:
-            by_library[library] += arrays
-        watchers = (library.watcher(arrays) for library, arrays in by_library.items())
+        for library, some in self._call.inputs + self._call.outputs:
+            by_library[library] += some
+        watchers = (library.watcher(some) for library, some in by_library.items())
         self._watchers = list(filter(None, watchers))
 
-    def run(self) -> Any:
+    def run(self, A: Any = None, B: Any = None, *, out: Any = None) -> Any:
         """Multiplies what the operands hold now, on the stream that is current now.
 
+        Each argument that was planned as `Blocks` may be given another buffer, for this run alone.
+        That has to be contiguous, long enough, and of the same type and device.
+
+        Args:
+            A: A 1-D buffer in place of that of `A_list`.
+            B: Likewise, for `B_list`.
+            out: Likewise, for the planned `out`, or the plan's own results if those are `Blocks`.
+
         Returns:
-            The same output arrays each time, in the form that `grouped_gemm` gives them.
+            The results, in the form that `grouped_gemm` gives them. They are the same arrays each
+            time, unless a buffer is given. If that is an operand's and there is no `out`, they are
+            new, and PyTorch can differentiate them.
 
         Raises:
             TypeError: If an array has come to need a gradient, or has lost its memory.
-            ValueError: If one has been given other memory, or another shape or type.
+            ValueError: If one has been given other memory, or another shape or type, or if a
+                buffer does not fit the plan.
         """
         try:
             for is_in_place in self._watchers:
@@ -73,14 +80,7 @@ class Plan:
                     )
         except UnusableArray as reason:
             raise TypeError(f"An array of this plan {reason} Then plan again.") from None
-        self._call.run(_NO_RESULTS, self._work)
+        if not (A is B is out is None):
+            return self._replacing.run((A, B, out))
+        self._call.run(NO_RESULTS, self._work)
         return list(self._results) if type(self._results) is list else self._results
-
-    def _work(self, pointers: Any, stream: Stream | None) -> None:
-        # Tables and scratch were made in the order of one stream, and will be freed in it.
-        if stream is not None and self._memory and identity(stream.handle) != self._home:
-            self._uploaded.precede(stream.handle, stream.is_capturing())
-            stream.hold((self._memory, self._uploaded))
-        with self._lock:
-            for step in self._steps:
-                step(stream)

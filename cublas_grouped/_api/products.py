@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from .._arguments import options, ragged, rows
 from .._arguments.blocks import Blocks
+from .._arguments.list_options import Settings
 from .._core.tracing import is_compiling
 from .._frameworks import call
 from .._ops import RAGGED, SCALED
@@ -34,6 +35,7 @@ def grouped_gemm(
     out_dtype: Any = None,
     precision: Precision = None,
     backend: Backend = "auto",
+    sum_into: Sequence[int] | Array | None = None,
 ) -> list[Array] | Blocks | Array:
     """Computes `alpha * A @ B + beta * out + bias` for each pair, each with its own m, n and k.
 
@@ -42,7 +44,7 @@ def grouped_gemm(
             taken along its first axis, or one matrix or vector for all pairs.
         B_list: Likewise, of shape (k, n).
         out: As many arrays of the results' shapes to write into. They may overlap nothing, but the
-            very same one may stand again where `beta` is 1. Its products are added in order.
+            very same one may stand again where `beta` is 1. Its products are then added up.
         bias: As many vectors of shape (n,), or None for a pair without. Or one vector for all.
         alpha: One number, or one for each pair.
         beta: Likewise. Where it is zero `out` is not read, and anything else needs `out`.
@@ -52,6 +54,8 @@ def grouped_gemm(
         out_dtype: The operands' promoted type, or float32 from 16-bit operands.
         precision: For float32, "highest" or "tf32". None follows the array library's matmul.
         backend: "auto", or the name of the one backend that may run the call.
+        sum_into: For each pair, on the host, the number of the result that its product is added
+            to. `out` and `beta` then have an entry for each result. Sums are rounded once.
 
     Returns:
         The entries of `out`, or else new C-contiguous arrays of the first operand's library. If
@@ -61,7 +65,7 @@ def grouped_gemm(
         TypeError, ValueError: For a bad argument, before anything is written.
         BackendError: For a refusal, a missing CUDA library or a CUDA failure.
     """
-    settings = alpha, beta, trans_a, trans_b, out_dtype, precision, backend
+    settings = Settings(alpha, beta, trans_a, trans_b, out_dtype, precision, backend, sum_into)
     return lists.multiply((A_list, B_list, out, bias), settings)
 
 
@@ -78,15 +82,17 @@ def plan(
     out_dtype: Any = None,
     precision: Precision = None,
     backend: Backend = "auto",
+    sum_into: Sequence[int] | Array | None = None,
 ) -> Plan:
     """Checks, allocates and uploads all that `grouped_gemm` needs, and multiplies nothing yet.
 
     The arguments and errors are those of `grouped_gemm`, except that JAX arrays are refused.
 
     Returns:
-        A plan, whose `run()` multiplies what the operands hold then and returns the outputs.
+        A plan, whose `run()` multiplies what the operands hold then and returns the outputs. It
+        may be given other buffers for those arguments that are `Blocks`.
     """
-    settings = alpha, beta, trans_a, trans_b, out_dtype, precision, backend
+    settings = Settings(alpha, beta, trans_a, trans_b, out_dtype, precision, backend, sum_into)
     return Plan((A_list, B_list, out, bias), settings)
 
 

@@ -11,9 +11,8 @@ import numpy as np
 
 from .._arrays import library_of
 from .._arrays.namespaces import namespace_of
-from .._core.dtypes import DType
-from .._core.pairs import Columns, Integers
-from .._core.problem import MAX_EXTENT
+from .._core.columns import FEW, Column, Integers, largest, times
+from .._core.problem import MAX_EXTENT, View
 from .._core.tracing import never_compiled
 from . import operands
 
@@ -48,29 +47,32 @@ class Blocks(Sequence[Any]):
         ld: Any = None,
     ) -> None:
         buffer = operands.native(buffer, "buffer", may_be_written=True)
-        shapes = _integers(shapes, "shapes")
+        shapes = host_integers(shapes, "shapes")
         shapes = shapes.reshape(0, 2) if shapes.shape == (0,) else shapes
         if shapes.shape[1:] != (2,):
             raise ValueError(f"shapes has shape {shapes.shape}, but must have shape (n, 2).")
         if not isinstance(transposed, (bool, np.bool_)):
             raise TypeError(f"transposed is {transposed!r}, but must be False or True.")
-        if (is_bad := shapes.view(np.uint64) > MAX_EXTENT).any():
-            block = is_bad.argmax() // 2
+        if np.count_nonzero(is_bad := shapes >> 31):
+            block = np.flatnonzero(is_bad)[0] // 2
             raise ValueError(
                 f"Block {block} has shape {tuple(shapes[block].tolist())}, but each axis must be "
                 "from 0 to below 2^31."
             )
         line_counts, line_lengths = _lines(shapes, transposed)
         ld = None if ld is None else _leading_dimensions(ld, line_lengths, transposed)
+        end = math.inf
         if offsets is None:  # a block past the buffer is found before any sum can overflow
             sizes = line_counts * (line_lengths if ld is None else ld)
-            offsets = sizes.cumsum() - sizes
-        elif (offsets := _integers(offsets, "offsets")).shape != shapes.shape[:1]:
+            offsets = (ends := sizes.cumsum()) - sizes
+            if len(ends) and largest(sizes) * len(ends) < 1 << 62:
+                end = ends.item(-1)
+        elif (offsets := host_integers(offsets, "offsets")).shape != shapes.shape[:1]:
             raise ValueError(
                 f"offsets has shape {offsets.shape}, but there are {len(shapes)} shapes."
             )
         self._buffer, self._shapes, self._offsets, self._ld = buffer, shapes, offsets, ld
-        self._transposed, self._length = bool(transposed), math.inf
+        self._transposed, self._length = bool(transposed), end
         self._check_within("")
 
     def _check_within(self, owner: str) -> None:
@@ -80,7 +82,7 @@ class Blocks(Sequence[Any]):
         if (length := shape[0]) >= self._length:
             return
         spans = self._spans()
-        if (is_outside := (self._offsets < 0) | (self._offsets > length - spans)).any():
+        if np.count_nonzero(is_outside := (self._offsets < 0) | (self._offsets > length - spans)):
             block = is_outside.argmax()
             raise ValueError(
                 f"Block {block}{owner} spans {spans[block]} elements from offset "
@@ -209,16 +211,31 @@ def like(blocks: Blocks, buffer: Any) -> Blocks:
     return made(buffer, blocks._length, *layout)
 
 
-def columns(
-    blocks: Blocks, pointer: int, step: int, dtype: DType, device: int, name: str
-) -> Columns:
-    """Of a buffer whose elements are `step` bytes apart."""
-    blocks._check_within(f" of {name}")
-    heights, widths = blocks._shapes.T
+def fields(blocks: Blocks, buffer: View, name: str) -> list[Column]:
+    """Returns the columns of the blocks' addresses, rows, columns and two strides, in bytes."""
+    if len(buffer.shape) != 1 or buffer.shape[0] < blocks._length:
+        blocks._check_within(f" of {name}")
+    step, start = buffer.strides[0], buffer.pointer
+    if len(blocks._offsets) <= FEW:
+        heights, widths = map(tuple, blocks._shapes.T.tolist())
+        pointers = tuple([start + offset * step for offset in blocks._offsets.tolist()])
+        ld = None if blocks._ld is None else tuple(blocks._ld.tolist())
+    else:
+        both = blocks._shapes.T.copy()
+        heights, widths, pointers, ld = both[0], both[1], blocks._offsets * step + start, blocks._ld
     line_lengths = heights if blocks._transposed else widths
-    pitches = (line_lengths if blocks._ld is None else blocks._ld) * step
-    down, across = (step, pitches) if blocks._transposed else (pitches, step)
-    return Columns(blocks._offsets * step + pointer, heights, widths, down, across, dtype, device)
+    pitches = times(line_lengths if ld is None else ld, step)
+    return [
+        pointers,
+        heights,
+        widths,
+        *((step, pitches) if blocks._transposed else (pitches, step)),
+    ]
+
+
+def needed_length(blocks: Blocks) -> int:
+    """Returns how many elements a buffer must have to hold all the blocks."""
+    return int((blocks._offsets + blocks._spans()).max(initial=0))
 
 
 def _lines(shapes: Integers, transposed: bool | np.bool_) -> tuple[Integers, Integers]:
@@ -232,7 +249,7 @@ def _lines(shapes: Integers, transposed: bool | np.bool_) -> tuple[Integers, Int
 
 def _leading_dimensions(ld: Any, line_lengths: Integers, transposed: bool | np.bool_) -> Integers:
     """Checks `ld`, and returns it with an entry for each block."""
-    given = _integers(ld, "ld")
+    given = host_integers(ld, "ld")
     if given.shape not in ((), line_lengths.shape):
         raise ValueError(f"ld has shape {given.shape}, but there are {len(line_lengths)} shapes.")
     each = np.full(line_lengths.shape, given)
@@ -245,7 +262,7 @@ def _leading_dimensions(ld: Any, line_lengths: Integers, transposed: bool | np.b
     return each
 
 
-def _integers(values: Any, name: str) -> Integers:
+def host_integers(values: Any, name: str) -> Integers:
     try:
         array = np.asarray(values)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -254,7 +271,7 @@ def _integers(values: Any, name: str) -> Integers:
         array = np.array(array.clip(-1 << 62, 1 << 62), np.int64)  # still too large for any buffer
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{name} has type {array.dtype}, but must be integers.")
-    return array.astype(np.int64, order="C")
+    return array.astype(np.int64, "C")
 
 
 @never_compiled

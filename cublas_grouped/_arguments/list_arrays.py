@@ -1,15 +1,16 @@
-"""Reads the arrays of `grouped_gemm`, each of them once, into entries as in `_core.pairs`."""
+"""Reads the arrays of `grouped_gemm`, each of them once, into columns."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import islice, repeat
+from math import gcd
+from operator import is_
 from typing import Any
-
-import numpy as np
 
 from .._arrays import library_for, library_of, numpy
 from .._arrays.library import Call
-from .._core.pairs import BIAS, KIND, KINDS, OUT, POINTER, ROLE_NAMES, A, B, Integers, entry_of
+from .._core.columns import entries
+from .._core.pairs import BIAS, CONJUGATED, KINDS, OUT, ROLE_NAMES, A, B, Matrices
 from .._core.problem import HOST, MAX_GROUPS, View
 from . import blocks, operands
 from .blocks import Blocks
@@ -21,7 +22,10 @@ def gather(given: Sequence[Any]) -> list[Any]:
 
     An iterable is read once. An array that all pairs share becomes a list that repeats it.
     """
-    given = [x if type(x) is list else _gathered(x, role) for role, x in enumerate(given)]
+    given = [
+        x if type(x) is list or (x is None and role >= OUT) else _gathered(x, role)
+        for role, x in enumerate(given)
+    ]
     if not (type(given[A]) is type(given[B]) is list):
         is_shared = [
             is_array(given[role]) and operands.rank(given[role]) in (1, 2) for role in (A, B)
@@ -42,7 +46,7 @@ def _gathered(value: Any, role: int) -> Any:
     name = ROLE_NAMES[role]
     if isinstance(value, tuple):
         return list(value)
-    if (value is None and role >= OUT) or isinstance(value, Blocks) or is_array(value):
+    if isinstance(value, Blocks) or is_array(value):
         return value
     if not isinstance(value, Iterable):
         raise TypeError(
@@ -55,17 +59,20 @@ def _gathered(value: Any, role: int) -> Any:
 
 def is_array(value: Any) -> bool:
     """Of a library that we know or not, and so no iterable to be read."""
-    if isinstance(value, (list, Blocks)):
+    if type(value) in (list, Blocks) or isinstance(value, (list, Blocks)):  # the first is quicker
         return False
     return operands.has_shape(value) or bool(library_for(value))
 
 
 def count_of(value: Any, role: int) -> int:
-    """Of an argument that has been gathered."""
+    """Returns how many entries an argument has, once it has been gathered."""
+    if type(value) in (list, Blocks) and len(value) <= MAX_GROUPS:
+        return len(value)
     if isinstance(value, (list, Blocks)):
         return length_of(value, ROLE_NAMES[role])
     shape = operands.shape(value, ROLE_NAMES[role])
-    if len(shape) != (rank := 2 if role == BIAS else 3):
+    rank = 2 if role == BIAS else 3
+    if len(shape) != rank and not (role == OUT and 0 < len(shape) < rank):  # results of vectors
         hint = (
             ". Put a single entry in a list" if role == OUT else ", or be one entry for all pairs"
         )
@@ -89,70 +96,123 @@ def arrays_in(value: Any) -> list[Any]:
     return [value.buffer if isinstance(value, Blocks) else value]
 
 
-def begin(A_list: Any) -> Call:
-    if not (arrays := arrays_in(A_list)):
-        return Call(numpy.LIBRARY, HOST)
-    library, view = operands.inspect(arrays[0], "A_list[0]" if arrays is A_list else "A_list")
-    return operands.begin(library, view.device)
+def begin(A_list: Any, out: Any) -> tuple[Call, int]:
+    """Returns a new call and its number of pairs. The first operand leads it, or else an `out`."""
+    if type(A_list) is list and 0 < len(A_list) <= MAX_GROUPS:
+        first, name, count = A_list[0], "A_list[0]", len(A_list)
+    elif (count := count_of(A_list, A)) or type(A_list) is not list:
+        (first,), name = arrays_in(A_list), "A_list"
+    elif out is not None and arrays_in(out):
+        first, name = arrays_in(out)[0], "out"
+    else:
+        return Call(numpy.LIBRARY, HOST), 0
+    library = library_of(first.__class__)
+    if library and (device := library.device_of(first)) is not None:
+        return Call(library, device), count
+    library, view = operands.inspect(first, name)
+    return operands.begin(library, view.device), count
 
 
-def read(call: Call, value: Any, role: int, entries: Integers, is_plan: bool) -> None:
-    """Fills in `entries`, which are by field and pair."""
-    name, count = ROLE_NAMES[role], entries.shape[1]
+def read(
+    call: Call, value: Any, role: int, count: int, is_plan: bool, needs_addresses: bool
+) -> Matrices:
+    """Reads the `count` arrays of one role, and admits them to the call."""
+    if type(value) is not list:
+        return _read_whole(call, value, role, count, is_plan)
+    if len(value) != count:
+        check_length(count_of(value, role), ROLE_NAMES[role], count)
+    if not count:
+        return Matrices((), (), (), (), (), ())
+    if (
+        value[0] is value[-1]
+        and count > 1
+        and role != OUT
+        and all(map(is_, value, repeat(value[0])))
+    ):
+        one = read(call, value[:1], role, 1, is_plan, True)  # which all pairs share
+        return Matrices._make([x[0] if type(x) is tuple else x for x in one])
+    return _read_alike(call, value, role, needs_addresses) or _read_mixed(
+        call, value, role, is_plan
+    )
+
+
+def _read_whole(call: Call, value: Any, role: int, count: int, is_plan: bool) -> Matrices:
+    """Reads `Blocks` or a stack."""
+    name = ROLE_NAMES[role]
     check_length(count_of(value, role), name, count)
-    if isinstance(value, list):
-        return _read_list(call, value, role, entries, is_plan)
-    if isinstance(value, Blocks) and role == BIAS:
+    if role == BIAS and isinstance(value, Blocks):
         raise TypeError("bias is Blocks, which are matrices, but each bias must be a vector.")
     (array,) = arrays_in(value)
     if count == 0:  # an empty A_list has no device to compare with
         library, view = operands.inspect(array, name)
         call = Call(library, view.device) if view.device != call.device else call
-    view = _view(call, array, name, role, is_plan)
-    if isinstance(value, Blocks):
-        pointer, _, _, _, step, entries[KIND] = entry_of(view)
-        columns = blocks.columns(value, pointer, step, view.dtype, view.device, name)
-        entries[0], entries[1], entries[2], entries[3], entries[4] = columns[:5]
-        return
-    entries.T[:] = entry_of(view.entry(0))
-    entries[POINTER] += np.arange(count) * view.strides[0]
+    view = read_array(call, array, name, role, is_plan)
+    if array is not value:
+        fields = *blocks.fields(value, view, name), _kind(view), 2
+    else:
+        (start, *layout), step = _fields(view.entry(0)), view.strides[0]
+        fields = range(start, start + step * count, step) if step else start, *layout
+    is_aligned = gcd(view.pointer, *view.strides) % view.dtype.size == 0
+    return Matrices._make((*fields, is_aligned, view.at(view.pointer, view.device)))
 
 
-def _read_list(call: Call, arrays: list[Any], role: int, entries: Integers, is_plan: bool) -> None:
-    rank, unusual = 1 if role == BIAS else 2, []
-    if not arrays or _read_alike(call, arrays, role, rank, entries, slice(None)):
-        return
-    alike = defaultdict(list)
-    for i, x in enumerate(arrays):
-        if x is not None or role != BIAS:
-            alike[type(x), id(getattr(x, "dtype", None))].append(i)
-    for places in alike.values():
-        if not _read_alike(call, [arrays[i] for i in places], role, rank, entries, places):
-            unusual += places
-    for i in sorted(unusual):
-        view = _view(call, arrays[i], name := f"{ROLE_NAMES[role]}[{i}]", role, is_plan)
-        if len(view.shape) != rank:
-            kind = "vector" if role == BIAS else "matrix or a vector"
-            raise ValueError(f"{name} has shape {view.shape}, but must be a {kind}.")
-        entries[:, i] = entry_of(view)
-
-
-def _read_alike(
-    call: Call, arrays: list[Any], role: int, rank: int, entries: Integers, places: Any
-) -> bool:
-    """The quick way, for ordinary arrays of one library and type. It raises no error."""
+def _read_alike(call: Call, arrays: list[Any], role: int, needs_addresses: bool) -> Matrices | None:
+    """Reads ordinary arrays of one library, type and rank. For others it returns None."""
     library = library_of(arrays[0].__class__)
-    columns = library and library.columns(arrays, rank)
-    if not (library and columns and columns.device == call.device):
-        return False
-    entries[:KIND, places], entries[KIND, places] = columns[:5], KINDS[columns.dtype]
+    if not (library and (listed := library.listed(arrays, call.device, needs_addresses))):
+        return None
+    if role >= OUT and not (library.are_writable(arrays) if role == OUT else listed.ranks == 1):
+        return None
     if library is not call.library and call.device != HOST:
         call.foreign.append((library, library.view(arrays[0])))  # the others share its stream
     (call.outputs if role == OUT else call.inputs).append((library, tuple(arrays)))
-    return True
+    return listed
 
 
-def _view(call: Call, array: Any, name: str, role: int, is_plan: bool) -> View:
+def _read_mixed(call: Call, arrays: list[Any], role: int, is_plan: bool) -> Matrices:
+    """Reads together those that are alike, and one by one the rest, which words any error."""
+    alike, unusual = defaultdict(list), []
+    for i, x in enumerate(arrays):
+        if x is not None or role != BIAS:
+            alike[type(x), id(getattr(x, "dtype", None)), getattr(x, "ndim", None)].append(i)
+    found: list[Any] = [(0, 0, 0, 0, 0, 0, 1)] * len(arrays)  # as for a pair without a bias
+    for places in alike.values():
+        if listed := _read_alike(call, [arrays[i] for i in places], role, True):
+            fields = (
+                listed.addresses,
+                *listed.shapes_and_strides,
+                entries(listed.kinds, len(places)),
+            )
+            for i, each in zip(places, zip(*fields, repeat(listed.ranks)), strict=True):
+                found[i] = each
+        else:
+            unusual += places
+    for i in sorted(unusual):
+        view = read_array(call, arrays[i], name := f"{ROLE_NAMES[role]}[{i}]", role, is_plan)
+        if len(view.shape) not in _RANKS[role]:
+            kind = "vector" if role == BIAS else "matrix or a vector"
+            raise ValueError(f"{name} has shape {view.shape}, but must be a {kind}.")
+        found[i] = _fields(view)
+    *described, kinds, ranks = zip(*found, strict=True)
+    kinds, ranks = (x[0] if x.count(x[0]) == len(x) else x for x in (kinds, ranks))
+    return Matrices.of(described, kinds, ranks)
+
+
+_RANKS = {A: (1, 2), B: (1, 2), OUT: (0, 1, 2), BIAS: (1,)}
+
+
+def _kind(view: View) -> int:
+    return KINDS[view.dtype] | CONJUGATED * view.conjugated
+
+
+def _fields(view: View) -> tuple[Any, ...]:
+    """Returns one array's fields of `Matrices`, up to its rank."""
+    shape, strides = (1, 1, *view.shape)[-2:], (0, 0, *view.strides)[-2:]
+    return view.pointer, *shape, *strides, _kind(view), len(view.shape)
+
+
+def read_array(call: Call, array: Any, name: str, role: int, is_plan: bool) -> View:
+    """Checks one array of any library, and admits it to the call."""
     library, view = operands.inspect(array, name)
     if is_plan and not library.is_mutable:
         raise TypeError(

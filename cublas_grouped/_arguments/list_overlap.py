@@ -1,14 +1,19 @@
 """The overlap check for a list, in time that grows as sorting does.
 
-Arrays are sorted into groups that cannot touch each other. Only what cannot be told apart that way
-is left to the exact check, which compares an array with each of its neighbours.
+Most lists are cleared by the spans of their arrays alone. In the others, arrays are sorted into
+groups that cannot touch each other. Only what cannot be told apart that way is left to the exact
+check, which compares an array with each of its neighbours.
 """
 
 from collections.abc import Sequence
+from operator import eq, gt
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.pairs import KIND, OUT, ROLE_NAMES, SIZES, Integers, Mask, view_of
+from .._core import columns
+from .._core.columns import Column, Integers, choose, each
+from .._core.pairs import BIAS, OUT, ROLE_NAMES, A, B, Matrices, size_of
 from .._core.problem import HOST
 from . import overlap
 
@@ -16,59 +21,142 @@ _REMEDY = (
     "Give each output its own memory, or repeat the very same matrix with beta=1 after its first "
     "place."
 )
+_REMEDY_FOR_SUMS = "With sum_into, each result needs its own memory."
 _NO_PERIOD = 1 << 62
 _ROUNDS = 4
 
+Mask = Any  # of booleans. NumPy's own types would have it be a scalar after each reduction.
 
-def check(entries: Integers, roles: Sequence[int], add: Mask | bool) -> Integers | None:
-    """`entries` are by role, field and pair. Pairs that `add` may have an earlier one's `out`.
+
+class Footprint(NamedTuple):
+    """The spans of some arrays, with their starts and their ends each in order."""
+
+    starts: Column
+    ends: Column
+
+    @classmethod
+    def of(cls, matrices: Matrices, count: int) -> "Footprint":
+        starts, ends = matrices.spans()
+        return cls(columns.in_order(starts, count), columns.in_order(ends, count))
+
+    def has_overlaps(self) -> bool:
+        return columns.is_ever(each(gt, self.ends[:-1], self.starts[1:]))
+
+    def meets(self, starts: Column, ends: Column) -> bool:
+        """Returns whether any of some other spans may meet one of these."""
+        begun = columns.count_below(self.starts, ends)
+        over = columns.count_below(self.ends, starts, or_equal=True)
+        return columns.first_difference(begun, over, len(begun)) is not None
+
+
+def check(arrays: Sequence[Any], count: int, results: int, betas: Column | None) -> Column | None:
+    """Raises if an `out` shares memory with an input, with another or with itself.
+
+    Args:
+        arrays: Each role's `Matrices`, or None. There are `results` outputs and `count` pairs.
+        betas: Where it is 1, a pair may have an earlier one's `out`. With None, none may.
 
     Returns:
         For each pair the first that has its `out`, or None if none repeats.
     """
-    count, fields = entries.shape[2], np.hstack(list(entries[list(roles)]))
-    flat = fields.T
-    pointers, extents, strides, sizes = fields[0], fields[1:3], fields[3:5], SIZES[fields[KIND]]
-    strides *= extents > 1
-    outs = slice(roles.index(OUT) * count, (roles.index(OUT) + 1) * count)
-    is_live: Mask = extents.all(axis=0)
-    is_written = np.zeros(len(flat), bool)
-    is_written[outs] = True
+    if not results:
+        return None
+    out, heads = arrays[OUT], None
+    suspects = [role for role in (A, B, BIAS) if count and not _lie_apart(arrays[role], out)]
+    is_whole = out.whole is not None and not overlap.overlaps_itself(out.whole)
+    if is_whole and type(out.addresses) is range and not suspects:  # the entries of a stack
+        return None
 
-    heads = _heads(fields[:, outs], is_live[outs], np.broadcast_to(add, count))
-    if heads is not None:
-        is_live[outs] &= heads == np.arange(count)
+    # Of pairs that add to one matrix, only the first counts.
+    distinct, firsts = out, range(results)
+    if betas is not None and (heads := _heads(out, results, betas)) is not None:
+        firsts = columns.places_of(each(eq, heads, firsts), results)
+        distinct = out.take(firsts)
+    footprint = Footprint.of(distinct, len(firsts))
+    suspects = [role for role in suspects if footprint.meets(*arrays[role].spans())]
+    if suspects or footprint.has_overlaps() or not (is_whole or _has_plain_lines(distinct)):
+        members = {role: range(count) for role in suspects} | {OUT: firsts}
+        _look_closely(arrays, members, _REMEDY_FOR_SUMS if betas is None else _REMEDY)
+    return heads
+
+
+def _lie_apart(listed: Matrices | None, out: Matrices) -> bool:
+    """Returns whether a role is absent, or lies in a buffer that is apart from that of `out`."""
+    if listed is None or not (listed.whole and out.whole):
+        return listed is None
+    (start, end), (out_start, out_end) = overlap.span(listed.whole), overlap.span(out.whole)
+    return end <= out_start or out_end <= start
+
+
+def _has_plain_lines(out: Matrices) -> bool:
+    """Returns whether each matrix has rows, or columns, that plainly follow one another."""
+
+    def has_them(rows: Any, width: Any, down: Any, across: Any, size: Any) -> Any:
+        has_rows = ((across >= size) | (width == 1)) & ((down >= width * across) | (rows == 1))
+        return has_rows & (down >= size * (rows > 1)) | (down >= size) & (across >= rows * down)
+
+    sizes = each(size_of, out.kinds)
+    is_by_rows = type(sizes) is int and columns.is_always(out.column_strides, sizes)
+    if is_by_rows and not columns.is_ever(
+        each(gt, columns.times(out.columns, sizes), out.row_strides)
+    ):
+        return True
+    return columns.is_always(each(has_them, *out.shapes_and_strides, sizes), 1)
+
+
+def _heads(out: Matrices, count: int, betas: Column) -> Column | None:
+    """Finds the pairs that add to the very same matrix as an earlier one."""
+    (rows, widths, downs, acrosses), kinds, places = out.shapes_and_strides, out.kinds, range(count)
+    keys = out.addresses
+    if columns.has_zero(rows) or columns.has_zero(widths):  # those are in no chain
+        keys = each(lambda at, m, n, i: choose(m * n > 0, at, -1 - i), keys, rows, widths, places)
+    if (heads := columns.first_places(keys, count)) is None:
+        return None
+    is_link = each(lambda beta: beta == 1, betas)
+    fields = rows, widths, kinds, downs, acrosses
+    of_heads = columns.take_from_all(fields, heads)
+    for own, theirs, extents in zip(fields, of_heads, (2, 2, 2, rows, widths), strict=True):
+        if columns.first_difference(own, theirs, count) is not None:
+            is_link = each(_is_still_link, is_link, own, theirs, extents)
+    if columns.is_always(is_link, True):
+        return heads
+    return columns.first_places(each(choose, is_link, heads, places), count)
+
+
+def _is_still_link(is_link: Any, own: Any, heads: Any, extent: Any) -> Any:
+    """The stride of an axis of one element does not count."""
+    return is_link & ((own == heads) | (extent == 1))
+
+
+def _look_closely(arrays: Sequence[Any], members: dict[int, Column], remedy: str) -> None:
+    """Raises if an output overlaps anything, among the `members` of each role."""
+    roles = sorted(members)
+    parts = []
+    for role in roles:
+        places = columns.as_array(members[role], len(members[role]))
+        own = arrays[role].take(places)
+        taken = role, places, own.addresses, *own.shapes_and_strides, own.kinds
+        parts.append([columns.as_array(column, len(places)) for column in taken])
+    fields = np.hstack(parts)
+    (owners, _, pointers), extents, strides = fields[:3], fields[3:5], fields[5:7]
+    sizes, is_written = size_of(fields[7]), owners == OUT
+    is_live: Mask = extents.all(axis=0)
 
     reaches = (extents - 1) * strides
     starts = pointers + np.minimum(reaches, 0).sum(axis=0)
-    steps, reaches = np.abs(strides), np.abs(reaches)
-    is_single, spans = extents[:, outs] == 1, reaches[:, outs] + sizes[outs]
-    is_inner = is_single | (steps[:, outs] >= sizes[outs])
-    is_outer = is_single | (steps[:, outs] >= spans[::-1])
-    may_cross_itself: Mask = is_live[outs] & ~(is_inner & is_outer[::-1]).any(axis=0)
+    steps, reaches = np.abs(strides) * (extents > 1), np.abs(reaches)
+    is_inner = (extents == 1) | (steps >= sizes)
+    is_outer = (extents == 1) | (steps >= (reaches + sizes)[::-1])
+    may_cross_itself: Mask = is_written & is_live & ~(is_inner & is_outer[::-1]).any(axis=0)
 
-    suspects = [[outs.start + index] for index in may_cross_itself.nonzero()[0].tolist()]
+    suspects = [[index] for index in may_cross_itself.nonzero()[0].tolist()]
     suspects += _tangles(is_live.nonzero()[0], starts, steps, reaches, sizes, is_written)
-    for members in suspects:
-        named: dict[bool, list[tuple[str, object]]] = {True: [], False: []}
-        for member in members:
-            role, position = roles[member // count], member % count
-            view = view_of(flat[member].tolist(), role, HOST)
-            named[role == OUT].append((f"{ROLE_NAMES[role]}[{position}]", view))
-        overlap.check(named[True], named[False], _REMEDY)  # type: ignore[arg-type]
-    return heads
-
-
-def _heads(outs: Integers, is_live: Mask, adds: Mask) -> Integers | None:
-    (order,) = is_live.nonzero()
-    order = order[outs[0, order].argsort(kind="stable")]
-    ordered = outs[:, order]
-    repeats = (ordered[:, 1:] == ordered[:, :-1]).all(axis=0) & adds[order[1:]]
-    if not repeats.any():
-        return None
-    heads, is_first = np.arange(outs.shape[1]), np.concatenate(([True], ~repeats))
-    heads[order] = order[is_first][is_first.cumsum() - 1]
-    return heads
+    for group in suspects:
+        named: dict[bool, list[Any]] = {True: [], False: []}
+        for role, place in fields[:2, group].T.tolist():
+            view = arrays[role].view(place, HOST).normalized()
+            named[role == OUT].append((f"{ROLE_NAMES[role]}[{place}]", view))
+        overlap.check(named[True], named[False], remedy)
 
 
 def _tangles(

@@ -1,214 +1,206 @@
-"""The arguments of `grouped_gemm` and `plan`.
+"""Checks the arguments of `grouped_gemm` and `plan`, and turns them into columns.
 
-`parse` does what every call needs. `check` does the rest, whose outcome depends only on `key`.
+Every list takes this one route, on which each option that is given is one more step. The checks
+look at whole columns. Only once one has failed is a single pair looked at, to word the error.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
-
-from .._arrays.library import Call
-from .._core.dtypes import COMPLEX64, FLOAT32, Arithmetic, DType, promote
-from .._core.pairs import (
-    BIAS,
-    COLUMN_STRIDE,
-    COLUMNS,
-    CONJUGATED,
-    FIELDS,
-    KIND,
-    KINDS,
-    OUT,
-    POINTER,
-    ROLE_NAMES,
-    ROW_STRIDE,
-    ROWS,
-    A,
-    B,
-    Integers,
-    Pairs,
-    Values,
-    scalars,
-    view_of,
+from .._core import columns
+from .._core.columns import Column, each, first_difference, take
+from .._core.dtypes import promote
+from .._core.pairs import BIAS, KINDS, OUT, A, B, Matrices, Pairs, Totals
+from .._core.problem import MAX_EXTENT
+from . import (
+    list_arrays,
+    list_options,
+    list_overlap,
+    list_results,
+    list_types,
+    operands,
+    options,
+    stacks,
+    sums,
+    vectors,
 )
-from .._core.problem import MAX_EXTENT, Product
-from .._core.spec import CONJUGATE, TRANSPOSE
-from . import blocks, list_arrays, list_overlap, operands, options, product, stacks
 from .blocks import Blocks
-
-_SIGNATURE = np.array([1, 1 << 4, 1 << 8, 1 << 12])  # of the four kinds
-_SWAPPED = [POINTER, COLUMNS, ROWS, COLUMN_STRIDE, ROW_STRIDE, KIND]
-
-
-class Listing(NamedTuple):
-    """An option is one value, or an array with one for each pair."""
-
-    call: Call
-    entries: Integers  # by role, field and pair
-    values: Values
-    roles: tuple[int, ...]  # those that were given
-    heads: Integers | None
-    factors: tuple[Any, Any]  # alpha and beta
-    ops: tuple[Any, Any]
-    result: DType | None
-    precision: str | None
-    has_blocks: bool
-    are_stacks: bool  # both operands
-    buffer_type: DType | None  # if new results follow one another, as `Blocks` or as a stack
-    stack_shape: tuple[int, int, int] | None  # of new results that are a stack
-
-    def key(self) -> object:
-        library, settings = self.call.library, (*map(options.traits, self.factors), *self.ops)
-        arrays = map(_hashable, (self.entries[: self.roles[-1] + 1], self.heads, *settings))
-        arithmetic = library.arithmetic(FLOAT32, self.precision)
-        results = self.result, self.buffer_type, self.stack_shape
-        return library, self.call.device, self.roles, *results, arithmetic, *arrays
-
-    def returned(self, results: list[Any], out: Any) -> Any:
-        """What the caller gets, given the new arrays."""
-        if out is not None:
-            is_stack = self.are_stacks and list_arrays.is_array(out)
-            return out if is_stack or isinstance(out, Blocks) else list(out)
-        if self.stack_shape:
-            return results[0]
-        if not self.buffer_type:
-            return results
-        m, n = (
-            np.where(
-                op & TRANSPOSE, self.entries[role, COLUMNS - role], self.entries[role, ROWS + role]
-            )
-            for role, op in zip((A, B), self.ops, strict=True)
-        )
-        sizes = m * n
-        return blocks.made(results[0], len(results[0]), np.array([m, n]).T, sizes.cumsum() - sizes)
+from .list_errors import refuse
+from .list_options import Settings
+from .list_types import Types
+from .listing import Listing
 
 
-def parse(given: Sequence[Any], settings: tuple[Any, ...], is_plan: bool = False) -> Listing:
-    """`given` are the four lists, as `list_arrays.gather` leaves them."""
-    alpha, beta, trans_a, trans_b, out_dtype, precision, backend = settings
+def parse(given: Sequence[Any], settings: Settings, is_plan: bool = False) -> Listing:
+    """Returns the checked list. `given` has the four roles' arrays, as `gather` leaves them."""
+    lefts, rights, outs, biases = given
+    alpha, beta, _, _, out_dtype, precision, backend, sum_into = settings
     options.check_settings(precision, backend)
-    result, out = options.result_type(out_dtype), given[OUT]
-    are_stacks = stacks.are_given(given)
-    if not (out is None or are_stacks or isinstance(out, Iterable)):  # its entries are returned
-        raise TypeError(f"out is of type {type(out).__name__}, but must be a sequence of matrices.")
-    call, count = list_arrays.begin(given[A]), list_arrays.count_of(given[A], A)
-    options.check_length(count, "A_list", count)
-    roles = tuple(role for role, value in enumerate(given) if value is not None)
-    entries, values = np.zeros((4, FIELDS, count), np.int64), np.empty((count, 8), np.int64)
-    for role in roles:
-        list_arrays.read(call, given[role], role, entries[role], is_plan)
-    alpha = _each(alpha, "alpha", count, options.number)
-    beta = _each(beta, "beta", count, options.number)
-    ops = (
-        _each(trans_a, "trans_a", count, options.matrix_op),
-        _each(trans_b, "trans_b", count, options.matrix_op),
-    )
-    heads = list_overlap.check(entries, roles, beta == 1) if out is not None and count else None
-    values[:, :4], factors = entries[:, POINTER].T, scalars(values)
-    factors[:, 0], factors[:, 1] = alpha, beta
-    entries[:, POINTER] &= 15
 
-    are_blocks, buffer_type, stack_shape = [isinstance(x, Blocks) for x in given], None, None
-    if out is None and (are_stacks or (are_blocks[A] and are_blocks[B])):
-        buffer_type = result or promote(_type_of(given[A], A), _type_of(given[B], B))
-    if out is None and are_stacks:
-        stack_shape = stacks.result_shape(given, *ops)
-    checked = (alpha, beta), ops, result, precision
-    results = are_stacks, buffer_type, stack_shape
-    return Listing(call, entries, values, roles, heads, *checked, any(are_blocks), *results)
+    # Read the operands. Only the check for overlap needs the addresses of those on the host.
+    call, count = list_arrays.begin(lefts, outs)
+    has_out = outs is not None
+    a = list_arrays.read(call, lefts, A, count, is_plan, has_out)
+    b = list_arrays.read(call, rights, B, count, is_plan, has_out)
+    a, b = list_options.apply_ops(a, b, settings, count)
+    listing = Listing(call, given, settings, count, a, b)
 
+    # Add the options.
+    if biases is not None:
+        listing.bias = list_arrays.read(call, biases, BIAS, count, is_plan, has_out)
+        if b.ranks != 2:
+            vectors.check_biases(listing.bias.rows, b.ranks, count)
+    if sum_into is not None:
+        listing.sums = _read_sums(listing)
+    has_factors = list_options.has_factors(alpha, beta)
+    if has_factors or sum_into is not None:
+        _read_factors(listing)
+    if has_out:
+        _read_out(listing, is_plan)
+    if not listing.count:
+        _describe_no_results(listing)
+        return listing
 
-def _type_of(matrices: Any, role: int) -> DType:
-    """Returns the type of `Blocks` or a stack, which have one even if they have no matrices."""
-    (array,) = list_arrays.arrays_in(matrices)
-    _, view = operands.inspect(array, ROLE_NAMES[role])
-    return view.dtype
-
-
-def starts_in_buffer(outs: Integers) -> Integers:
-    """Of results that follow one another, in bytes."""
-    nbytes = outs[ROWS] * outs[ROW_STRIDE]
-    return nbytes.cumsum() - nbytes  # type: ignore[no-any-return]
-
-
-def _hashable(value: Any) -> Any:
-    return value.tobytes() if isinstance(value, np.ndarray) else value
-
-
-def _each(value: Any, name: str, count: int, read: Callable[[Any, str], Any]) -> Any:
-    value = options.per_pair(value, name, count, read)
-    if type(value) is list:
-        return np.array(value, np.int64 if read is options.matrix_op else np.complex128)
-    return value
-
-
-def check(listing: Listing) -> tuple[list[Pairs], Integers]:
-    """Returns the pairs by their types, and the entries of `out`, which may be yet to be made."""
-    count = len(listing.values)
-    a, b, out, bias = entries = listing.entries.copy()
-    for operand, op in zip((a, b), listing.ops, strict=True):
-        if not isinstance(op, int) or op:
-            operand[:] = np.where(op & TRANSPOSE, operand[_SWAPPED], operand)
-            is_complex = operand[KIND] % CONJUGATED >= KINDS[COMPLEX64]
-            operand[KIND] ^= CONJUGATED * (is_complex & (op & CONJUGATE != 0))
-
-    m, n, k = a[ROWS], b[COLUMNS], a[COLUMNS]
-    is_wrong = (b[ROWS] != k) | (m | n | k > MAX_EXTENT)
-    if BIAS in listing.roles:
-        is_wrong |= bias[COLUMNS] != n * bias[ROWS]
-    alpha_traits, beta_traits = map(options.traits, listing.factors)
-    if OUT in listing.roles:
-        is_wrong |= (out[ROWS] != m) | (out[COLUMNS] != n)
+    # Check the shapes and the types, and sort the pairs by those.
+    totals = _check_shapes(listing)
+    types = list_types.by_pair(listing, None if out_dtype is None else listing.wanted())
+    if type(types) is Types:
+        if not has_out:
+            list_results.describe(listing, KINDS[types.result], totals)
+        listing.parts = [_all_pairs(listing, types, totals)]
     else:
-        is_wrong |= beta_traits != 0
-        out[ROWS], out[COLUMNS] = m, n
-
-    # The rules about types are applied to the first pair of each combination.
-    signatures = _SIGNATURE @ entries[:, KIND] + (bias[ROWS] << 16)
-    are_alike = not count or signatures.min() == signatures.max()
-    masks: dict[tuple[Arithmetic, DType], Any] = {}
-    for signature in signatures[:1] if are_alike else dict.fromkeys(signatures.tolist()):
-        mask = signatures == signature
-        first = _build(listing, int(mask.argmax()))
-        types = first.arithmetic, first.out.dtype
-        masks[types] = masks[types] | mask if types in masks else mask
-        refused = (alpha_traits | beta_traits) & options.refused_traits(first.operand)
-        if not isinstance(refused, int) or refused:
-            is_wrong |= mask & (refused != 0)
-    if is_wrong.any():
-        _build(listing, int(is_wrong.argmax()))
-        raise AssertionError("the checks of a list and of a product disagree")
-
-    if OUT not in listing.roles:
-        for (_, result), mask in masks.items():
-            where = slice(None) if are_alike else mask
-            out[KIND, where], out[COLUMN_STRIDE, where] = KINDS[result], result.size
-        out[ROW_STRIDE] = n * out[COLUMN_STRIDE]
-        if listing.buffer_type:
-            out[POINTER] = starts_in_buffer(out) & 15
-    positions, has_elements = np.arange(count), m * n > 0
-    by_types = [
-        Pairs(positions, entries, listing.heads, *types)[mask & has_elements]
-        for types, mask in masks.items()
-    ]
-    return list(filter(len, by_types)), out
+        listing.parts = _by_types(listing, types, totals)
+    if has_factors:
+        _check_factors(listing)
+    if totals.has_empty:
+        listing.parts = [some for x in listing.parts for some in x.where(_has_elements(x))]
+    if listing.heads is not None:
+        listing.parts = list_types.in_order(listing.parts, listing.heads, listing.count)
+    return listing
 
 
-def _build(listing: Listing, i: int) -> Product:
-    """Checks one pair as a ragged product is checked, which words the errors."""
-    views: list[Any] = [None] * 4
-    for role, entry in enumerate(listing.entries[:, :, i].tolist()):
-        if role in listing.roles and (role != BIAS or entry[ROWS]):
-            views[role] = view_of(entry, role, listing.call.device)
-    has_entries = [True] * 4 + [isinstance(value, np.ndarray) for value in listing.factors]
-    stems = zip((*ROLE_NAMES, "alpha", "beta"), has_entries, strict=True)
-    texts = (f"{stem}[{i}]" if is_indexed else stem for stem, is_indexed in stems)
-    names = product.Names._make((*texts, True))
-    alpha, beta, op_a, op_b = (
-        value[i].item() if isinstance(value, np.ndarray) else value
-        for value in (*listing.factors, *listing.ops)
-    )
-    a = operands.matrices(views[A], names.a, op_a)
-    b = operands.matrices(views[B], names.b, op_b)
-    rest = views[OUT], views[BIAS], alpha, beta, listing.result, listing.precision
-    return product.build(listing.call, names, a, b, *rest)
+def returned_out(given: Sequence[Any]) -> Any:
+    """Returns `out` in the form that the caller gets."""
+    out = given[OUT]
+    if type(out) is list:
+        return list(out)
+    if isinstance(out, Blocks) or stacks.are_given(given):
+        return out
+    if operands.rank(out) != 3:  # indexing by an integer alone may give a copy of a number
+        array = operands.native(out, "out", may_be_written=True)
+        return [array[i, ...] for i in range(len(array))]
+    return list(out)
+
+
+def _read_sums(listing: Listing) -> sums.Sums:
+    out = listing.given[OUT]
+    outs = None if out is None else list_arrays.count_of(out, OUT)
+    added = sums.read(listing.settings.sum_into, listing.count, outs, type(listing.a.rows) is tuple)
+    listing.heads, listing.targets = added.heads, added.targets
+    return added
+
+
+def _read_factors(listing: Listing) -> None:
+    """Reads each pair's alpha and each result's beta, and gives each pair its beta."""
+    beta, count, added = listing.settings.beta, listing.count, listing.sums
+    results = added.results if added else count
+    if added and options.is_for_each(beta) and options.length_of(beta, "beta") != results:
+        raise ValueError(f"beta has {len(beta)} entries, but sum_into gives {results} results.")
+    listing.alpha = list_options.factors(listing.settings.alpha, "alpha", count)
+    listing.beta = beta = list_options.factors(beta, "beta", results)
+    if listing.given[OUT] is None and columns.is_ever(beta):
+        place = first_difference(beta, 0.0, results) or 0
+        name = "beta" if columns.is_shared(beta) else f"beta[{place}]"
+        found = columns.entry(beta, place)
+        raise ValueError(f"{name} is {found}, so there must be an out for it to scale.")
+    if added:
+        listing.beta, listing.result_betas = sums.betas_by_pair(added, beta, count), beta
+
+
+def _read_out(listing: Listing, is_plan: bool) -> None:
+    """Reads `out`, checks it for overlap, and gives each pair its own."""
+    given, count, added = listing.given, listing.count, listing.sums
+    if not (hasattr(given[OUT], "__iter__") or stacks.are_given(given)):  # entries are returned
+        kind = type(given[OUT]).__name__
+        raise TypeError(f"out is of type {kind}, but must be a sequence of matrices.")
+    results = added.results if added else count
+    out = outs = list_arrays.read(listing.call, given[OUT], OUT, results, is_plan, True)
+    roles = listing.a, listing.b, outs, listing.bias
+    if added:
+        list_overlap.check(roles, count, results, None)
+        out = outs.take(added.targets)
+    else:
+        listing.heads = list_overlap.check(roles, count, count, listing.beta)
+    if count and not listing.a.ranks == listing.b.ranks == out.ranks == 2:
+        out = vectors.oriented(listing.a, listing.b, out, listing.targets, count)
+    listing.out = out
+    if added:
+        sums.scale_untouched(listing, outs)
+
+
+def _describe_no_results(listing: Listing) -> None:
+    """The results of an empty list may still be one array, which has a type."""
+    if listing.out is None:
+        a, b, new = listing.a.whole, listing.b.whole, None
+        if a and b:
+            new = list_results.in_one_array(listing, listing.wanted() or promote(a.dtype, b.dtype))
+        listing.new = new or list_results.NewResults([], [])
+
+
+def first_misfit(
+    a: Matrices, b: Matrices, out: Matrices | None, bias: Matrices | None, count: int
+) -> int | None:
+    """Returns the place of a pair whose shapes do not fit together, if there is one."""
+    wrong = first_difference(a.columns, b.rows, count)
+    if out and wrong is None:
+        wrong = first_difference(out.rows, a.rows, count)
+        wrong = first_difference(out.columns, b.columns, count) if wrong is None else wrong
+    if bias and wrong is None:
+        wrong = first_difference(bias.columns, columns.times(b.columns, bias.rows), count)
+    return wrong
+
+
+def _check_shapes(listing: Listing) -> Totals:
+    a, b, count = listing.a, listing.b, listing.count
+    if (wrong := first_misfit(a, b, listing.out, listing.bias, count)) is not None:
+        refuse(listing, wrong)
+    totals = Totals.of(a, b, count, listing.heads)
+    if totals.most_rows | totals.most_columns | totals.longest_k > MAX_EXTENT:
+        is_long = each(lambda m, n, k: m | n | k > MAX_EXTENT, a.rows, b.columns, a.columns)
+        refuse(listing, columns.places_of(is_long, count)[0])
+    return totals
+
+
+def _all_pairs(listing: Listing, types: Types, totals: Totals) -> Pairs:
+    arithmetic = listing.call.library.arithmetic(types.operand, listing.settings.precision)
+    beta = listing.beta
+    reads_out = beta != 0 if type(beta) is float else each(lambda x: x != 0, beta)
+    return Pairs(
+        listing.a, listing.b, listing.out, listing.bias, listing.count, None, listing.heads,  # type: ignore[arg-type]
+        reads_out, arithmetic, types.result, totals,
+    )  # fmt: skip
+
+
+def _by_types(listing: Listing, types: Any, totals: Totals) -> list[Pairs]:
+    """Returns the pairs of each of the `types` that they have, or raises if a pair has none."""
+    if types is None or None in types:
+        refuse(listing, types.index(None) if types else 0)
+    places = defaultdict(list)
+    for i, some in enumerate(types):
+        places[some].append(i)
+    if listing.out is None:
+        list_results.describe(listing, tuple([KINDS[some.result] for some in types]), totals)
+    return [_all_pairs(listing, some, totals).take(tuple(at)) for some, at in places.items()]
+
+
+def _check_factors(listing: Listing) -> None:
+    for pairs in listing.parts:
+        for factors in listing.alpha, listing.beta:
+            own = factors if pairs.positions is None else take(factors, pairs.positions)
+            if (place := list_options.first_refused(own, pairs.operand, pairs.length)) is not None:
+                refuse(listing, pairs.position(place))
+
+
+def _has_elements(pairs: Pairs) -> Column:
+    return each(lambda m, n: m * n > 0, pairs.a.rows, pairs.b.columns)

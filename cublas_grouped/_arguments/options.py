@@ -20,7 +20,7 @@ _OPS: dict[object, int] = {
 }
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
-IS_NOT_ZERO, IS_IMAGINARY, IS_HUGE = 1, 2, 4
+IS_IMAGINARY, IS_HUGE = 1, 2
 
 
 def number(value: Any, name: str) -> complex:
@@ -45,7 +45,7 @@ def traits(value: Any) -> Any:
     real, imaginary = abs(value.real), abs(value.imag)
     is_huge = (real > FLOAT32_MAX) & (real < math.inf)
     is_huge |= (imaginary > FLOAT32_MAX) & (imaginary < math.inf)
-    return IS_NOT_ZERO * (value != 0) | IS_IMAGINARY * (imaginary != 0) | IS_HUGE * is_huge
+    return IS_IMAGINARY * (imaginary != 0) | IS_HUGE * is_huge
 
 
 def refused_traits(operand: DType) -> int:
@@ -101,15 +101,21 @@ def result_type(value: Any, argument: str = "out_dtype") -> DType | None:
     raise TypeError(f"{argument} is {value!r}, but must be {TYPE_NAMES}.")
 
 
+def is_for_each(value: Any) -> bool:
+    """Returns whether an option of a list has several values, rather than one for all pairs."""
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, Sequence) and not isinstance(value, str)
+
+
 def per_pair(value: Any, name: str, count: int, read: Callable[[Any, str], Any]) -> Any:
     """An option of a list: one value, or a list with one for each pair."""
     if type(value) in (float, bool):
         return read(value, name)
-    is_array = isinstance(value, np.ndarray) and value.ndim > 0
-    if not is_array and (isinstance(value, str) or not isinstance(value, Sequence)):
+    if not is_for_each(value):
         return read(value, name)
     check_length(length_of(value, name), name, count)
-    entries = value.tolist() if is_array else value
+    entries = value.tolist() if isinstance(value, np.ndarray) else value
     try:  # before PyTorch 2.11, torch.compile cannot read `suppress`
         return [read(entry, name) for entry in entries]
     except (TypeError, ValueError):

@@ -26,13 +26,14 @@ def _share_memory(first: View, second: View) -> bool:
         return True
 
 
-def _overlaps_itself(view: View) -> bool:
+def overlaps_itself(view: View) -> bool:
+    """Returns whether two elements of an array share memory."""
     reach = view.dtype.size
     for step, extent in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
         if extent > 1 and step < reach:  # the axes interleave, so look closely
             # Any two entries meet as the first does with another.
             first, others = view.entry(0), view.rows(1, view.shape[0])
-            return _overlaps_itself(first) or _share_memory(first, others)
+            return overlaps_itself(first) or _share_memory(first, others)
         reach += (extent - 1) * step
     return False
 
@@ -81,7 +82,7 @@ def check(
     entries = []
     for name, out in outputs:
         if 0 not in out.shape:
-            if _overlaps_itself(out):
+            if overlaps_itself(out):
                 raise ValueError(
                     f"{name} has shape {out.shape} and byte strides {out.strides}, so some of its "
                     "elements share memory. Pass an array that is not broadcast."

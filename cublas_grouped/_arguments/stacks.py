@@ -6,12 +6,15 @@ from typing import Any
 from .._core.pairs import ROLE_NAMES, A, B
 from .._core.spec import TRANSPOSE
 from . import list_arrays, operands
+from .blocks import Blocks
 
 Ops = int | Iterable[int]  # one for all pairs, or one for each
 
 
 def are_given(given: Sequence[Any]) -> bool:
     """Returns whether both operands are stacks. `given` is as `list_arrays.gather` leaves it."""
+    if type(given[A]) in (list, Blocks):
+        return False
     return list_arrays.is_array(given[A]) and list_arrays.is_array(given[B])
 
 

@@ -2,47 +2,68 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Sequence
-from itertools import accumulate, repeat
-from operator import add
+from collections.abc import Callable, Sequence
+from itertools import repeat
+from math import prod
+from operator import attrgetter
 from typing import Any
 
 import cupy
 from cupy import ndarray
 
 from .._core.dtypes import TYPES, DType, from_numpy
-from .._core.pairs import Columns
+from .._core.pairs import KINDS, Matrices
 from .._core.problem import View
 from .._cuda.stream import LEGACY_STREAM, Stream
-from .library import Allocate, Extents, Library, Matcher
+from .library import Library, Matcher, Results, Shapes
 
-_DTYPES = {dtype.numpy: dtype for dtype in TYPES}
+_KINDS = {dtype.numpy: KINDS[dtype] for dtype in TYPES}
 _SLAB_BYTES = 4 << 20  # the most that results share, and so that one keeps alive besides itself
 _ALIGNMENT = 128  # of each
 
 # The two steps of cupy.ndarray's constructor, of which the second is private. Called directly they
 # take half of its time, which is otherwise most of a list's.
 _new_array, _initialise = ndarray.__base__.__new__, getattr(ndarray, "_init", None)
+_address = attrgetter("ptr")
+
+
+def _slabs(bounds: list[int]) -> list[tuple[int, int, list[int]]]:
+    """Divides consecutive results among allocations, given where each starts and the last ends.
+
+    Returns:
+        Each allocation's bytes, where it starts, and where its results do.
+    """
+    slabs, done = [], 0
+    while done < len(bounds) - 1:
+        stop = max(bisect_right(bounds, bounds[done] + _SLAB_BYTES) - 1, done + 1)
+        slabs.append((bounds[stop] - bounds[done] or 1, bounds[done], bounds[done:stop]))
+        done = stop
+    return slabs
 
 
 class CuPy(Library):
     name = "CuPy"
+    ordinary_types = frozenset([ndarray])
 
     def view(self, array: Any) -> View:
         data, dtype = array.data, from_numpy(array.dtype)
         return View(array, data.ptr, array.shape, array.strides, dtype, data.device_id)
 
-    def columns(self, arrays: Sequence[Any], rank: int) -> Columns | None:
+    def device_of(self, array: Any) -> int:
+        return array.data.device_id  # type: ignore[no-any-return]
+
+    def listed(self, arrays: Sequence[Any], device: int, needs_addresses: bool) -> Matrices | None:
         if type(first := arrays[0]) is not ndarray:
             return None
-        kind, device, is_matrix = first.dtype, first.data.device_id, rank == 2
-        pointers, heights, widths, downs, acrosses = [], [], [], [], []
+        dtype, is_matrix, are_mixed = first.dtype, first.ndim == 2, False
+        fields: tuple[list[int], ...] = [], [], [], [], []
+        pointers, heights, widths, downs, acrosses = fields
         try:
             for x in arrays:
-                if type(x) is not ndarray or (x.dtype is not kind and x.dtype != kind):
+                if type(x) is not ndarray or (data := x.data).device_id != device:
                     return None
-                if (data := x.data).device_id != device:
-                    return None
+                if x.dtype is not dtype and x.dtype != dtype:
+                    are_mixed = True
                 height, width = x.shape if is_matrix else (1, *x.shape)
                 down, across = x.strides if is_matrix else (0, *x.strides)
                 pointers.append(data.ptr)
@@ -50,10 +71,10 @@ class CuPy(Library):
                 widths.append(width)
                 downs.append(down)
                 acrosses.append(across)
-        except ValueError:  # another rank
+            kinds = tuple([_KINDS[x.dtype] for x in arrays]) if are_mixed else _KINDS[dtype]
+        except (ValueError, KeyError):  # another rank, or a type that is not multiplied
             return None
-        dtype = _DTYPES.get(kind)
-        return Columns(pointers, heights, widths, downs, acrosses, dtype, device) if dtype else None
+        return Matrices.of(fields, kinds, 1 + is_matrix)
 
     def matcher(self, arrays: Sequence[Any], free_axes: Sequence[int | None]) -> Matcher | None:
         # With its strides known, an array is told by the extents that are not free.
@@ -81,31 +102,39 @@ class CuPy(Library):
 
         return match
 
+    def recogniser(self, arrays: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
+        def described(some: Sequence[Any]) -> list[object]:
+            """Returns what tells each array apart. Its address also tells its device."""
+            return [type(x) is ndarray and (x.data.ptr, x.shape, x.strides, x.dtype) for x in some]
+
+        expected = described(arrays)
+        return lambda others: described(others) == expected
+
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> tuple[Any, int]:
         array = ndarray(shape, dtype.numpy)
         return array, array.data.ptr
 
-    def matrices(self, rows: Extents, columns: Extents, dtype: DType, device: int) -> Allocate:
+    def list_results(self, shapes: Shapes, dtypes: Sequence[DType], device: int) -> Results:
         """Neighbours share an allocation, since one takes as long as all the rest of a pair."""
         if _initialise is None:
-            return super().matrices(rows, columns, dtype, device)
-        size, shapes = dtype.size, list(zip(rows, columns))  # noqa: B905 - slower
-        spans = [m * n * size + _ALIGNMENT - 1 & -_ALIGNMENT for m, n in shapes]
-        starts, done, slabs = list(accumulate(spans, initial=0)), 0, []
-        while done < len(shapes):
-            stop = max(bisect_right(starts, starts[done] + _SLAB_BYTES) - 1, done + 1)
-            slabs.append((starts[stop] - starts[done] or 1, starts[done], starts[done:stop]))
-            done = stop
+            return self.results(shapes, dtypes, device)
+        starts, types, end = [], [], 0
+        for shape, dtype in zip(shapes, dtypes):  # noqa: B905 - slower
+            starts.append(end)
+            types.append(dtype.numpy)
+            end += prod(shape) * dtype.size + _ALIGNMENT - 1 & -_ALIGNMENT
+        slabs = [(end or 1, 0, starts)] if end <= _SLAB_BYTES else _slabs([*starts, end])
 
-        def allocate() -> tuple[list[Any], list[int]]:
+        def allocate() -> tuple[list[Any], tuple[int, ...]]:
             places: list[Any] = []
             for nbytes, first, some in slabs:
-                places += map(add, repeat(cupy.cuda.alloc(nbytes) - first), some)
+                slab = cupy.cuda.alloc(nbytes)
+                places += map((slab - first if first else slab).__add__, some)
             arrays = list(map(_new_array, repeat(ndarray, len(shapes))))
-            any(map(_initialise, arrays, shapes, repeat(dtype.numpy), places))  # each gives None
-            return arrays, [place.ptr for place in places]
+            any(map(_initialise, arrays, shapes, types, places))  # each gives None
+            return arrays, tuple(map(_address, places))
 
-        return allocate
+        return Results(shapes, dtypes, allocate)
 
     def concatenate(self, arrays: list[Any]) -> Any:
         return cupy.concatenate(arrays)

@@ -121,7 +121,7 @@ class Jax(Library):
 
         def submit(stream: int, pointers: list[int]) -> None:
             with driver.context(call.device):
-                self._submit(call, work, pointers[:-1], stream, foreign_streams)
+                self.submit(call, work, pointers[:-1], stream, foreign_streams)
 
         inputs = {id(x): x for library, arrays in call.inputs if library is self for x in arrays}
         types = [dtype.numpy for dtype in results.dtypes]

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 from .._core.dtypes import EXACT, FLOAT32, UINT8, Arithmetic, DType
 from .._core.errors import BackendError
-from .._core.pairs import Columns
+from .._core.pairs import Matrices
 from .._core.problem import HOST, View
 from .._cuda import bad_sizes, driver
 from .._cuda.device import Device, probe
 from .._cuda.stream import Stream, order
 
-Extents = Sequence[int]
 Shapes = Sequence[tuple[int, ...]]
 Allocate = Callable[[], tuple[list[Any], Any]]  # gives new arrays, and their pointers
 Matcher = Callable[[Sequence[Any]], list[int] | None]  # gives pointers, if the layouts are known
@@ -32,48 +31,60 @@ class Results(NamedTuple):
     allocate: Allocate = lambda: ([], [])
 
 
+NO_RESULTS = Results()
+
+
 class Library(ABC):
     name: str
     has_stream = True  # one that other libraries' work can be ordered against
     is_mutable = True
     is_called_by_user = True  # and not by a compiled program, which has nobody to raise to
+    ordinary_types: frozenset[type] = frozenset()  # the classes that `matcher` takes
     binding = ""  # its module in _frameworks
 
     @abstractmethod
     def view(self, array: Any) -> View: ...
 
-    def columns(self, arrays: Sequence[Any], rank: int) -> Columns | None:
-        """Far quicker than by `view`. None unless all are its own, ordinary, and alike in type."""
+    def device_of(self, array: Any) -> int | None:
+        """Returns where an array is, if that can be told far sooner than by `view`."""
+        return None
+
+    def listed(self, arrays: Sequence[Any], device: int, needs_addresses: bool) -> Matrices | None:
+        """Reads a list far sooner than `view` would, and raises no error.
+
+        It returns None unless all are ordinary matrices or vectors of its own, on that device, and
+        alike in rank. It may also do so if they differ in type.
+        Unless it `needs_addresses`, an array may stand for its address.
+        """
         return None
 
     def matcher(self, arrays: Sequence[Any], free_axes: Sequence[int | None]) -> Matcher | None:
         """Recognises arrays like these. Each may differ in its free axis."""
         return None
 
+    def recogniser(self, arrays: Sequence[Any]) -> Callable[[Sequence[Any]], bool] | None:
+        """Returns a test of whether as many other arrays have these layouts and addresses."""
+        match = self.matcher(arrays, [None] * len(arrays))
+        if match is None or (pointers := match(arrays)) is None:
+            return None
+        return lambda others: match(others) == pointers
+
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> tuple[Any, int]:
         """A C-contiguous array, and its pointer. The device has to be current."""
 
-    def matrices(self, rows: Extents, columns: Extents, dtype: DType, device: int) -> Allocate:
-        """As `empty`, for a list's results."""
-        return self._separate(list(zip(rows, columns, strict=True)), [dtype] * len(rows), device)
+    def results(self, shapes: Shapes, dtypes: Sequence[DType], device: int) -> Results:
+        """Returns what makes some new arrays, each as `empty` does."""
 
-    def _separate(self, shapes: Shapes, dtypes: Sequence[DType], device: int) -> Allocate:
         def allocate() -> tuple[list[Any], list[int]]:
             made = [self.empty(*each, device) for each in zip(shapes, dtypes, strict=True)]
             return [array for array, _ in made], [pointer for _, pointer in made]
 
-        return allocate
+        return Results(shapes, dtypes, allocate)
 
-    def results(self, shapes: Shapes, dtypes: Sequence[DType], device: int) -> Results:
-        if (
-            len(shapes) > 1
-            and {*map(len, shapes)} == {2}
-            and dtypes.count(dtypes[0]) == len(dtypes)
-        ):
-            rows, columns = zip(*shapes, strict=True)
-            return Results(shapes, dtypes, self.matrices(rows, columns, dtypes[0], device))
-        return Results(shapes, dtypes, self._separate(shapes, dtypes, device))
+    def list_results(self, shapes: Shapes, dtypes: Sequence[DType], device: int) -> Results:
+        """Does as `results`, for the many results of a list, none of which has over two axes."""
+        return self.results(shapes, dtypes, device)
 
     def concatenate(self, arrays: list[Any]) -> Any:
         """Of vectors."""
@@ -124,6 +135,10 @@ class Library(ABC):
     def is_writable(self, view: View) -> bool:
         return self.is_mutable
 
+    def are_writable(self, arrays: Sequence[Any]) -> bool:
+        """Returns whether all of some arrays that `listed` has read can be written."""
+        return self.is_mutable
+
     def mark_written(self, arrays: Sequence[Any]) -> None:  # noqa: B027 - most keep no record
         """Called for arrays that exist already, before they are written."""
 
@@ -154,33 +169,39 @@ class Library(ABC):
             arrays, pointers = results.allocate()
             work(pointers, None)
             return arrays
-        with driver.context(call.device):
-            arrays, pointers = results.allocate()
-            self._submit(
-                call, work, pointers, self.current_stream(call.device), call.foreign_streams()
-            )
+        if not (context := driver.context(call.device)).is_current():
+            with context:
+                return self.run(call, results, work)
+        arrays, pointers = results.allocate()
+        self.submit(call, work, pointers, self.current_stream(call.device))
         return arrays
 
-    def _submit(
-        self, call: "Call", work: Work, pointers: Any, handle: int, foreign_streams: set[int]
+    def submit(
+        self, call: "Call", work: Work, pointers: Any, handle: int, others: set[int] | None = None
     ) -> None:
+        """Does the work on a stream, in the order of the `others` that foreign arrays are on."""
         stream = Stream(handle, probe(call.device), self)
-        foreign_streams.discard(handle)
-        if foreign_streams and stream.is_capturing():
-            raise BackendError(
-                f"{self.name} is capturing a CUDA graph, but another library in this call is on a "
-                "different stream. Make the capturing stream current in both."
-            )
-        for other in foreign_streams:
-            order(call.device, other, handle)
-        for library, view in call.foreign:
-            library.lend(view, stream)
+        if call.foreign:
+            others = (call.foreign_streams() if others is None else others) - {handle}
+            self._wait_for_foreign(call, stream, others)
         try:
             work(pointers, stream)
         finally:
             stream.finish()
-            for other in foreign_streams:
-                order(call.device, handle, other)
+            if others:
+                for other in others:
+                    order(call.device, handle, other)
+
+    def _wait_for_foreign(self, call: "Call", stream: Stream, others: set[int]) -> None:
+        if others and stream.is_capturing():
+            raise BackendError(
+                f"{self.name} is capturing a CUDA graph, but another library in this call is on a "
+                "different stream. Make the capturing stream current in both."
+            )
+        for other in others:
+            order(call.device, other, stream.handle)
+        for library, view in call.foreign:
+            library.lend(view, stream)
 
 
 class Call:

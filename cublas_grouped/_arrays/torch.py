@@ -4,8 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from itertools import repeat
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +12,11 @@ from torch.autograd import forward_ad
 
 from .._core.dtypes import COMPLEX, INT32, INT64, TYPES, UINT8, DType, name_of, named
 from .._core.errors import require_version
-from .._core.pairs import Columns
+from .._core.pairs import KINDS, Matrices
 from .._core.problem import HOST, View, contiguous_strides
 from .._cuda import driver
 from .._cuda.stream import LEGACY_STREAM, Stream
-from .library import Allocate, Extents, Library, Matcher, UnusableArray
+from .library import Library, Matcher, Results, Shapes, UnusableArray
 
 require_version("PyTorch", torch.__version__, (2, 4))
 
@@ -29,6 +28,7 @@ _PLAIN = torch.Tensor, torch.nn.Parameter
 # Unbound, these methods are quicker to call.
 _pointer = torch.Tensor.data_ptr
 _offset, _storage = torch.Tensor.storage_offset, torch.Tensor.untyped_storage
+_is_meta = attrgetter("is_meta")
 _COUNTS_IN_BULK = torch.__version__ >= "2.5"
 
 # The pointer of a tensor whose storage has no memory is only its offset, which is far below this.
@@ -88,15 +88,24 @@ def needs_operator(array: Any) -> bool:
     return bool(array.is_meta or private.is_functional(array))
 
 
+def any_needs_operator(arrays: Sequence[Any]) -> bool:
+    """Returns whether any array `needs_operator`, sooner than by asking for each."""
+    tensors = [x for x in arrays if type(x) in _PLAIN]
+    if any(map(_is_meta, tensors)) or any(map(private.is_functional, tensors)):
+        return True
+    return any([needs_operator(x) for x in arrays if x is not None and type(x) not in _PLAIN])
+
+
 def is_eager(arrays: Sequence[Any]) -> bool:
     """Whether autograd is all that there is between a call and its kernels."""
     is_traced = torch.compiler.is_dynamo_compiling() or private.is_recording_operators()
-    return not (is_traced or private.is_under_torch_func() or any(map(needs_operator, arrays)))
+    return not (is_traced or private.is_under_torch_func() or any_needs_operator(arrays))
 
 
 class PyTorch(Library):
     name = "PyTorch"
     binding = "torch"
+    ordinary_types = frozenset(_PLAIN)
 
     def __init__(self) -> None:
         self._compiled = threading.local()
@@ -136,15 +145,20 @@ class PyTorch(Library):
         shape, conjugated = tuple(array.shape), dtype in COMPLEX and array.is_conj()
         return View(array, pointer, shape, strides, dtype, array.get_device(), conjugated)
 
-    def columns(self, arrays: Sequence[Any], rank: int) -> Columns | None:
+    def device_of(self, array: Any) -> int | None:
+        is_ordinary = type(array) in _PLAIN and (array.is_cuda or array.is_cpu)
+        return array.get_device() if is_ordinary else None
+
+    def listed(self, arrays: Sequence[Any], device: int, needs_addresses: bool) -> Matrices | None:
         if not {*map(type, arrays)}.issubset(_PLAIN) or private.is_in_forward_mode():
             return None
         first, is_recording = arrays[0], torch.is_grad_enabled()
-        kind, dtype, device = first.dtype, _DTYPES.get(first.dtype), first.get_device()
+        kind, dtype = first.dtype, _DTYPES.get(first.dtype)
         if dtype is None or not (first.is_cuda or first.is_cpu):
             return None
-        size, is_matrix, is_complex = dtype.size, rank == 2, dtype in COMPLEX
-        pointers, heights, widths, downs, acrosses = [], [], [], [], []
+        size, is_matrix, is_complex = dtype.size, first.ndim == 2, dtype in COMPLEX
+        fields: tuple[list[int], ...] = [], [], [], [], []
+        pointers, heights, widths, downs, acrosses = fields
         try:
             for x in arrays:
                 height, width = x.shape if is_matrix else (1, *x.shape)
@@ -167,7 +181,7 @@ class PyTorch(Library):
             _has_memory(x) and not needs_operator(x) for x in arrays
         ):
             return None
-        return Columns(pointers, heights, widths, downs, acrosses, dtype, device)
+        return Matrices.of(fields, KINDS[dtype], 1 + is_matrix)
 
     def matcher(self, arrays: Sequence[Any], free_axes: Sequence[int | None]) -> Matcher | None:
         shapes = [list(array.shape) for array in arrays]
@@ -222,18 +236,19 @@ class PyTorch(Library):
             driver.context(device).restore()
         return tensor, tensor.data_ptr()
 
-    def matrices(self, rows: Extents, columns: Extents, dtype: DType, device: int) -> Allocate:
+    def list_results(self, shapes: Shapes, dtypes: Sequence[DType], device: int) -> Results:
         """Each has a storage of its own: tensors that share one can be resized into each other."""
-        shapes, strides = list(zip(rows, columns, strict=True)), list(zip(columns, repeat(1)))
+        strides = [(*shape[1:], 1) if shape else () for shape in shapes]
+        types = list(map(_TORCH_DTYPES.__getitem__, dtypes))
 
-        def allocate() -> tuple[list[Any], list[int]]:
-            if device == HOST or private.current_gpu() != device:
-                return self._separate(shapes, [dtype] * len(shapes), device)()
-            kinds = repeat(_TORCH_DTYPES[dtype])
-            tensors = list(map(private.empty_on_current_gpu, shapes, strides, kinds))
-            return tensors, list(map(_pointer, tensors))
+        def allocate() -> tuple[list[Any], Sequence[int]]:
+            if device != HOST and private.current_gpu() != device:
+                return self.results(shapes, dtypes, device).allocate()
+            empty = private.empty_on_cpu if device == HOST else private.empty_on_current_gpu
+            tensors = list(map(empty, shapes, strides, types))
+            return tensors, tuple(map(_pointer, tensors))
 
-        return allocate
+        return Results(shapes, dtypes, allocate)
 
     def concatenate(self, arrays: list[Any]) -> Any:
         return torch.cat(arrays)

@@ -8,8 +8,11 @@ from .._cuda.device import Device
 
 # Seconds on the host.
 CUBLAS_CALL, CUBLAS_GROUP = 230e-6, 10e-6
-LIST_CALL, LIST_PAIR = 30e-6, 4e-6  # for a plain list
-LIST_PLAN = {True: 150e-6, False: 400e-6}  # up to which planning cannot pay, with and without wgmma
+LIST_CALL, LIST_PAIR = 30e-6, 3e-6  # for a list, and for each pair that Python visits
+MOST_VISITED = 50  # pairs, whose time a list is counted as taking. Long ones tend to be `Blocks`.
+LIST_PLAN = 400e-6  # the GPU's time, up to which estimates for each pair cannot pay
+HOPPER_LIST_PLAN = 150e-6  # likewise, up to which tensor maps cannot
+CUBLAS_LIST_CALL = 40e-6  # by which cuBLAS delays a list's first launch
 HIDDEN_WORK = 100e6  # multiply-adds in float64, that the GPU does in the host's time for one pair
 
 # Seconds on the GPU.
@@ -25,7 +28,9 @@ _RATES = {
     "tf32": (2.4e12, 0.55),
     "tf32, unaligned": (0.8e12, 1.05),
     "float32": (0.36e12, 1.15),
-    "float64": (0.43e12, 0.9),
+    "float64": (0.43e12, 0.88),
+    "float64, unaligned": (0.38e12, 1.0),
+    "complex128": (0.45e12, 0.82),
 }
 _UNTUNED_SHARE = 0.5
 _FLOAT64, _SLOW_FLOAT64 = {(8, 0): 0.35, (10, 0): 0.5}, 0.02
@@ -48,9 +53,11 @@ class Rates(NamedTuple):
 def of(arithmetic: Arithmetic, is_aligned: bool, device: Device) -> Rates:
     operand = arithmetic.operand
     if arithmetic.has_wgmma:
-        kind = ("16 bits" if operand.size == 2 else "tf32") + ("" if is_aligned else ", unaligned")
+        kind = "16 bits" if operand.size == 2 else "tf32"
     else:
-        kind = "float64" if operand in DOUBLES else "float32"
+        kind = operand.name if operand in DOUBLES else "float32"
+    if not is_aligned and f"{kind}, unaligned" in _RATES:
+        kind += ", unaligned"
     rate, share = _RATES[kind]
     if not device.is_like_h100:
         share = min(share, _UNTUNED_SHARE)
@@ -69,7 +76,7 @@ def _scale(kind: str, device: Device) -> tuple[float, float, float]:
     """
     capability = device.compute_capability
     blackwell = 2 if capability[0] == 10 else 1
-    if kind == "float64" and not device.is_like_h100:
+    if kind.startswith(("float64", "complex128")) and not device.is_like_h100:
         float64 = _FLOAT64.get(capability, _SLOW_FLOAT64)
         return blackwell, float64, float64
     return blackwell, blackwell if kind in ("16 bits", "tf32") else 1, 1

@@ -1,28 +1,16 @@
 """Which backend runs a call. The rules for "auto" are set out in docs/backends.md."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from .._core.activation import Activation
 from .._core.errors import BackendError
-from .._core.pairs import (
-    COLUMN_STRIDE,
-    CONJUGATED,
-    KIND,
-    OUT,
-    POINTER,
-    ROW_STRIDE,
-    Mask,
-    Pairs,
-    in_order,
-)
+from .._core.pairs import Pairs
 from .._core.problem import Form, Product, ceil_div
 from .._core.spec import BACKENDS
 from .._cuda.device import Device
-from . import cublas, hopper, portable, rates
+from . import cublas, dividing, hopper, portable, rates
 from .common import FusedMethod, ListMethod, RaggedMethod
 from .common.dequantizing import Dequantizing
 from .common.passes import FEW_SLOTS
@@ -204,73 +192,17 @@ def _too_short_for_cublas(product: Product, device: Device) -> float:
     return int(max(call / ours, rates.CUBLAS_GAP * product.groups / (ours - theirs)))
 
 
-# ---- Lists. portable takes any pair. Others get those that gain enough to pay for their launch.
-
-_TENSOR_MAPS = 3e-6  # seconds on the host, for each pair of a call that is no plan
-_PORTABLE_MEMORY = 1.1  # its time over the others', where memory is the limit
-_SPLITTING = 25e-6  # that partial sums add to portable's time
-_HOPPER_START = 3e-6  # of a multiprocessor's time, for each tile
+# ---- Lists
 
 
 def for_list(
-    by_types: list[Pairs], device: Device | None, backend: str, is_plan: bool
+    by_types: Sequence[Pairs], device: Device | None, backend: str, is_plan: bool
 ) -> list[tuple[str, Pairs]]:
-    """Backends with their pairs, to be run in this order."""
+    """Returns backends with their pairs, to be run in this order."""
     parts = []
-    for pairs in in_order(by_types):
-        reasons = _reasons(pairs, device)
-        if device is None or backend != "auto" or reasons["portable"]:
-            parts.append((reasons.first_usable(backend), pairs))
-        elif not is_plan and portable_lists.light_tile_of(pairs, device):
-            parts.append(("portable", pairs))
+    for pairs in by_types:
+        if device is None or backend != "auto" or portable.unavailable_reason(device):
+            parts.append((_reasons(pairs, device).first_usable(backend), pairs))
         else:
-            parts += _divide(pairs, device, reasons, is_plan)
-    return [part for part in parts if len(part[1])]
-
-
-def _divide(
-    pairs: Pairs, device: Device, reasons: _Reasons, is_plan: bool
-) -> list[tuple[str, Pairs]]:
-    (m, n, k), arithmetic, operands = pairs.extents, pairs.arithmetic, pairs.entries[:OUT]
-    aligned, unaligned = (rates.of(arithmetic, fits, device) for fits in (True, False))
-    pitches = np.maximum(operands[:, ROW_STRIDE], operands[:, COLUMN_STRIDE])
-    is_aligned = ((operands[:, POINTER] | pitches) % 16 == 0).all(axis=0)
-    memory = (m * k + k * n + m * n.astype(float)) * aligned.element
-    rate = np.where(is_aligned, aligned.portable, unaligned.portable)
-    own = np.maximum(portable_lists.estimate(pairs, device)[1] * rate, memory * _PORTABLE_MEMORY)
-
-    to_hopper = to_cublas = np.zeros(len(pairs), bool)
-    if arithmetic.has_wgmma and not hopper.unavailable_reason(device):
-        padded = ceil_div(m, 32) * 32 * ceil_div(n, 128) * 128.0 * k
-        starts = ceil_div(m, 256) * ceil_div(n, 256) * (_HOPPER_START / device.multiprocessors)
-        times = np.maximum(padded * aligned.cublas + starts, memory)
-        to_hopper = _for_hopper(pairs, own, times, is_plan)
-        own = np.where(to_hopper, times, own)
-
-    if pairs.heads is None:
-        padded = ceil_div(m, 64) * ceil_div(n, 64) * 4096.0 * k
-        theirs = np.maximum(padded * np.where(is_aligned, aligned.cublas, unaligned.cublas), memory)
-        gains = own > theirs + rates.CUBLAS_GAP + rates.CUBLAS_GROUP
-        gains &= (pairs.entries[:, KIND] < CONJUGATED).all(axis=0)  # it might need a copy
-        host = 0 if is_plan else rates.CUBLAS_CALL + rates.CUBLAS_GROUP * gains.sum()
-        if gains.any() and own.sum() > host and not reasons["cublas"]:
-            to_cublas = gains
-    return [
-        ("cublas", pairs[to_cublas]),
-        ("hopper", pairs[to_hopper & ~to_cublas]),
-        ("portable", pairs[~(to_hopper | to_cublas)]),
-    ]
-
-
-def _for_hopper(pairs: Pairs, on_portable: Any, on_hopper: Any, is_plan: bool) -> Mask:
-    """It has no partial sums, so it gets no chain and no k that would outlast all the rest."""
-    heads = pairs.head_indices()
-    latency = np.bincount(heads, rates.hopper_latency(pairs.extents[2], pairs.arithmetic))[heads]
-    fits = hopper_lists.readable(pairs).all(axis=0) & (latency < on_portable.sum() + _SPLITTING)
-    gains = on_portable - on_hopper - (0 if is_plan else _TENSOR_MAPS)
-    chosen = np.bincount(heads, ~fits | (gains < 0))[heads] == 0  # a chain cannot be parted
-    gain_of_some = gains[chosen].sum() - rates.LAUNCH
-    gain_of_all = gains.sum() if fits.all() else 0
-    if max(gain_of_some, gain_of_all) <= 0:
-        return np.zeros_like(fits)
-    return fits if gain_of_all >= gain_of_some else chosen
+            parts += dividing.divide(pairs, device, is_plan)
+    return parts

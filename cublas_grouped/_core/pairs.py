@@ -1,183 +1,243 @@
-"""A list of products as arrays of integers, so that no step has to visit each pair in Python.
+"""A list of products as columns of numbers, in which each option is one more column.
 
-It comes in two parts. `Pairs` has the layouts, from which a launch is prepared. `Values` has what
+It comes in two parts. `Pairs` has all from which a launch is prepared. `Values` has what
 may change from one run of that launch to the next.
 """
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterable
+from ctypes import c_int64
+from math import gcd
+from operator import mod
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .dtypes import COMPLEX, TYPES, Arithmetic, DType
-from .problem import Product, View
+from . import columns
+from .columns import Column, each, take
+from .dtypes import TYPES, Arithmetic, DType
+from .problem import View
 
-Integers = NDArray[np.int64]
-Mask = Any  # of booleans. NumPy's own types would have it be a scalar after each reduction.
-
-A, B, OUT, BIAS = range(4)  # the roles of a pair's arrays
+A, B, OUT, BIAS = range(4)  # the roles of a pair's arrays, which index `Pairs` and `Values`
 ROLE_NAMES = ("A_list", "B_list", "out", "bias")
-
-# An entry describes one matrix. A bias has one row, or is all zeros if the pair has none.
-POINTER, ROWS, COLUMNS, ROW_STRIDE, COLUMN_STRIDE, KIND = range(6)
-FIELDS = 6
 
 # A kind is the type's place in TYPES, and this bit.
 CONJUGATED = 8
 KINDS = {dtype: kind for kind, dtype in enumerate(TYPES)}
-SIZES = np.resize([dtype.size for dtype in TYPES] + [0, 0], 2 * CONJUGATED)  # by kind
-
-# A row for each pair of the list: the four pointers, and then alpha and beta as complex128.
-Values = Integers
 
 
-def scalars(values: Values) -> NDArray[np.complex128]:
-    """A view of alpha and beta."""
-    return values.view(np.complex128)[:, 2:]
+def type_of(kind: int) -> DType:
+    return TYPES[kind % CONJUGATED]
 
 
-def entry_of(view: View) -> tuple[int, ...]:
-    """Of a matrix or a vector."""
-    kind = KINDS[view.dtype] | CONJUGATED * view.conjugated
-    return view.pointer, *(1, *view.shape)[-2:], *(0, *view.strides)[-2:], kind
+_SIZES = [
+    type_of(kind).size if kind % CONJUGATED < len(TYPES) else 1 for kind in range(2 * CONJUGATED)
+]
 
 
-def view_of(entry: list[int], role: int, device: int) -> View:
-    pointer, rows, columns, row_stride, column_stride, kind = entry
-    dtype, conjugated = TYPES[kind % CONJUGATED], kind >= CONJUGATED
-    if role == BIAS:
-        return View(None, pointer, (columns,), (column_stride,), dtype, device, conjugated)
-    strides = row_stride, column_stride
-    return View(None, pointer, (rows, columns), strides, dtype, device, conjugated).normalized()
+def size_of(kind: Any) -> Any:
+    """Returns the bytes of an element, within a formula."""
+    return np.take(_SIZES, kind) if type(kind) is np.ndarray else _SIZES[kind]
 
 
-@dataclass(frozen=True, eq=False)
-class Pairs:
+def _start(address: Any, rows: Any, width: Any, down: Any, across: Any) -> Any:
+    return address + (rows - 1) * down * (down < 0) + (width - 1) * across * (across < 0)
+
+
+def _end(start: Any, rows: Any, width: Any, down: Any, across: Any, size: Any) -> Any:
+    return start + ((rows - 1) * down + (width - 1) * across + size) * (rows * width > 0)
+
+
+class Matrices(NamedTuple):
+    """Each pair's array of one role. Strides are in bytes.
+
+    A vector is a matrix of one row or column. A pair without a bias has one of no rows.
+    """
+
+    addresses: Column  # see `Values`. Those of new results are only as aligned as theirs will be.
+    rows: Column
+    columns: Column
+    row_strides: Column
+    column_strides: Column
+    kinds: Column
+    ranks: Column = 2  # of the caller's arrays
+    is_aligned: bool = True  # whether all elements are known to lie at multiples of their size
+    whole: View | None = None  # the buffer or the stack that they all lie in, if there is one
+
+    @classmethod
+    def of(cls, fields: Iterable[Any], kinds: Column, ranks: Column) -> "Matrices":
+        """Takes the first five fields as sequences."""
+        addresses, rows, widths, downs, acrosses = map(tuple, fields)
+        if type(kinds) is int:
+            is_aligned = gcd(*addresses, *downs, *acrosses) % _SIZES[kinds] == 0
+        else:
+            sizes = map(_SIZES.__getitem__, kinds)
+            is_aligned = not any(map(mod, map(gcd, addresses, downs, acrosses), sizes))
+        return cls(addresses, rows, widths, downs, acrosses, kinds, ranks, is_aligned)
+
+    @property
+    def shapes_and_strides(self) -> tuple[Column, Column, Column, Column]:
+        return self.rows, self.columns, self.row_strides, self.column_strides
+
+    def layout(self) -> tuple[Column, ...]:
+        """Returns all that a launch depends on, which of the addresses is their last four bits."""
+        return *self.shapes_and_strides, self.kinds, columns.remainders(self.addresses, 16)
+
+    def spans(self) -> tuple[Column, Column]:
+        """Returns the address of each array's lowest byte, and the one after its highest."""
+        starts, rows, widths, downs, acrosses, kinds = self[:6]
+        if columns.smallest(downs) < 0 or columns.smallest(acrosses) < 0:
+            starts = each(_start, starts, rows, widths, downs, acrosses)
+            downs, acrosses = each(abs, downs), each(abs, acrosses)
+        sizes = _SIZES[kinds] if type(kinds) is int else each(size_of, kinds)
+        if type(rows) is tuple:  # which lets `each` take its quickest way
+            sizes = columns.entries(sizes, len(rows))
+        return starts, each(_end, starts, rows, widths, downs, acrosses, sizes)
+
+    def take(self, places: Column) -> "Matrices":
+        return Matrices._make(columns.take_from_all(self, places))
+
+    def transposed(self, where: Column = True) -> "Matrices":
+        """Returns the transposes, for all pairs or `where` a column says."""
+        addresses, rows, widths, downs, acrosses, *rest = self
+        if columns.is_shared(where):
+            return (
+                Matrices._make((addresses, widths, rows, acrosses, downs, *rest)) if where else self
+            )
+        shapes, strides = (
+            columns.swapped(where, rows, widths),
+            columns.swapped(where, downs, acrosses),
+        )
+        return Matrices._make((addresses, *shapes, *strides, *rest))
+
+    def view(self, place: int, device: int) -> View:
+        """Returns one pair's matrix."""
+        rows, width, down, across = (columns.entry(x, place) for x in self.shapes_and_strides)
+        address, kind = columns.entry(self.addresses, place), columns.entry(self.kinds, place)
+        layout = (rows, width), (down, across), type_of(kind)
+        return View(
+            None, address if type(address) is int else 0, *layout, device, kind >= CONJUGATED
+        )
+
+
+class Movable(NamedTuple):
+    """Stands for a column of addresses in a buffer that may be replaced between launches."""
+
+    starts: Column  # in bytes
+    buffer: c_int64  # its address, which a launch reads when it is made
+
+
+class Values(NamedTuple):
+    """Each pair's addresses and factors. On the host, a NumPy array may stand for its address."""
+
+    a: Column
+    b: Column
+    out: Column
+    bias: Column  # zero where there is none
+    alpha: Column
+    beta: Column
+
+    def with_out(self, addresses: Column) -> "Values":
+        return Values(self.a, self.b, addresses, self.bias, self.alpha, self.beta)
+
+    def take(self, places: Column | None) -> "Values":
+        if places is None:
+            return self
+        if Movable not in map(type, self):
+            return Values._make(columns.take_from_all(self, places))
+        return Values._make(
+            Movable(take(x.starts, places), x.buffer) if type(x) is Movable else take(x, places)
+            for x in self
+        )
+
+
+class Totals(NamedTuple):
+    """What the choice of a backend and of a kernel needs to know of all pairs together."""
+
+    area: float  # the elements of all products
+    work: float  # all multiply-adds
+    most_rows: int
+    most_columns: int
+    longest_k: int
+    has_empty: bool  # results
+    most_links: int  # of one chain
+    results: int  # the chains, and the pairs that are in none
+
+    @classmethod
+    def of(cls, a: Matrices, b: Matrices, count: int, heads: Column | None) -> "Totals":
+        sizes = columns.sizes_of_products(a.rows, b.columns, a.columns, count)
+        most_links, results = (1, count) if heads is None else columns.count_repeats(heads)
+        return cls._make((*sizes, most_links, results))
+
+
+class Pairs(NamedTuple):
     """Some pairs of a list, in its order. They share their types, and none has an empty result."""
 
-    positions: Integers  # in the list
-    entries: Integers  # by role, field and pair. A pointer has only its last four bits.
-    heads: Integers | None  # the first position that has the same `out`, if any `out` repeats
+    a: Matrices  # as it is multiplied
+    b: Matrices
+    out: Matrices
+    bias: Matrices | None
+    length: int
+    positions: Column | None  # in the list, or None if these are all of its pairs
+    heads: Column | None  # for each pair the first that has its `out`, if any `out` repeats
+    reads_out: Column  # where beta is not zero
     arithmetic: Arithmetic
     result: DType
+    totals: Totals
 
     @property
     def operand(self) -> DType:
         return self.arithmetic.operand
 
-    def __len__(self) -> int:
-        return len(self.positions)
-
-    def __getitem__(self, mask: Mask) -> "Pairs":
-        if mask.all():
-            return self
-        heads = None if self.heads is None else self.heads[mask]
-        entries = self.entries[..., mask]
-        return replace(self, positions=self.positions[mask], entries=entries, heads=heads)
-
     @property
-    def extents(self) -> tuple[Integers, Integers, Integers]:
-        """m, n and k."""
-        return self.entries[A, ROWS], self.entries[B, COLUMNS], self.entries[A, COLUMNS]
+    def extents(self) -> tuple[Column, Column, Column]:
+        """Each pair's m, n and k."""
+        return self.a.rows, self.b.columns, self.a.columns
 
-    @cached_property
-    def totals(self) -> tuple[float, float, int]:
-        """The elements of all results, all multiply-adds, and the longest k."""
-        m, n, k = self.extents
-        areas = m * n.astype(float)
-        return float(areas.sum()), float(areas @ k), int(k.max())
-
-    def head_indices(self) -> Integers:
-        """For each of these pairs, the first of them that has its `out`."""
+    def layout(self) -> tuple[Any, ...]:
+        """Returns all that a launch depends on. It can be hashed unless a column is an array."""
+        roles = (role and role.layout() for role in (self.a, self.b, self.out, self.bias))
         return (
-            np.arange(len(self)) if self.heads is None else self.positions.searchsorted(self.heads)
+            *roles,
+            self.length,
+            self.positions,
+            self.heads,
+            self.reads_out,
+            self.arithmetic,
+            self.result,
         )
 
-    def unchained(self) -> "Pairs":
-        return replace(self, heads=None)
+    def array(self, column: Column) -> Any:
+        """Returns a column of these pairs as a NumPy array."""
+        return columns.as_array(column, self.length)
 
-    def rounds(self) -> list["Pairs"]:
-        """Parts to be run one after another, in none of which an `out` repeats."""
-        if self.heads is None:
-            return [self]
-        alone, links = self.unchained(), link_numbers(self.heads)
-        return [alone[links == link] for link in range(links.max() + 1)]
+    def head_array(self) -> Any:
+        """Returns `heads` as an array, in which a pair that is in no chain is its own head."""
+        return np.arange(self.length) if self.heads is None else self.array(self.heads)
 
-    def products(self, values: Values, device: int) -> list[Product]:
-        """For backends that take a pair at a time."""
-        entries = self.entries.transpose(2, 0, 1).copy()
-        mine = values[self.positions]
-        entries[:, :, POINTER] = mine[:, :4]
-        factors: Any = scalars(mine) if self.operand in COMPLEX else scalars(mine).real
-        return [
-            Product(
-                view_of(a, A, device),
-                view_of(b, B, device),
-                view_of(out, OUT, device),
-                view_of(bias, BIAS, device) if bias[ROWS] else None,
-                alpha,
-                beta,
-                self.arithmetic,
-            )
-            for (a, b, out, bias), (alpha, beta) in zip(
-                entries.tolist(), factors.tolist(), strict=True
-            )
-        ]
+    def position(self, place: int) -> int:
+        return place if self.positions is None else int(self.positions[place])
+
+    def where(self, mask: Column) -> list["Pairs"]:
+        """Returns the pairs at which a column is true, as a list of one part or none."""
+        places = columns.places_of(mask, self.length)
+        if len(places) in (0, self.length):
+            return [self] if len(places) else []
+        return [self.take(places)]
+
+    def take(self, places: Column) -> "Pairs":
+        a, b, count = self.a.take(places), self.b.take(places), len(places)
+        heads = (
+            None if self.heads is None else columns.first_places(take(self.heads, places), count)
+        )
+        out, bias = self.out.take(places), self.bias and self.bias.take(places)
+        positions = places if self.positions is None else take(self.positions, places)
+        options = heads, take(self.reads_out, places), self.arithmetic, self.result
+        return Pairs(a, b, out, bias, count, positions, *options, Totals.of(a, b, count, heads))
 
 
-def link_numbers(heads: Integers) -> Integers:
-    """For each pair, how many earlier ones have its head."""
+def link_numbers(heads: columns.Integers) -> columns.Integers:
+    """Returns for each pair how many earlier ones have its head."""
     order = heads.argsort(kind="stable")
     links = np.empty_like(heads)
     links[order] = np.arange(len(heads)) - heads[order].searchsorted(heads[order])
     return links
-
-
-def in_order(by_types: list[Pairs]) -> list[Pairs]:
-    """If pairs of different types add to one matrix, they have to run a link at a time."""
-    heads = [pairs.heads for pairs in by_types if pairs.heads is not None]
-    if len(heads) < 2 or sum(len(np.unique(h)) for h in heads) == len(np.unique(np.hstack(heads))):
-        return by_types
-    positions = np.concatenate([pairs.positions for pairs in by_types])
-    order, links = positions.argsort(), np.zeros(positions.max() + 1, np.int64)
-    links[positions[order]] = link_numbers(np.concatenate(heads)[order])
-    parts = (
-        pairs.unchained()[links[pairs.positions] == link]
-        for link in range(links.max() + 1)
-        for pairs in by_types
-    )
-    return list(filter(len, parts))
-
-
-Column = Any  # a list of integers. For `Blocks` it is an array, or one integer for all.
-
-
-class Columns(NamedTuple):
-    """The entries of some matrices of one type, field by field."""
-
-    pointers: Column
-    rows: Column
-    columns: Column
-    row_strides: Column
-    column_strides: Column
-    dtype: DType
-    device: int
-    conjugated: bool = False
-
-
-class PlainList(NamedTuple):
-    """A list of one type, with one value for each option, that needs no copy and has no chain."""
-
-    a: Columns  # as they are multiplied
-    b: Columns
-    out: Columns | None  # its rows are contiguous
-    bias: Columns | None
-    m: Column
-    n: Column
-    k: Column
-    alpha: complex
-    beta: complex
-    arithmetic: Arithmetic
-    result: DType

@@ -60,4 +60,24 @@ class ListSpec(NamedTuple):
         return Spec(NAMES[0], 0, *own, self.out_dtype, self.precision, self.backend)
 
 
+class SumSpec(NamedTuple):
+    """Of a list with `sum_into`. It starts as a `ListSpec` does."""
+
+    ops_a: tuple[int, ...]
+    ops_b: tuple[int, ...]
+    alphas: tuple[complex, ...]
+    out_dtype: str | None
+    precision: str | None
+    backend: str
+    sum_into: tuple[int, ...]
+
+    @classmethod
+    def summing(cls, products: ListSpec, sum_into: tuple[int, ...]) -> "SumSpec":
+        return cls(*products, sum_into)
+
+    def unsummed(self) -> ListSpec:
+        """Returns the spec of the same products, each with a result of its own."""
+        return ListSpec._make(self[: len(ListSpec._fields)])
+
+
 NAMES = {Encoding.SIZES: "a b out bias group_sizes", Encoding.OFFSETS: "a b out bias offsets"}

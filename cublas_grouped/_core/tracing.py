@@ -11,6 +11,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class _Loaded:
     """sys.modules as attributes. torch.compile would copy the dictionary as imports change it."""
 
+    torch: Any
+
 
 _loaded = _Loaded()
 _loaded.__dict__ = sys.modules
@@ -27,16 +29,21 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(getattr(_loaded, "torch", None), "Tensor", ()))
 
 
+def needs_gradient(value: Any) -> bool:
+    """Returns whether it is a tensor whose uses autograd is recording now."""
+    return is_tensor(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled()
+
+
 def never_compiled(function: _Function) -> _Function:
     """For a function that has no operator. It costs a graph break."""
     disabled: list[_Function] = []
 
     @wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" not in sys.modules:
+        if not is_compiling() and "torch._dynamo" not in sys.modules:
             return function(*args, **kwargs)
         if not disabled:
-            disabled.append(sys.modules["torch"].compiler.disable(function))
+            disabled.append(_loaded.torch.compiler.disable(function))
         return disabled[0](*args, **kwargs)
 
     return cast(_Function, wrapper)

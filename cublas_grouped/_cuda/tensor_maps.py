@@ -3,10 +3,11 @@
 import ctypes
 from collections.abc import Sequence
 from ctypes import c_uint32, c_uint64, c_void_p
+from typing import Any
 
 import numpy as np
 
-from .._core.pairs import Integers, Mask
+from .._core.columns import Integers
 from . import driver
 
 MAP_BYTES = 128
@@ -89,7 +90,7 @@ class TensorMaps:
         """A layout is a line's length, the lines, their pitch, and a box's length and lines."""
         memory = np.zeros(len(layouts) * MAP_BYTES + 63, np.uint8)
         self._maps = memory[-memory.ctypes.data % 64 :][: len(layouts) * MAP_BYTES]
-        self._is_used: Mask = layouts[:, :2].all(axis=1)  # an empty matrix can have no map
+        self._is_used: Any = layouts[:, :2].all(axis=1)  # an empty matrix can have no map
         self._pointers: Integers | None = None
         self._size, self._layouts = size, layouts
 

@@ -8,8 +8,9 @@ import torch
 
 from .._arguments import operands, options
 from .._arrays import torch_private as private
-from .._arrays.torch import is_eager, needs_operator
+from .._arrays.torch import any_needs_operator, is_eager
 from .._core.dtypes import CASTABLE, name_of
+from .._core.problem import HOST
 from .._ops import OPERATIONS
 from .._ops.operation import Arrays, Operand, Operation
 from .._ops.vmap import Batched
@@ -64,6 +65,15 @@ def autocast(x: Any, out_dtype: str | None) -> Any:
     return x
 
 
+def without_autocast(device: int) -> Any:
+    """Returns a context in which autocast is off for that device."""
+    return torch.autocast("cpu" if device == HOST else "cuda", enabled=False)
+
+
+def detached(x: Any) -> Any:
+    return x.detach() if isinstance(x, torch.Tensor) else x
+
+
 def stand_in(x: Any, out_dtype: str | None) -> Any:
     """For `explain`: a matrix with the layout that a kernel would get."""
     if not isinstance(x, torch.Tensor):
@@ -79,7 +89,7 @@ class _PyTorch:
         if (
             torch.compiler.is_dynamo_compiling()
             or private.is_recording_operators()
-            or any(map(needs_operator, arrays))
+            or any_needs_operator(arrays)
         ):
             return torch_operators.call(self, operation, arrays, spec)
         if private.is_under_torch_func():
@@ -127,7 +137,7 @@ def readable(dy: Any) -> Any:
 def describe(x: Any) -> Operand:
     """A gradient is made in its operand's layout, or autograd would copy it to that."""
     steps = x.stride()
-    return Operand(x.shape, x.dtype, steps[-2:-1] == (1,) and steps[-1] != 1)
+    return Operand(x.shape, x.dtype, len(steps) > 1 and steps[-2] == 1 and steps[-1] != 1)
 
 
 def _save(ctx: Any, operation: Operation, spec: Any, arrays: Arrays, results: Arrays) -> None:
@@ -140,7 +150,7 @@ def _save(ctx: Any, operation: Operation, spec: Any, arrays: Arrays, results: Ar
             tensors[i], others[i] = None, _copy(x)
         elif i < len(arrays) - operation.integers:
             described[i], wanted[i] = describe(x), x.requires_grad
-    needed, are_differentiable = operation.dependencies(wanted)
+    needed, are_differentiable = operation.dependencies(wanted, spec)
     ctx.save_for_backward(*[x if is_needed else None for x, is_needed in zip(tensors, needed)])  # noqa: B905
     ctx.call = operation, spec, others, described, wanted
     if operation.is_list:  # an unused result gives no gradient, as it would in a loop
@@ -226,10 +236,7 @@ def call_in_graph(
         return torch.compiler.disable(operation.run)(arrays, spec, out, beta)  # type: ignore[no-any-return]
     if not out:
         return call(operation, arrays, spec, kept)
-    if all(name_of(y.dtype) in CASTABLE for y in out):  # so that a result is rounded only once
-        spec = spec._replace(out_dtype="float32")
-    for y, result, factor in zip(out, FRAMEWORK.apply(operation, arrays, spec), betas, strict=True):
-        if y.shape != result.shape:
-            raise ValueError(f"out has shape {y.shape} but the result has shape {result.shape}.")
-        y.copy_(result + factor * y.to(result.dtype) if factor else result)
+    from . import torch_out
+
+    torch_out.write(FRAMEWORK, operation, arrays, spec, out, betas)
     return out  # type: ignore[no-any-return]

@@ -1,77 +1,101 @@
 """Gradients for the buffers of `Blocks`, with no Python work for each block."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._arguments import blocks
+from .._arguments import blocks, list_options, options
 from .._arguments.blocks import Blocks
+from .._arguments.list_options import Settings
 from .._arguments.options import MatrixOp
 from .._arrays.torch import is_eager
-from .._core.pairs import Integers
-from .._core.spec import TRANSPOSE, ListSpec, Spec, backend_for_gradients
+from .._core.columns import Integers
+from .._core.spec import TRANSPOSE, backend_for_gradients
 from .._ops import rule
-from .torch import FRAMEWORK, autocast, readable
+from .torch import FRAMEWORK, autocast, readable, without_autocast
 
-Multiply = Callable[[list[Any], tuple[Any, ...]], Blocks]  # takes a list's arrays and settings
-
-
-def takes(a: Blocks, b: Blocks, spec: ListSpec) -> bool:
-    """Otherwise the blocks go one by one: to torch.func, to a tracer, or each with its options."""
-    is_uniform = all(len(set(each)) == 1 for each in spec[:3])
-    return is_uniform and isinstance(b.buffer, torch.Tensor) and is_eager((a.buffer, b.buffer))
+Multiply = Callable[[list[Any], Settings], Blocks]  # takes a list's arrays and settings
 
 
-def product(multiply: Multiply, a: Blocks, b: Blocks, spec: ListSpec) -> Blocks:
+def takes(wholes: Sequence[Any], count: int, settings: Settings) -> bool:
+    """Returns whether two buffers, or two stacks, can be differentiated as wholes.
+
+    Otherwise the matrices go one by one: to torch.func, to a tracer, or each with its transposes.
+    """
+    if options.is_for_each(settings.trans_a) or options.is_for_each(settings.trans_b):
+        return False
+    return count > 0 and all(isinstance(x, torch.Tensor) for x in wholes) and is_eager(wholes)
+
+
+def product_of_stacks(multiply: Multiply, a: Any, b: Any, settings: Settings) -> Any:
+    """Multiplies two 3-D tensors as `Blocks`, and returns the results as a 3-D tensor."""
+    left, right = (Blocks(x.reshape(-1), np.tile(x.shape[1:], (len(x), 1))) for x in (a, b))
+    y = product(multiply, left, right, settings)
+    return y.buffer.view(len(y), *y.shapes[0].tolist())
+
+
+def product(multiply: Multiply, a: Blocks, b: Blocks, settings: Settings) -> Blocks:
     made: list[Blocks] = []
-    buffers = (autocast(x.buffer, spec.out_dtype) for x in (a, b))
-    buffer = _Product.apply(multiply, a, b, spec.of(0), made, *buffers)
+    result = options.result_type(settings.out_dtype)
+    buffers = (autocast(x.buffer, result.name if result else None) for x in (a, b))
+    buffer = _Product.apply(multiply, a, b, settings, made, *buffers)
     return blocks.like(made[0], buffer)
 
 
-def _run(multiply: Multiply, a: Blocks, b: Blocks, spec: Spec) -> Blocks:
-    ops = MatrixOp(spec.op_a), MatrixOp(spec.op_b)
-    settings = spec.alpha, 0.0, *ops, spec.out_dtype, spec.precision, spec.backend
-    with torch.autocast(a.buffer.device.type, enabled=False):
+def _run(multiply: Multiply, a: Blocks, b: Blocks, settings: Settings) -> Blocks:
+    with without_autocast(a.buffer.get_device()):
         return multiply([a, b, None, None], settings)
 
 
 class _Product(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(
-        ctx: Any, multiply: Any, a: Any, b: Any, spec: Any, made: Any, *buffers: Any
+        ctx: Any, multiply: Any, a: Any, b: Any, settings: Any, made: Any, *buffers: Any
     ) -> Any:
-        made.append(
-            y := _run(multiply, blocks.like(a, buffers[0]), blocks.like(b, buffers[1]), spec)
-        )
+        y = _run(multiply, blocks.like(a, buffers[0]), blocks.like(b, buffers[1]), settings)
+        made.append(y)
         ctx.save_for_backward(*buffers)
-        ctx.call = multiply, spec, *(blocks.like(x, None) for x in (a, b, y))
+
+        # Keep copies of the options, which the caller may change before the backward pass.
+        alpha = list_options.factors(settings.alpha, "alpha", len(a))
+        by_pair = y if settings.sum_into is None else y[blocks.host_integers(settings.sum_into, "")]
+        backend = backend_for_gradients(settings.backend)
+        kept = settings._replace(
+            alpha=alpha, beta=0.0, out_dtype=None, backend=backend, sum_into=None
+        )
+        ctx.call = multiply, kept, *(blocks.like(x, None) for x in (a, b, by_pair))
         return y.buffer
 
     @staticmethod
     def backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
-        multiply, spec, *layouts, y = ctx.call
+        multiply, settings, *layouts, y = ctx.call
         operands, gradients = list(map(blocks.like, layouts, ctx.saved_tensors)), [None, None]
         dy = blocks.like(y, rule.narrowed(FRAMEWORK, readable(dy).contiguous(), *operands))
-        ops, backend = (spec.op_a, spec.op_b), backend_for_gradients(spec.backend)
+        ops = options.matrix_op(settings.trans_a, ""), options.matrix_op(settings.trans_b, "")
         for side, own in enumerate(operands):
             if ctx.needs_input_grad[5 + side]:
                 stored = ops[side] ^ TRANSPOSE * own.transposed
                 a, b, op_a, op_b, alpha = rule.gradient(
-                    FRAMEWORK, side, dy, operands[1 - side], stored, ops[1 - side], spec.alpha
+                    FRAMEWORK, side, dy, operands[1 - side], stored, ops[1 - side], settings.alpha
                 )
-                each = spec._replace(
-                    op_a=op_a, op_b=op_b, alpha=alpha, out_dtype=None, backend=backend
+                each = settings._replace(
+                    alpha=alpha, trans_a=MatrixOp(op_a), trans_b=MatrixOp(op_b)
                 )
                 gradients[side] = _added_up(_run(multiply, a, b, each), own)
         return None, None, None, None, None, *gradients
 
 
 def _added_up(parts: Blocks, own: Blocks) -> Any:
-    """Blocks may repeat and overlap, so each element is added to its place, in a fixed order."""
-    buffer, values, places = own.buffer, parts.buffer, _places(parts, own)
+    """Returns the gradient of the buffer of `own`, given those of its blocks.
+
+    Blocks may repeat and overlap, so each element is added to its place, in a fixed order.
+    """
+    buffer, values = own.buffer, parts.buffer
+    if own.ld is None and len(values) == len(buffer) and (own.offsets == parts.offsets).all():
+        return FRAMEWORK.cast(values, buffer.dtype)  # each is in its place already
+    places = _places(parts, own)
     values = values.to(torch.promote_types(values.dtype, torch.float32))
     zeros = values.new_zeros(buffer.shape)
     if zeros.is_cuda:  # each is deterministic on one kind of device alone

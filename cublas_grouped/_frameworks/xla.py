@@ -62,7 +62,11 @@ def call(operation: Operation, arrays: Arrays, spec: Any, on_host: bool, is_expo
         if is_exported and "cublas" in names:
             raise BackendError(f"This call cannot be exported, as {reason}. Name another backend.")
         if is_exported or reason is None:
-            arrays = _promoted(arrays, spec, results) if operation.is_promoted else arrays
+            arrays = (
+                _promoted(arrays, spec, xla_calls.by_pair(results, spec))
+                if operation.is_promoted
+                else arrays
+            )
             scratch = xla_calls.scratch_bytes(operation, arrays, spec, results)
             return _by_handler(operation.name, arrays, spec, results, scratch)
     return _by_callback(operation, arrays, spec, results, views)

@@ -17,7 +17,7 @@ from .._arrays.library import Call, Results
 from .._core.dtypes import BY_NAME, accumulator, name_of
 from .._core.errors import BackendError
 from .._core.problem import View
-from .._core.spec import TRANSPOSE, ListSpec, Spec
+from .._core.spec import TRANSPOSE, Spec, SumSpec
 from .._cuda.device import probe
 from .._ops import OPERATIONS
 from .._ops.operation import Arrays, Operation
@@ -82,8 +82,9 @@ def _restore(fields: dict[str, Any]) -> Any:
     return {name: tuple(x) if type(x) is list else x for name, x in fields.items()}
 
 
-def _check(spec: Spec | ListSpec) -> None:
+def _check(spec: Any) -> None:
     options.check_settings(spec.precision, spec.backend, has_fp8=isinstance(spec, Spec))
+    spec = spec.unsummed() if isinstance(spec, SumSpec) else spec
     for each in [spec] if isinstance(spec, Spec) else map(spec.of, range(len(spec.alphas))):
         are_known = each.encoding in range(3) and {each.op_a, each.op_b} <= {*range(4)}
         if not are_known or each.share < 1 or each.batches < 1 or each.batches % each.share:
@@ -98,16 +99,15 @@ def dequantize(memory: View, layout: Quantization, values: View) -> None:
     Call(LIBRARY, memory.device).run(Results(), lambda _, stream: work(stream))
 
 
+def by_pair(results: Arrays, spec: Any) -> Arrays:
+    """Returns the result that each product goes to."""
+    return [results[j] for j in spec.sum_into] if isinstance(spec, SumSpec) else results
+
+
 def scratch_bytes(operation: Operation, arrays: Arrays, spec: Any, results: Arrays) -> Any:
     """Enough on any GPU, for operands that need no cast. Extents may be symbols."""
     if operation.is_list:
-        ks = (
-            a.shape[0 if op & TRANSPOSE else 1] for a, op in zip(arrays, spec.ops_a, strict=False)
-        )
-        sums = sum(
-            _splits_bytes(y, k, _MOST_PARTIAL_BYTES) for y, k in zip(results, ks, strict=True)
-        )
-        return _LEAST_BYTES + _PAIR_BYTES * len(results) + min(sums, _MOST_PARTIAL_BYTES)
+        return _LEAST_BYTES + _list_bytes(arrays, spec, results)
     if not isinstance(operation, Ragged):
         return _LEAST_BYTES
     a, b, *_ = arrays
@@ -125,8 +125,22 @@ def scratch_bytes(operation: Operation, arrays: Arrays, spec: Any, results: Arra
     return nbytes
 
 
+def _list_bytes(arrays: Arrays, spec: Any, results: Arrays) -> Any:
+    """Returns the bytes for a list's tables, its partial sums, and its unrounded sums."""
+    ks = (a.shape[0 if op & TRANSPOSE else 1] for a, op in zip(arrays, spec.ops_a, strict=False))
+    is_summed, products = isinstance(spec, SumSpec), by_pair(results, spec)
+    if is_summed:  # even a short link may have partial sums
+        ks = (k if is_symbolic_dim(k) else max(k, _LEAST_SPLIT + 1) for k in ks)
+    sums = sum(_splits_bytes(y, k, _MOST_PARTIAL_BYTES) for y, k in zip(products, ks, strict=True))
+    nbytes = _PAIR_BYTES * len(products) + min(sums, _MOST_PARTIAL_BYTES)
+    if is_summed:
+        unrounded = (y.shape[0] * (y.shape[1] + 3) * 4 for y in results if y.dtype.itemsize == 2)
+        nbytes += sum(unrounded) + _LEAST_BYTES * len(BY_NAME) + _PAIR_BYTES * len(products)
+    return nbytes
+
+
 def _splits_bytes(y: Any, k: Any, most: int) -> int:
-    """For the partial sums of a long k."""
+    """Returns the bytes for the partial sums of a long k."""
     *_, rows, columns = y.shape
     if not is_symbolic_dim(k) and k <= _LEAST_SPLIT:
         return 0

@@ -1,13 +1,7 @@
 // target = scale * target + source, for a table of strided arrays of up to three axes.
 //
-// A block takes one tile of one job. Defined by the build: the types TARGET and SOURCE.
-#include "strided.cuh"
-
-using Target = TARGET;
-using Source = SOURCE;
-using Wide = SumOf<Target>;  // a source is never wider, unless it is a sum to be rounded
-
-constexpr u32 kThreads = 256, kTileElements = 2048;
+// A block takes one tile of one job. Defined by the build: what blend.cuh needs.
+#include "blend.cuh"
 
 // Mirrored in structs.py.
 struct BlendJob {
@@ -34,21 +28,12 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const u32 across = ceil_div(job.columns, job.tile_columns), down = ceil_div(job.rows, tile_rows);
   const u32 tile = blockIdx.x - job.first_tile, plane = tile / across / down;
   const u32 first_row = tile / across % down * tile_rows, first_column = tile % across << shift;
-  const Wide scale = job.scale.as<Wide>();
 
   for (u32 i = threadIdx.x; i < kTileElements; i += kThreads) {
     const u32 row = first_row + (i >> shift), column = first_column + (i & job.tile_columns - 1);
     if (row >= job.rows || column >= job.columns) continue;
-    char* target = job.target.at(plane, row, column);
-    const char* source = job.source.at(plane, row, column);
-    Wide value = job.source.data ? Wide(SumOf<Source>(load<Source>(source, job.aligned))) : 0;
-    value = conjugate_if(job.conjugates, value);
-    if (!job.scale.is_zero<Wide>()) value += scale * Wide(load<Target>(target, job.aligned));
-    const Target result(value);
-    if (job.aligned) {
-      *reinterpret_cast<Target*>(target) = result;
-    } else {
-      copy_bytes(target, &result, sizeof(Target));
-    }
+    const char* source = job.source.data ? job.source.at(plane, row, column) : nullptr;
+    blend_element(job.target.at(plane, row, column), source, job.scale, job.aligned,
+                  job.conjugates);
   }
 }

@@ -1,92 +1,74 @@
-// A list of products, and the scheduler that hands out its tiles. Mirrored in structs.py.
+// The scheduler that hands out the tiles of a list.
 //
-// The host has put the longest tiles first, so one queue balances the load. Pairs that add to the
-// same matrix form a chain. Only its head has tiles in the queue, and the worker that claims one
-// does the same tile of each follower next. So sums keep their order, without atomics or waits.
+// The host has put the longest jobs first, so one queue balances the load. The worker that claims a
+// tile of a job does that tile of each link in turn. So sums keep their order, without atomics or
+// waits.
 //
-// Where that, or a long k, would leave most workers idle, pairs write partial sums side by side,
-// and reduce_list.cu adds them up in the same order.
+// Where that, or a long k, would leave most workers idle, each link is a job that writes partial
+// sums, and reduce_list.cu adds them up in the same order.
 #pragma once
-#include "counters.cuh"
-#include "product.cuh"
+#include "table.cuh"
 #include "tiles.cuh"
 
-struct alignas(16) Pair {
-  Matrices a, b;
-  Output out;
-  u32 rows, columns, k;
-  u32 follower;  // 0 at the end of a chain
-  u64 partials;  // the list's partial sums before this pair's (k_splits, rows, columns)
-  u32 k_splits;  // 0 if it writes `out` itself
-  u32 layout;
-
-  // The partial sums of x.T @ x are symmetric, so tiles above the diagonal are left out.
-  __device__ bool is_mirrored() const {
-    return k_splits > 1 && a.data == b.data && a.outer_stride == b.outer_stride &&
-           a.k_stride == b.k_stride && rows == columns && out.conjugated.a == out.conjugated.b;
-  }
-};
-
-// The `links` pairs from `pair` on have partial sums for one matrix.
-struct Reduction {
-  u32 pair, links;
-  u32 first_block;
-};
-
-// The table has the pairs, with the heads first, then the number of each head's first tile, and
-// then the reductions.
-struct alignas(64) List {
-  TileCounters* counters;
-  const char* uploaded;  // the table, or null if it is small enough to be `listed`
-  char* partials;
-  u32 pairs, heads, reductions, tiles;
-  u32 tile_columns;
-  alignas(64) char listed[4032];
-
-  __device__ const char* table() const { return uploaded ? uploaded : listed; }
-  __device__ const Pair& pair(u32 i) const { return reinterpret_cast<const Pair*>(table())[i]; }
-  __device__ const u32* first_tiles() const { return reinterpret_cast<const u32*>(&pair(pairs)); }
-  __device__ const Reduction& reduction(u32 i) const {
-    return reinterpret_cast<const Reduction*>(first_tiles() + heads)[i];
-  }
+// Where a worker is in its job. It lies in shared memory, since the tiles leave no register free.
+struct JobProgress {
+  u32 in_pair;  // which tile of each pair the worker does
+  u32 link, end_link;
 };
 
 // Has the interface of TileScheduler, and is likewise run by one warp of each worker.
 template <u32 kTileRows, u32 kRowStep, bool kHasPartials = false>
 class ListScheduler {
  public:
-  __device__ ListScheduler(const List& list, u32 worker, u32 workers)
-      : list_(list), workers_(workers), ticket_(worker - workers) {}
+  __device__ ListScheduler(const List& list, JobProgress& progress, u32 worker, u32 workers)
+      : list_(list), progress_(progress), workers_(workers), ticket_(worker - workers) {}
 
   // A worker's first tile is its own by number, and needs only the table. That may be read before
   // the wait for earlier grids, since no grid that writes one is overlapped: see _cuda/program.py.
   __device__ Tile claimed_tile() {
-    u32 index = follower_;
-    if (index == 0) {
+    i64 word;
+    return claimed_tile(word);
+  }
+
+  // Lane i also gets word i of the tile's pair.
+  __device__ Tile claimed_tile(i64& word) {
+    // Each lane has a column of the pair. As a constant, those would be read one after another.
+    const Column column = pinned(&list_)->column(min(lane_id(), kPairWords - 1));
+    JobProgress now;
+    if (has_links_left_) {
+      now = progress_;
+    } else {
       const u32 number = workers_ + uniform(ticket_);
       if (number >= list_.tiles) return {};
-      index = head_of(number);
-      in_pair_ = number - list_.first_tiles()[index];
+      const u32 job = list_.job_of(number);
+      now.in_pair = number - list_.entry(kFirstTiles, job);
+      now.link = list_.entry(kFirstLinks, job);
+      now.end_link = list_.entry(kFirstLinks, job + 1);
     }
-    const Pair& pair = list_.pair(index);
-    follower_ = pair.follower;
-    const u32 across = ceil_div(pair.columns, list_.tile_columns);
-    const Tiling tiling{list_.tile_columns, across, kRowStep, 0, 0, pair.columns, pair.k};
-    const u32 tiles = MatrixTiles<kTileRows>::count(tiling, pair.rows);
-    const u32 split = kHasPartials ? in_pair_ / tiles : 0;
-    Tile tile = MatrixTiles<kTileRows>::at(tiling, index, pair.rows, in_pair_ - split * tiles);
-    tile.layout = pair.layout;
-    if (kHasPartials && pair.k_splits) {
-      KSplits::narrow(tile, split, pair.k_splits);
+    const u32 index = list_.entry(kOrder, now.link++);
+    has_links_left_ = now.link < now.end_link;
+    __syncwarp();
+    if (lane_id() == 0) progress_ = now;
+    __syncwarp();
+
+    word = list_.entry(column, index);
+    const auto field = [&](u32 number) { return __shfl_sync(kAllLanes, u32(word), number); };
+    const u32 rows = field(kRowsWord), columns = field(kColumnsWord), k = field(kKWord);
+    const u32 across = ceil_div(columns, list_.tile_columns);
+    const Tiling tiling{list_.tile_columns, across, kRowStep, 0, 0, columns, k};
+    const u32 tiles = MatrixTiles<kTileRows>::count(tiling, rows);
+    const u32 split = kHasPartials ? now.in_pair / tiles : 0;
+    Tile tile = MatrixTiles<kTileRows>::at(tiling, index, rows, now.in_pair - split * tiles);
+    tile.layout = field(kLayoutWord);
+    if (const u32 k_splits = kHasPartials ? field(kKSplitsWord) : 0) {
+      KSplits::narrow(tile, split, k_splits);
       tile.partial = split;
-      if (tile.column >= tile.row + tile.rows && pair.is_mirrored())
-        tile.k_length = tile.columns = 0;
     }
     return tile;
   }
 
   __device__ void claim() {
-    if (follower_ || lane_id() != 0) return;
+    if (has_links_left_ || lane_id() != 0) return;
     ticket_ = list_.tiles > workers_ ? atomicInc(&list_.counters->claimed[0], ~0u) : 0;
   }
 
@@ -95,20 +77,9 @@ class ListScheduler {
   }
 
  private:
-  // Each step narrows the range 32 times. Every head has a tile, which bounds it from the start.
-  __device__ u32 head_of(u32 number) const {
-    u32 first = number - min(number, list_.tiles - list_.heads), end = min(number + 1, list_.heads);
-    while (end - first > 1) {
-      const u32 step = ceil_div(end - first, kWarp), mine = first + lane_id() * step;
-      const bool has_begun = mine < end && list_.first_tiles()[mine] <= number;
-      first += (__popc(__ballot_sync(kAllLanes, has_begun)) - 1) * step;
-      end = min(first + step, end);
-    }
-    return first;
-  }
-
   const List& list_;
+  JobProgress& progress_;
   const u32 workers_;
   u32 ticket_;  // in lane 0: the latest tile, less the workers
-  u32 in_pair_ = 0, follower_ = 0;
+  bool has_links_left_ = false;
 };

@@ -12,6 +12,7 @@ struct Shared {
   Workspace workspace;
   Tile tile;
   Pair pair;
+  JobProgress progress;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -34,14 +35,14 @@ __device__ __forceinline__ void finish_tile(Shared& shared, const List& list) {
   if (HAS_PARTIALS && tile.partial >= 0) {
     const u32 columns = pair.columns;
     Sum* const slot = reinterpret_cast<Sum*>(list.partials) + pair.partials +
-                      u64(tile.partial) * pair.rows * columns;
+                      u64(tile.partial) * u32(pair.rows) * columns;
     return each_run<1, false>(shared.workspace, tile, [&](u32 row, u32 column, auto sums) {
       slot[row * columns + column] = sums[0];
     });
   }
   Output out = pair.out;
   const u32 row_starts = u64(out.data) | out.row_stride;
-  out.has_vectors = row_starts % (kRun * sizeof(RESULT)) == 0 && pair.columns % kRun == 0 &&
+  out.has_vectors = row_starts % (kRun * sizeof(RESULT)) == 0 && u32(pair.columns) % kRun == 0 &&
                     out.column_stride == sizeof(RESULT);
   write(shared.workspace, out, tile);
 }
@@ -52,21 +53,26 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Pair& pair = shared.pair;
   const u32 warp = uniform(threadIdx.x / kWarp);
-  const bool is_mover = threadIdx.x < sizeof(Pair) / sizeof(uint4);
-  ListScheduler<kTileRows, kTileRows, HAS_PARTIALS> scheduler(list, blockIdx.x, gridDim.x);
+  const bool is_mover = threadIdx.x < kPairWords;
+  ListScheduler<kTileRows, kTileRows, HAS_PARTIALS> scheduler(list, shared.progress, blockIdx.x,
+                                                              gridDim.x);
 
   while (true) {
-    const Tile next = warp == 0 ? scheduler.claimed_tile() : Tile{};
-    uint4 word = {};
-    if (is_mover) word = reinterpret_cast<const uint4*>(&list.pair(next.group))[threadIdx.x];
+    i64 word = 0;
+    const Tile next = warp == 0 ? scheduler.claimed_tile(word) : Tile{};
     wait_for_earlier_grids();
     let_next_grid_start();
     __syncthreads();
     if (threadIdx.x == 0) shared.tile = next;
-    if (is_mover) reinterpret_cast<uint4*>(&shared.pair)[threadIdx.x] = word;
+    if (is_mover) reinterpret_cast<i64*>(&shared.pair)[threadIdx.x] = word;
     __syncthreads();
     const Tile tile = shared.tile;
     if (uniform(tile.rows) == 0) break;
+    const bool is_above_diagonal = tile.column >= tile.row + tile.rows;
+    if (HAS_PARTIALS && uniform(is_above_diagonal && pair.is_mirrored())) {
+      if (warp == 0) scheduler.claim();
+      continue;
+    }
 
     with_layout<LAYOUTS>(uniform(tile.layout), [&](auto layout) {
       using A = PanelA<layout.kAKMajor>;

@@ -1,9 +1,9 @@
-// Turns the partial sums of a list into results. Each link of a chain is added and rounded in the
-// list's order, by the arithmetic of a pair that writes its own.
+// Turns the partial sums of a list into results. The links of a chain are added in the list's
+// order, by the arithmetic of a pair that writes its own.
 //
 // A block takes 32 elements of one matrix. Defined by the build: the types OPERAND and RESULT.
 #include "launch.cuh"
-#include "list.cuh"
+#include "table.cuh"
 
 using Operand = OPERAND;
 using Result = RESULT;
@@ -11,8 +11,6 @@ using Sum = SumOf<Operand>;
 
 constexpr u32 kWarps = 8;
 constexpr u32 kLinksEach = sizeof(Sum) > 8 ? 8 : 16, kLinks = kWarps * kLinksEach;  // at a time
-
-__device__ inline Sum alpha_of(const Pair& pair) { return pair.k ? pair.out.alpha.as<Sum>() : 0; }
 
 // All that most links need of their pair, which is too far away to be read in turn.
 struct Link {
@@ -28,28 +26,36 @@ struct Element {
   bool may_be_left_out;  // of a mirrored pair
 
   __device__ Sum sum(const Pair& pair, u32 first_split, u32 step) const {
+    const u32 rows = pair.rows, columns = pair.columns, k_splits = pair.k_splits;
     const bool mirrors = may_be_left_out && pair.is_mirrored();
-    const Sum* const mine = partials + pair.partials +
-                            (mirrors ? column * pair.rows + row : row * pair.columns + column);
+    const Sum* const mine =
+        partials + pair.partials + (mirrors ? column * rows + row : row * columns + column);
     Sum sum = 0;
 #pragma unroll 8
-    for (u32 split = first_split; split < pair.k_splits; split += step) {
-      sum += mine[u64(split) * pair.rows * pair.columns];
+    for (u32 split = first_split; split < k_splits; split += step) {
+      sum += mine[u64(split) * rows * columns];
     }
     return sum;
   }
 
   __device__ Sum term(const Pair& pair, Sum sum) const {
-    return affine<Operand, Result>(pair.out, 0, column, alpha_of(pair), Vector<Sum, 1>{sum})[0];
+    return affine<Operand, Result>(pair.out, 0, column, pair.alpha<Sum>(), Vector<Sum, 1>{sum})[0];
   }
+};
+
+// The `links` pairs from `first_link` on have partial sums for one matrix.
+struct Reduction {
+  u32 first_link, links;
+  u32 first_block;
 };
 
 __device__ inline Reduction reduction_of_block(const List& list) {
   u32 first = 0;
   for (u32 count = list.reductions; count > 1; count -= count / 2) {
-    if (list.reduction(first + count / 2).first_block <= blockIdx.x) first += count / 2;
+    if (list.entry(kReducedFirstBlocks, first + count / 2) <= blockIdx.x) first += count / 2;
   }
-  return list.reduction(first);
+  return {u32(list.entry(kReducedFirstLinks, first)), u32(list.entry(kReducedLinks, first)),
+          u32(list.entry(kReducedFirstBlocks, first))};
 }
 
 extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
@@ -57,15 +63,16 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
   __shared__ Sum terms[kLinks][kWarp];
   __shared__ Link links[kLinks];
   const Reduction job = reduction_of_block(list);
-  const Pair* const chain = &list.pair(job.pair);
-  const u32 warp = threadIdx.x / kWarp, lane = lane_id(), size = chain->rows * chain->columns;
+  const Pair head = list.pair_at_link(job.first_link);
+  const u32 columns = head.columns;
+  const u32 warp = threadIdx.x / kWarp, lane = lane_id(), size = u32(head.rows) * columns;
   const u32 wanted = (blockIdx.x - job.first_block) * kWarp + lane, index = min(wanted, size - 1);
-  const u32 row = index / chain->columns, column = index % chain->columns;
+  const u32 row = index / columns, column = index % columns;
   const Element element{reinterpret_cast<const Sum*>(list.partials), row, column,
                         column - column % list.tile_columns > row};
-  const bool is_writer = warp == 0 && wanted < size, conjugated = chain->out.conjugated.out;
-  auto& target = *reinterpret_cast<Result*>(chain->out.at(0, row, column));
-  Scalar beta = chain->out.beta;
+  const bool is_writer = warp == 0 && wanted < size, conjugated = head.out.conjugated.out;
+  auto& target = *reinterpret_cast<Result*>(head.out.at(0, row, column));
+  Scalar beta = head.out.beta;
   wait_for_earlier_grids();
   let_next_grid_start();
 
@@ -77,12 +84,12 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
   };
 
   if (job.links == 1) {  // the warps share its splits
-    terms[warp][lane] = element.sum(*chain, warp, kWarps);
+    terms[warp][lane] = element.sum(head, warp, kWarps);
     __syncthreads();
     if (!is_writer) return;
     Sum sum = terms[0][lane];
     for (u32 share = 1; share < kWarps; ++share) sum += terms[share][lane];
-    add(element.term(*chain, sum));
+    add(element.term(head, sum));
     target = result;
     return;
   }
@@ -90,8 +97,8 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
   for (u32 first = 0; first < job.links; first += kLinks) {
     const u32 count = min(kLinks, job.links - first);
     if (threadIdx.x < kLinks) {
-      const Pair& pair = chain[first + min(threadIdx.x, count - 1)];
-      links[threadIdx.x] = {alpha_of(pair), pair.partials, pair.k_splits == 1 && !pair.out.bias};
+      const Pair pair = list.pair_at_link(job.first_link + first + min(threadIdx.x, count - 1));
+      links[threadIdx.x] = {pair.alpha<Sum>(), pair.partials, pair.k_splits == 1 && !pair.out.bias};
     }
     __syncthreads();
     Sum sums[kLinksEach];
@@ -104,8 +111,9 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
       terms[warp + j * kWarps][lane] = rounded_product(links[warp + j * kWarps].alpha, sums[j]);
     }
     for (u32 i = warp; i < count; i += kWarps) {
-      const Pair& pair = chain[first + i];
-      if (!links[i].is_simple) terms[i][lane] = element.term(pair, element.sum(pair, 0, 1));
+      if (links[i].is_simple) continue;
+      const Pair pair = list.pair_at_link(job.first_link + first + i);
+      terms[i][lane] = element.term(pair, element.sum(pair, 0, 1));
     }
     __syncthreads();
     if (is_writer) {

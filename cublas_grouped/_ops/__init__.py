@@ -4,7 +4,15 @@ from .grouped import GROUPED
 from .operation import Operation
 from .ragged import RAGGED
 from .scaled import DEQUANTIZE_ROWS, QUANTIZE_ROWS, SCALED
+from .summed import SUMMED
 
-__all__ = ["GROUPED", "OPERATIONS", "RAGGED", "SCALED"]
+__all__ = ["GROUPED", "OPERATIONS", "RAGGED", "SCALED", "SUMMED"]
 
-OPERATIONS: tuple[Operation, ...] = RAGGED, GROUPED, SCALED, QUANTIZE_ROWS, DEQUANTIZE_ROWS
+OPERATIONS: tuple[Operation, ...] = (
+    RAGGED,
+    GROUPED,
+    SUMMED,
+    SCALED,
+    QUANTIZE_ROWS,
+    DEQUANTIZE_ROWS,
+)

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
-from typing import Any
+from itertools import repeat
+from operator import is_
+from typing import Any, NamedTuple
 
 from .._arguments import lists
+from .._arguments.list_options import Ops, Settings
 from .._arguments.options import MatrixOp
 from .._backends import select
 from .._core.pairs import ROLE_NAMES
 from .._core.spec import TRANSPOSE, ListSpec, backend_for_gradients
 from .._runtime import lists as plans
-from .._runtime import plain_list
 from . import rule, vmap
 from .operation import Arrays, Framework, Operation, Result
 from .ragged import RAGGED
-from .rule import ADDEND
+from .rule import ADDEND, LEFT, RIGHT
 
 
 def _roles(arrays: Arrays) -> tuple[list[Any], list[Any], list[Any]]:
@@ -26,13 +28,27 @@ def _pairs(arrays: Arrays) -> Iterator[tuple[int, Any]]:
     return enumerate(zip(*_roles(arrays), strict=True))
 
 
-def _arguments(arrays: Arrays, spec: ListSpec, out: Any) -> tuple[list[Any], tuple[Any, ...]]:
-    """As `grouped_gemm` has them, with one value for an option where that will do."""
+def _arguments(arrays: Arrays, spec: Any, out: Any, beta: Any) -> tuple[list[Any], Settings]:
+    """Returns the call as `grouped_gemm` has it, with one value for an option if that will do."""
     lefts, rights, biases = _roles(arrays)
-    columns = spec.alphas, list(map(MatrixOp, spec.ops_a)), list(map(MatrixOp, spec.ops_b))
-    alpha, *ops = (x[0] if len(set(x)) == 1 else x for x in columns)
-    given = [lefts, rights, out and list(out), None if all(x is None for x in biases) else biases]
-    return given, (alpha, 0.0, *ops, spec.out_dtype, spec.precision, spec.backend)
+    has_bias = not all(map(is_, biases, repeat(None)))
+    given = [lefts, rights, out and list(out), biases if has_bias else None]
+    alpha = spec.alphas[0] if len(set(spec.alphas)) == 1 else tuple(spec.alphas)
+    trans_a, trans_b = (
+        Ops(ops) if len(set(ops)) != 1 else MatrixOp(ops[0]) if ops[0] else False
+        for ops in (spec.ops_a, spec.ops_b)
+    )
+    rest = spec.out_dtype, spec.precision, spec.backend, getattr(spec, "sum_into", None)
+    return given, Settings(alpha, beta, trans_a, trans_b, *rest)
+
+
+class Term(NamedTuple):
+    """One product of the tangent of a `pair`."""
+
+    pair: int
+    a: Any
+    b: Any
+    bias: Any = None
 
 
 class Grouped(Operation):
@@ -52,7 +68,7 @@ class Grouped(Operation):
     def check(
         self, arrays: Arrays, spec: ListSpec
     ) -> tuple[Callable[[Any], set[str]], Arrays, Any]:
-        by_types, _ = lists.check(lists.parse(*_arguments(arrays, spec, None)))
+        by_types = lists.parse(*_arguments(arrays, spec, None, 0.0)).parts
 
         def backends(device: Any) -> set[str]:
             return {name for name, _ in select.for_list(by_types, device, spec.backend, False)}
@@ -62,13 +78,13 @@ class Grouped(Operation):
     def run(
         self, arrays: Arrays, spec: ListSpec, out: Any = None, beta: Any = 0.0, key: object = None
     ) -> Sequence[Any]:
-        given, (alpha, _, *rest) = _arguments(arrays, spec, out)
-        settings = alpha, beta, *rest
-        results = plain_list.run(given, settings)
-        results = results or plans.run(lists.parse(given, settings), spec.backend)
+        call = _arguments(arrays, spec, out, beta)
+        results = plans.run_warm(*call) or plans.run(*call)
         return out or results
 
-    def dependencies(self, wanted: Sequence[bool]) -> tuple[Sequence[bool], Sequence[bool]]:
+    def dependencies(
+        self, wanted: Sequence[bool], spec: Any
+    ) -> tuple[Sequence[bool], Sequence[bool]]:
         lefts, rights, _ = _roles(wanted)
         return rights + lefts + [False] * len(lefts), [any(pair) for _, pair in _pairs(wanted)]
 
@@ -82,36 +98,42 @@ class Grouped(Operation):
         spec: ListSpec,
     ) -> list[Any]:
         """Those of all operands take one call, and those of all biases another."""
-        count, ops, gradients = len(dys), (spec.ops_a, spec.ops_b), [None] * len(values)
-        live = [j for j, is_wanted in enumerate(wanted) if is_wanted and dys[j % count] is not None]
-        factors = [j for j in live if j < ADDEND * count]
-        biases = [j for j in live if j >= ADDEND * count]
-        narrow = {
-            i: rule.narrowed(framework, dys[i], operands[i], operands[count + i])
-            for i in dict.fromkeys(j % count for j in factors)
-        }
-        products = []
-        for side, i in (divmod(j, count) for j in factors):
-            own = ops[side][i] ^ TRANSPOSE * operands[side * count + i].is_transposed
-            other, others = values[(1 - side) * count + i], ops[1 - side][i]
-            products.append(
-                rule.gradient(framework, side, narrow[i], other, own, others, spec.alphas[i])
-            )
+        count, ops = len(dys), (spec.ops_a, spec.ops_b)
+        factors, products, biases = [], [], {}  # `factors` and `biases` go by places in `values`
+        for i, dy in enumerate(dys):
+            if dy is None:
+                continue
+            left, right, bias = i, count + i, ADDEND * count + i
+            if wanted[bias]:
+                biases[bias] = dy
+            if wanted[left] or wanted[right]:
+                dy = rule.narrowed(framework, dy, operands[left], operands[right])
+            for side, own, other in (LEFT, left, values[right]), (RIGHT, right, values[left]):
+                if wanted[own]:
+                    stored = ops[side][i] ^ TRANSPOSE * operands[own].is_transposed
+                    others, alpha = ops[1 - side][i], spec.alphas[i]
+                    factors.append(own)
+                    products.append(
+                        rule.gradient(framework, side, dy, other, stored, others, alpha)
+                    )
+
+        gradients = [None] * len(values)
         spec = spec._replace(out_dtype=None, backend=backend_for_gradients(spec.backend))
         for j, y in zip(factors, self._derived(framework, products, spec), strict=True):
             y = framework.cast(y, operands[j].dtype)
             gradients[j] = y.mT if operands[j].is_transposed else y
-
-        summed = [dys[j % count] for j in biases]
-        longest = reduce(framework.max, [dy.shape[0] for dy in summed], 0)
-        ones = {
-            t: framework.ones((1, longest), dy) for t, dy in {x.dtype: x for x in summed}.items()
-        }
-        products = [(ones[dy.dtype][:, : dy.shape[0]], dy, 0, 0, 1.0) for dy in summed]
-        sums = self._derived(framework, products, spec._replace(precision="highest"))
-        for j, y in zip(biases, sums, strict=True):
-            gradients[j] = framework.cast(y[0], operands[j].dtype)
+        if biases:
+            sums = self._sums_of_rows(framework, list(biases.values()), spec)
+            for j, y in zip(biases, sums, strict=True):
+                gradients[j] = framework.cast(y[0], operands[j].dtype)
         return gradients
+
+    def _sums_of_rows(self, framework: Framework, dys: Arrays, spec: ListSpec) -> Sequence[Any]:
+        """Adds up the rows of each matrix, by multiplying it with a row of ones."""
+        longest = reduce(framework.max, [dy.shape[0] for dy in dys], 0)
+        ones = {t: framework.ones((1, longest), dy) for t, dy in {x.dtype: x for x in dys}.items()}
+        products = [(ones[dy.dtype][:, : dy.shape[0]], dy, 0, 0, 1.0) for dy in dys]
+        return self._derived(framework, products, spec._replace(precision="highest"))
 
     def _derived(
         self, framework: Framework, products: list[Any], spec: ListSpec, biases: Arrays = ()
@@ -126,19 +148,27 @@ class Grouped(Operation):
     def tangents(
         self, framework: Framework, arrays: Arrays, tangents: Arrays, spec: ListSpec
     ) -> list[list[Any]]:
-        calls = []
+        terms = self.tangent_terms(arrays, tangents, spec)
+        by_pair: list[list[Any]] = [[] for _ in spec.alphas]
+        for term, result in zip(terms, self.multiply_terms(framework, terms, spec), strict=True):
+            by_pair[term.pair].append(result)
+        return by_pair
+
+    def tangent_terms(self, arrays: Arrays, tangents: Arrays, spec: ListSpec) -> list[Term]:
+        """Returns the products that add up to the pairs' tangents."""
+        terms = []
         for (i, (a, b, _)), (_, (da, db, dbias)) in zip(
             _pairs(arrays), _pairs(tangents), strict=True
         ):
-            calls += [(i, da, b, None)] * (da is not None) + [(i, a, db, None)] * (db is not None)
+            terms += [Term(i, da, b)] * (da is not None) + [Term(i, a, db)] * (db is not None)
             if dbias is not None:
-                calls.append((i, *rule.without_k(a, b, spec.ops_a[i], spec.ops_b[i]), dbias))
-        products = [(a, b, spec.ops_a[i], spec.ops_b[i], spec.alphas[i]) for i, a, b, _ in calls]
-        results = self._derived(framework, products, spec, [call[3] for call in calls])
-        terms: list[list[Any]] = [[] for _ in spec.alphas]
-        for (i, *_), term in zip(calls, results, strict=True):
-            terms[i].append(term)
+                terms.append(Term(i, *rule.without_k(a, b, spec.ops_a[i], spec.ops_b[i]), dbias))
         return terms
+
+    def multiply_terms(self, framework: Framework, terms: list[Term], spec: Any) -> Sequence[Any]:
+        """Multiplies each term with the options of its pair."""
+        products = [(a, b, spec.ops_a[i], spec.ops_b[i], spec.alphas[i]) for i, a, b, _ in terms]
+        return self._derived(framework, products, spec, [term.bias for term in terms])
 
     def batched(self, framework: Framework, arrays: Arrays, spec: ListSpec) -> list[Any]:
         def multiply(*call: Any) -> Any:

@@ -39,7 +39,7 @@ class Operation(ABC):
     spec: Any  # the class
     roles: tuple[str, ...]  # of the arrays. One that may be absent ends in a question mark.
     integers = 0  # how many of the last roles have no gradient
-    is_list = False  # each role then has one array for each result
+    is_list = False  # each role then has one array for each pair
     result_count = 1  # of one that is no list
     is_promoted = True  # it is a product of numbers, which autocast and XLA may cast beforehand
 
@@ -74,7 +74,9 @@ class Operation(ABC):
         return None
 
     @abstractmethod
-    def dependencies(self, wanted: Sequence[bool]) -> tuple[Sequence[bool], Sequence[bool]]:
+    def dependencies(
+        self, wanted: Sequence[bool], spec: Any
+    ) -> tuple[Sequence[bool], Sequence[bool]]:
         """Given which arrays need gradients: those whose values that takes, and the results that
         have any."""
 

@@ -85,7 +85,9 @@ class Ragged(Operation):
 
         return bound
 
-    def dependencies(self, wanted: Sequence[bool]) -> tuple[Sequence[bool], Sequence[bool]]:
+    def dependencies(
+        self, wanted: Sequence[bool], spec: Any
+    ) -> tuple[Sequence[bool], Sequence[bool]]:
         return (wanted[RIGHT], wanted[LEFT], False, True, True), (True,)
 
     def gradients(

@@ -6,8 +6,10 @@ so nothing is copied, and each gradient is again a product that has a gradient.
 """
 
 from collections.abc import Sequence
+from operator import methodcaller
 from typing import Any
 
+from .._core.columns import Column, each, is_complex
 from .._core.dtypes import BY_NAME, FLOAT32, name_of, promote
 from .._core.spec import CONJUGATE, TRANSPOSE
 from .operation import Framework, Result
@@ -24,13 +26,13 @@ def result(
 
 
 def gradient(
-    framework: Framework, side: int, dy: Any, other: Any, own: int, others: int, alpha: complex
-) -> tuple[Any, Any, int, int, complex]:
+    framework: Framework, side: int, dy: Any, other: Any, own: int, others: int, alpha: Column
+) -> tuple[Any, Any, int, int, Column]:
     """The a, b, op_a, op_b and alpha that give an operand's, as it is before its `own` op."""
     conjugate = CONJUGATE * framework.conjugates
     others = others ^ TRANSPOSE ^ conjugate ^ own
-    if isinstance(alpha, complex) and (own ^ conjugate) & CONJUGATE:
-        alpha = alpha.conjugate()
+    if type(alpha) is not float and (own ^ conjugate) & CONJUGATE and is_complex(alpha):
+        alpha = each(methodcaller("conjugate"), alpha)
     if (side == RIGHT) != own & TRANSPOSE:
         return other, dy, others, own, alpha
     return dy, other, own, others, alpha

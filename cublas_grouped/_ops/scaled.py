@@ -56,7 +56,9 @@ class _Conversion(Operation):
             or out
         )
 
-    def dependencies(self, wanted: Sequence[bool]) -> tuple[Sequence[bool], Sequence[bool]]:
+    def dependencies(
+        self, wanted: Sequence[bool], spec: Any
+    ) -> tuple[Sequence[bool], Sequence[bool]]:
         return [False] * len(wanted), [False] * self.result_count
 
     def gradients(self, framework: Framework, dys: Arrays, values: Arrays, *_: Any) -> list[Any]:

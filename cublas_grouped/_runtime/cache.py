@@ -20,7 +20,22 @@ class Entry:
 
 # A hit stamps its entry. An ordered dictionary would hash the key a second time.
 entries: dict[object, Entry] = {}
+recent = [0] * 4093  # the hashes of keys
 _lock, _total = new_lock(), 0
+
+
+def is_repeated(key: object) -> bool:
+    """Returns whether a key has been asked about lately, and notes it.
+
+    Keeping a plan that is never wanted again would only cost time. A key with a NumPy array in it
+    never counts as repeated.
+    """
+    try:
+        number = hash(key)
+    except TypeError:
+        return False
+    is_known, recent[number % len(recent)] = recent[number % len(recent)] == number, number
+    return is_known
 
 
 def find(key: object) -> Any:

@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 from .._arrays.library import Call, Results
-from .._backends import cpu, select
+from .._backends import select
 from .._backends.common import Launch
 from .._backends.common.sizes import prepare_check
+from .._backends.cpu import ragged as cpu_ragged
 from .._core.problem import Form, Product
 from .._cuda import driver
 from . import cache
@@ -48,7 +49,7 @@ def _prepare(call: Call, product: Product, backend: str) -> RaggedPlan:
         if is_empty and not product.reports_bad_sizes:
             return lambda *_: None
         if device is None:
-            return cpu.prepare(product)
+            return cpu_ragged.prepare(product)
         with driver.context(device.index):
             if is_empty:
                 return prepare_check(product, device)

@@ -11,6 +11,7 @@ from .._api import lists as _lists
 from .._api import routed as _routed
 from .._arguments import operands as _operands
 from .._arguments import options as _options
+from .._arguments.list_options import Settings as _Settings
 from .._core.dtypes import CASTABLE as _ALL
 from .._core.problem import Encoding as _Encoding
 from .._core.spec import Spec as _Spec
@@ -72,8 +73,7 @@ def grouped_matmul(
 ) -> list[_Any]:
     """`pyg_lib.ops.grouped_matmul`: `inputs[i] @ others[i] + biases[i]` for each i."""
     try:
-        settings = 1.0, 0.0, False, False, None, None, "auto"
-        return list(_lists.multiply((inputs, others, None, biases), settings, _ALL))
+        return list(_lists.multiply((inputs, others, None, biases), _Settings(), _ALL))
     except (TypeError, ValueError) as error:
         message = str(error).partition(" If B_list")[0]  # that remedy is an argument we lack
         for ours, theirs in ("A_list", "inputs"), ("B_list", "others"), ("bias", "biases"):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from ..._core.activation import Activation
+from ..._core.columns import Column
 from ..._core.dtypes import DType
 from ..._core.pairs import Pairs, Values
 from ..._core.problem import Form, Product
@@ -14,13 +15,22 @@ from ..._cuda.stream import Stream
 # same types, layouts, fixed axes and alignment.
 Launch = Callable[..., None]
 
-# It has to `enqueue` its work, so that a `Plan` can repeat it.
+# Takes the values of its own pairs. It has to `enqueue` its work, so that a `Plan` can repeat it.
 ListLaunch = Callable[[Values, Any], None]
 
 
 class Copy(NamedTuple):
     role: str  # "a", "b", "bias" or "out"
     dtype: DType
+    reason: str
+
+
+class ListCopy(NamedTuple):
+    """The matrices of one role that a backend cannot use in place, for one reason."""
+
+    role: int
+    where: Column
+    dtype: DType  # of the copies
     reason: str
 
 
@@ -55,8 +65,8 @@ class FusedMethod(Protocol):
 class ListMethod(Protocol):
     def unsupported_reason(self, pairs: Pairs, device: Device) -> str | None: ...
 
-    def copies(self, pairs: Pairs, values: Values) -> list[tuple[int, Copy]]:
-        """Each with its pair's position in the list."""
+    def copies(self, pairs: Pairs) -> list[ListCopy]:
+        """Returns what it would not use in place."""
 
     def prepare(self, pairs: Pairs, device: Device, is_reused: bool) -> ListLaunch:
         """`is_reused` says that host time spent now does not count."""

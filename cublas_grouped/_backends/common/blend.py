@@ -14,7 +14,7 @@ from ..._cuda.launch import Launcher
 from ..._cuda.stream import Stream
 from .structs import BlendJob
 
-_THREADS, _TILE_ELEMENTS = 256, 2048
+THREADS, TILE_ELEMENTS = 256, 2048
 
 
 class Blend(NamedTuple):
@@ -46,7 +46,7 @@ def run(blends: list[Blend], stream: Stream) -> None:
             tiles += planes * _tiles(job)
         jobs = stream.table(bytes(table)) if len(alike) > 1 else c_uint64()
         parameters = job, jobs, c_uint32(len(alike))
-        stream.enqueue(Launcher(variant(*types), stream.device, parameters, tiles, _THREADS).step)
+        stream.enqueue(Launcher(variant(*types), stream.device, parameters, tiles, THREADS).step)
 
 
 class Copier:
@@ -59,7 +59,7 @@ class Copier:
         self._ragged = "" if axis is None else "rows" if job.rows == MAX_EXTENT else "columns"
         self._target, self._source, self._lock = job.target, job.source, new_lock()
         kernel, parameters = variant(target.dtype, source.dtype), (job, c_uint64(), c_uint32(1))
-        self._launcher = Launcher(kernel, device, parameters, 0, _THREADS)
+        self._launcher = Launcher(kernel, device, parameters, 0, THREADS)
 
     def launch(self, length: int, target: int, source: int, stream: int) -> None:
         with self._lock:
@@ -73,7 +73,7 @@ class Copier:
 def _tiles(job: BlendJob) -> int:
     """In one plane."""
     width = job.tile_columns
-    return ceil_div(job.rows, _TILE_ELEMENTS // width) * ceil_div(job.columns, width)  # type: ignore[no-any-return]
+    return ceil_div(job.rows, TILE_ELEMENTS // width) * ceil_div(job.columns, width)  # type: ignore[no-any-return]
 
 
 def _job(blend: Blend, first_tile: int) -> tuple[BlendJob, int]:
@@ -84,7 +84,7 @@ def _job(blend: Blend, first_tile: int) -> tuple[BlendJob, int]:
     if abs(target.strides[1]) < abs(target.strides[2]):  # neighbouring threads write neighbours
         target, source = target.transposed(), source.transposed()
     planes, rows, columns = target.shape
-    tile_columns = min(1 << (columns - 1).bit_length(), _TILE_ELEMENTS)
+    tile_columns = min(1 << (columns - 1).bit_length(), TILE_ELEMENTS)
     aligned = target.is_aligned(target.dtype.size) and source.is_aligned(source.dtype.size)
     job = BlendJob(
         (target.pointer, *target.strides),

@@ -110,27 +110,22 @@ def prepare(
 
 
 def run(
-    products: list[Product],
-    copies: list[list[Copy]],
-    stream: Stream,
-    launch: Callable[[list[Product], Stream], None],
+    product: Product, copies: list[Copy], stream: Stream, launch: Callable[[Product, Stream], None]
 ) -> None:
-    """Runs `launch` on the products, with each one's copies in their operands' place."""
-    jobs = [
-        (i, copy, *_packed(products[i], copy)) for i, some in enumerate(copies) for copy in some
-    ]
+    """Runs `launch` on the product, with the copies in their operands' place."""
+    jobs = [(copy, *_packed(product, copy)) for copy in copies]
     if not jobs:
-        return launch(products, stream)
+        return launch(product, stream)
     pointer = stream.scratch(sum(nbytes for *_, nbytes in jobs))
 
-    staged, before, after = list(products), [], []
-    for i, copy, packed, nbytes in jobs:
-        original, packed.pointer = getattr(products[i], copy.role), pointer
+    staged, before, after = product, [], []
+    for copy, packed, nbytes in jobs:
+        original, packed.pointer = getattr(product, copy.role), pointer
         pointer += nbytes
-        staged[i] = replace(staged[i], **{copy.role: packed})  # type: ignore[arg-type]
+        staged = replace(staged, **{copy.role: packed})  # type: ignore[arg-type]
         if copy.role == "out":
             after.append(Blend(original, packed))
-            if not products[i].beta:
+            if not product.beta:
                 continue
         before.append(Blend(*_ends(packed, original)))
     blend.run(before, stream)

@@ -20,7 +20,7 @@ from functools import cache
 from typing import Any
 
 MOST_LISTED = 66  # offsets from the host that travel as kernel parameters, without an upload
-LISTED_BYTES = 4032  # likewise, of a list's table
+LISTED_BYTES = 3520  # likewise, of a list's table
 
 
 def layout_number(a_is_k_major: Any, b_is_k_major: Any) -> Any:
@@ -39,17 +39,23 @@ def has_vectors(row_starts: Any, columns: Any, column_stride: Any, size: int, co
 _CODES = {c_bool: "?", c_uint32: "I", c_uint64: "Q", c_int64: "q", c_double: "d"}
 
 
+def locate(kind: Any, path: str) -> tuple[int, Any]:
+    """Returns the offset and the type of a field, whose path may lead through other structs."""
+    offset, field = 0, kind
+    for name in path.split("."):
+        offset, field = offset + getattr(field, name).offset, dict(field._fields_)[name]
+    return offset, field
+
+
 @cache
-def packer(kind: Any, *paths: str, is_whole: bool = False) -> struct.Struct:
+def packer(kind: Any, *paths: str) -> struct.Struct:
     """Packs some fields, in their order, far quicker than ctypes sets them. Others become zeros."""
     text, end = "=", 0
     for path in paths:
-        offset, field = 0, kind
-        for name in path.split("."):
-            offset, field = offset + getattr(field, name).offset, dict(field._fields_)[name]
+        offset, field = locate(kind, path)
         code = _CODES.get(field, f"{sizeof(field)}s")  # a struct within it is given as bytes
         text, end = f"{text}{offset - end}x{code}", offset + sizeof(field)
-    return struct.Struct(f"{text}{sizeof(kind) - end}x" if is_whole else text)
+    return struct.Struct(text)
 
 
 def _of(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -165,21 +171,16 @@ class Pair(Structure):
     _fields_ = (
         *_of(Matrices, "a b"),
         ("out", Output),
-        *_of(c_uint32, "rows columns k follower"),
-        ("partials", c_uint64),
-        *_of(c_uint32, "k_splits layout"),
+        *_of(c_uint64, "rows columns k partials k_splits layout"),
     )
-
-
-class Reduction(Structure):
-    _fields_ = _of(c_uint32, "pair links first_block")
 
 
 class List(Structure):
     _fields_ = (
         *_of(c_uint64, "counters uploaded partials"),
-        *_of(c_uint32, "pairs heads reductions tiles tile_columns"),
-        ("_padding", c_uint32 * 5),
+        *_of(c_uint32, "tiles jobs tile_columns reductions team k_lanes link_lanes maps"),
+        ("_padding", c_uint64),
+        *_of(c_int64 * 32, "firsts steps"),
         ("listed", c_char * LISTED_BYTES),
     )
 

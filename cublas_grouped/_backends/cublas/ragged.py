@@ -3,7 +3,6 @@
 import struct
 from collections import defaultdict
 from ctypes import c_uint64
-from functools import cache
 from itertools import chain, groupby, pairwise
 from typing import NamedTuple
 
@@ -22,7 +21,7 @@ from .group_pointers import Walk
 READS_SIZES_BACK = True
 
 
-class _Gemm(NamedTuple):
+class Gemm(NamedTuple):
     types: Types
     shape: Shape
     pointers: tuple[int, ...]  # A, B and C
@@ -98,17 +97,10 @@ def _run(product: Product, stream: Stream) -> None:
             "The cublas backend has to read sizes on the GPU back, which a CUDA graph cannot "
             "capture. Pass sizes on the host; explain() says why no other backend took the call."
         )
-    staging.run([product], [copies(product)], stream, _run_ragged)
+    staging.run(product, copies(product), stream, _run_ragged)
 
 
-def run_each(products: list[Product], stream: Stream) -> None:
-    """For plain products, which need no further copy."""
-    _prefill(products, stream)
-    _multiply([_describe(p)[0] for p in products if p.has_sums], stream)
-
-
-def _run_ragged(products: list[Product], stream: Stream) -> None:
-    (product,) = products
+def _run_ragged(product: Product, stream: Stream) -> None:
     walks = _walks(product)
     gemm, transposed = None, False
     if product.has_sums:
@@ -134,14 +126,14 @@ def _run_ragged(products: list[Product], stream: Stream) -> None:
     if gemm:
         axis = "k" if product.form is Form.K else "n" if transposed else "m"
         gemms = [
-            _Gemm(
+            Gemm(
                 gemm.types,
                 gemm.shape._replace(**{axis: stop - start}) if product.sizes else gemm.shape,
                 tuple([walk.at(group, start) for walk in walks]),
             )
             for group, (start, stop) in spans
         ]
-        _multiply(gemms, stream, None if product.group_range else table)
+        multiply(gemms, stream, None if product.group_range else table)
 
 
 def _walks(product: Product) -> list[Walk]:
@@ -176,38 +168,65 @@ def _layout(view: View) -> tuple[bool, int]:
     return layout
 
 
-def _operation(view: View, is_transposed: bool) -> int:
-    if not is_transposed:
+class Stored(NamedTuple):
+    """How a matrix lies in memory, in the terms of BLAS."""
+
+    pointer: int
+    is_by_column: bool
+    leading_dimension: int
+    is_conjugated: bool
+
+
+def _operation(operand: Stored, out: Stored) -> int:
+    if operand.is_by_column == out.is_by_column:
         return cublas.AS_STORED
-    return cublas.ADJOINT if view.conjugated else cublas.TRANSPOSED
+    return cublas.ADJOINT if operand.is_conjugated else cublas.TRANSPOSED
 
 
-def _describe(product: Product) -> tuple[_Gemm, bool]:
-    """The product in cuBLAS's terms, and whether as its transpose, which a row-major `out` is."""
-    a, b, out = product.a, product.b, product.out
-    (a_by_column, lda), (b_by_column, ldb), (by_column, ldc) = map(_layout, (a, b, out))
-    (m, k), n = a.shape, b.shape[1]
-    scalars = product.alpha, 1.0 if product.bias else product.beta
-    on_a, on_b = _operation(a, a_by_column != by_column), _operation(b, b_by_column != by_column)
-    if by_column:
-        shape = Shape(on_a, on_b, m, n, k, lda, ldb, ldc, *scalars)
-    else:
-        shape = Shape(on_b, on_a, n, m, k, ldb, lda, ldc, *scalars)
-        a, b = b, a
-    types = Types(product.arithmetic, out.dtype)
-    return _Gemm(types, shape, (a.pointer, b.pointer, out.pointer)), not by_column
+def gemm_of(
+    types: Types,
+    a: Stored,
+    b: Stored,
+    out: Stored,
+    extents: tuple[int, int, int],
+    *factors: complex,
+) -> Gemm:
+    """Returns a product in cuBLAS's terms, in which one with a row-major `out` is transposed.
+
+    The `extents` are m, n and k, and the `factors` alpha and beta.
+    """
+    m, n, k = extents
+    if not out.is_by_column:
+        a, b, m, n = b, a, n, m
+    leading = a.leading_dimension, b.leading_dimension, out.leading_dimension
+    shape = Shape(_operation(a, out), _operation(b, out), m, n, k, *leading, *factors)
+    return Gemm(types, shape, (a.pointer, b.pointer, out.pointer))
 
 
-def _multiply(gemms: list[_Gemm], stream: Stream, table: int | None = None) -> None:
+def _describe(product: Product) -> tuple[Gemm, bool]:
+    """Returns the product in cuBLAS's terms, and whether it is transposed in those."""
+    views = product.a, product.b, product.out
+    a, b, out = (Stored(view.pointer, *_layout(view), view.conjugated) for view in views)
+    (m, k), n = product.a.shape, product.b.shape[1]
+    types, beta = (
+        Types(product.arithmetic, product.out.dtype),
+        1.0 if product.bias else product.beta,
+    )
+    return gemm_of(types, a, b, out, (m, n, k), product.alpha, beta), not out.is_by_column
+
+
+def multiply(gemms: list[Gemm], stream: Stream, table: int | None = None) -> None:
     """`table`, if given, holds the pointers of `gemms` on the GPU already, in their order."""
     have_sums = [gemm.has_sums() for gemm in gemms]
     count = sum(have_sums)
     alone, together, placed = [], defaultdict(list), []
     for gemm, has_sums in zip(gemms, have_sums, strict=True):
-        groupable = gemm.is_groupable()
+        # Unless it has a place in a table, what goes alone anyway need not be looked at.
+        is_alone = gemm.is_faster_alone(count)
+        groupable = (table is not None or not is_alone) and gemm.is_groupable()
         table = table if groupable else None
         if has_sums:
-            if groupable and not gemm.is_faster_alone(count):
+            if groupable and not is_alone:
                 together[gemm.types].append(gemm)
                 placed.append(gemm.shape)
                 continue
@@ -226,17 +245,17 @@ def _multiply(gemms: list[_Gemm], stream: Stream, table: int | None = None) -> N
         alike = [(shape, len(list(equal))) for shape, equal in groupby(shapes)]
         calls.append((types, alike, address))
 
-    @cache
-    def grouped_calls() -> list[GroupedCall]:
-        return [GroupedCall(types, groups, address.value) for types, groups, address in calls]
+    grouped: list[GroupedCall] = []  # made by the first step, when the tables have addresses
 
     # In a capture cuBLAS has the graph allocate its workspace.
     nbytes = cublas.workspace_bytes(stream.device.compute_capability)
     workspace = 0 if stream.is_capturing() else stream.workspace(nbytes)
 
     def step(stream: Stream) -> None:
+        if len(grouped) < len(calls):
+            grouped[:] = [GroupedCall(types, groups, at.value) for types, groups, at in calls]
         with cublas.borrow_handle(stream.device.index, stream.handle, workspace, nbytes) as handle:
-            for call in grouped_calls():
+            for call in grouped:
                 call.run(handle)
             for gemm in alone:
                 cublas.gemm(handle, gemm.types, gemm.shape, *gemm.pointers)

@@ -1,40 +1,32 @@
 """Lists on our own TMA and wgmma kernel."""
 
-from functools import cache, partial
-from typing import NamedTuple
+from functools import cache
+from operator import or_
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._core.columns import Integers, each, entry
 from ..._core.dtypes import DType
 from ..._core.locks import new_lock
-from ..._core.pairs import (
-    COLUMN_STRIDE,
-    COLUMNS,
-    OUT,
-    POINTER,
-    ROLE_NAMES,
-    ROW_STRIDE,
-    ROWS,
-    A,
-    Integers,
-    Mask,
-    Pairs,
-    Values,
-)
+from ..._core.pairs import ROLE_NAMES, A, B, Pairs, Values
 from ..._core.problem import ceil_div
 from ..._cuda.compiler import Variant
 from ..._cuda.device import Device
-from ..._cuda.stream import Bytes
-from ..._cuda.tensor_maps import MAP_BYTES, TensorMaps
-from ..common import ListLaunch, list_launch
-from ..common.list_launch import ListKernel, TableLaunch
+from ..._cuda.stream import Stream
+from ..._cuda.tensor_maps import TensorMaps
+from ..common import ListLaunch, list_launch, list_staging
+from ..common.list_launch import TableLaunch
+from ..common.list_table import ListKernel
 from ..common.structs import has_vectors, layout_number
 from . import ragged
 from .ragged import TALL
 
 _BOX_ROWS = 32  # `kRowStep` in hopper_list.cu
 
-copies = list_launch.copies
+Mask = Any  # of booleans. NumPy's own types would have it be a scalar after each reduction.
+
+copies = list_staging.element_copies
 
 
 def variant(operand: DType, result: DType, layouts: set[int]) -> Variant:
@@ -52,15 +44,13 @@ class _Lines(NamedTuple):
 
 
 def _lines(pairs: Pairs) -> _Lines:
-    (a, b), size = pairs.entries[:OUT], pairs.operand.size
-    outer, k, outer_stride, k_stride = np.stack(
-        [
-            a[[ROWS, COLUMNS, ROW_STRIDE, COLUMN_STRIDE]],
-            b[[COLUMNS, ROWS, COLUMN_STRIDE, ROW_STRIDE]],
-        ],
-        1,
-    )
-    is_aligned = pairs.entries[:OUT, POINTER] % 16 == 0
+    a, b, size = pairs.a, pairs.b, pairs.operand.size
+    both = (
+        (a.rows, b.columns), (a.columns, b.rows), (a.row_strides, b.column_strides),
+        (a.column_strides, b.row_strides), (a.addresses, b.addresses),
+    )  # fmt: skip
+    outer, k, outer_stride, k_stride, addresses = (np.stack([*map(pairs.array, x)]) for x in both)
+    is_aligned = addresses % 16 == 0
 
     def fit(length: Integers, step: Integers, number: Integers, pitch: Integers) -> Mask:
         has_pitch = (pitch % 16 == 0) & (pitch >= length * size) & (pitch < 1 << 40)
@@ -75,8 +65,10 @@ def _lines(pairs: Pairs) -> _Lines:
 
 
 def readable(pairs: Pairs) -> Mask:
-    """By role and pair. What has to be copied anyway is copied to a layout that fits."""
-    return _lines(pairs).fit | list_launch.are_copied(pairs)[:OUT]
+    """Returns by role and pair what TMA can read. What is copied anyway gets a layout that fits."""
+    needed = copies(pairs)
+    are_copied = [pairs.array(list_staging.where_copied(needed, role)) for role in (A, B)]
+    return _lines(pairs).fit | are_copied
 
 
 def unsupported_reason(pairs: Pairs, device: Device) -> str | None:
@@ -86,45 +78,55 @@ def unsupported_reason(pairs: Pairs, device: Device) -> str | None:
     if not len(unreadable):
         return None
     index, role = unreadable[0]
-    pointer, _, _, *strides, _ = pairs.entries[role, :, index].tolist()
+    layouts = pairs.a if role == A else pairs.b
+    pointer = entry(layouts.addresses, index) % 16
+    strides = entry(layouts.row_strides, index), entry(layouts.column_strides, index)
     axis = "k" if role == A and pairs.operand.size == 4 else "one axis"
     return (
-        f"{ROLE_NAMES[role]}[{pairs.positions[index]}] starts {pointer} bytes past a multiple of "
-        f"16 and is multiplied with byte strides {tuple(strides)}, but TMA needs {axis} to be "
+        f"{ROLE_NAMES[role]}[{pairs.position(index)}] starts {pointer} bytes past a multiple of "
+        f"16 and is multiplied with byte strides {strides}, but TMA needs {axis} to be "
         "contiguous, and the start and the other stride to be multiples of 16"
     )
 
 
 def prepare(pairs: Pairs, device: Device, is_reused: bool) -> ListLaunch:
-    return list_launch.prepare(partial(_Launch, device=device), pairs)
+    return list_staging.prepare(_launch, pairs, copies(pairs), device, is_reused)
 
 
 @cache
 def _kernel(kernel: Variant, device: Device) -> ListKernel:
-    grid = TALL.clusters(device), ragged.CLUSTER_BLOCKS
-    return ListKernel(kernel, device, *grid, TALL.threads, TALL.shared_bytes)
+    workers = TALL.clusters(device), ragged.CLUSTER_BLOCKS
+    return ListKernel(kernel, device, TALL.threads, *workers, TALL.shared_bytes)
 
 
-class _Launch(TableLaunch):
-    def __init__(self, pairs: Pairs, device: Device) -> None:
-        (m, n, _), lines, size = pairs.extents, _lines(pairs), pairs.operand.size
-        layouts, out = layout_number(*lines.are_k_major), pairs.entries[OUT]
-        kernel = _kernel(variant(pairs.operand, pairs.result, set(layouts.tolist())), device)
-        narrow = ragged.TILE_COLUMNS // 2
-        fits_in_a_wave = ceil_div(m, TALL.rows) @ ceil_div(n, narrow) <= TALL.clusters(device)
-        tile = TALL.rows, narrow if fits_in_a_wave else ragged.TILE_COLUMNS
-        row_starts = out[POINTER] | out[ROW_STRIDE]
-        vectors = has_vectors(row_starts, n, out[COLUMN_STRIDE], pairs.result.size, 8)
-        super().__init__(pairs, kernel, tile, layout=layouts, has_vectors=vectors)
+def _launch(pairs: Pairs, device: Device, is_reused: bool) -> ListLaunch:
+    # Choose the kernel and the width of its tiles.
+    lines, size, out = _lines(pairs), pairs.operand.size, pairs.out
+    layouts = layout_number(*lines.are_k_major)
+    kernel = _kernel(variant(pairs.operand, pairs.result, set(layouts.tolist())), device)
+    narrow = ragged.TILE_COLUMNS // 2
+    narrow_tiles = pairs.array(list_launch.tile_counts(pairs.a, pairs.b, TALL.rows, narrow)).sum()
+    width = narrow if narrow_tiles <= TALL.clusters(device) else ragged.TILE_COLUMNS
 
-        self._lock = new_lock()
-        block_k = np.full_like(lines.length, ragged.LINE_BYTES // size)
-        box_lines = np.where(lines.are_k_major, [[_BOX_ROWS], [ragged.SLICE_COLUMNS]], block_k)
-        maps = np.array([lines.length, lines.number, lines.pitch, block_k, box_lines]).T
-        self._maps = TensorMaps(size, maps[self._order].reshape(2 * len(pairs), -1))
+    # Pack the table.
+    jobs = list_launch.jobs_of(pairs, is_sorted=True)
+    counts = list_launch.tile_counts(pairs.a, pairs.b, TALL.rows, width)
+    grid, first_tiles = list_launch.tiled(counts, width, jobs)
+    row_starts = each(or_, out.addresses, out.row_strides)
+    vectors = each(has_vectors, row_starts, out.columns, out.column_strides, pairs.result.size, 8)
+    table = TableLaunch(pairs, kernel, jobs, grid, first_tiles, is_reused, layouts, vectors)
 
-    def _parts(self, values: Values) -> list[Bytes]:
-        parts = super()._parts(values)
-        with self._lock:
-            maps = self._maps.of(values[:, :OUT].flatten())
-        return [*parts, bytes(-sum(map(len, parts)) % MAP_BYTES), maps]
+    # Describe both operands of each pair to TMA.
+    block_k = np.full_like(lines.length, ragged.LINE_BYTES // size)
+    box_lines = np.where(lines.are_k_major, [[_BOX_ROWS], [ragged.SLICE_COLUMNS]], block_k)
+    described = np.array([lines.length, lines.number, lines.pitch, block_k, box_lines]).T
+    maps, lock = TensorMaps(size, described.reshape(2 * pairs.length, -1)), new_lock()
+
+    def launch(values: Values, stream: Stream) -> None:
+        addresses = np.empty((pairs.length, 2), np.int64)
+        addresses[:, A], addresses[:, B] = values.a, values.b
+        with lock:
+            moved = maps.of(addresses.ravel())
+        table(values, stream, moved)
+
+    return launch

@@ -1,23 +1,26 @@
 """Lists on the portable kernel."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._core.columns import FEW, Column, Integers, each, is_always
 from ..._core.dtypes import COMPLEX, Arithmetic, DType, accumulator
-from ..._core.pairs import COLUMN_STRIDE, ROW_STRIDE, A, B, Integers, Pairs
+from ..._core.pairs import Matrices, Pairs
 from ..._core.problem import ceil_div
 from ..._cuda.compiler import Variant
 from ..._cuda.device import Device
 from .. import rates
-from ..common import ListLaunch, list_launch, ragged_launch
-from ..common.list_launch import ListKernel, TableLaunch
+from ..common import ListLaunch, list_launch, list_staging, ragged_launch
+from ..common.list_launch import TableLaunch
+from ..common.list_table import ListKernel
 from ..common.structs import layout_number
-from . import unavailable_reason
+from . import small_lists, unavailable_reason
 from .ragged import is_k_major
 from .tiles import Tile, choose
 
@@ -32,10 +35,11 @@ _START = 4096  # over its rows, and twice that in 16 bits
 _ALONE = 2  # how much longer a tile takes than its share, with a multiprocessor to itself
 _UNSPLIT_K = 1024  # a longer one is split where it would outlast the rest
 
+MANY = 4096  # pairs, from where the time of very small ones shows beside the host's
 _LEAST_SPLIT = 256
 _MOST_PARTIAL_BYTES = 256 << 20
 
-copies = list_launch.copies
+copies = list_staging.element_copies
 
 
 def variant(result: DType, tile: Tile, layouts: int, has_partials: bool) -> Variant:
@@ -55,7 +59,7 @@ def kernel(
     gemm = variant(result, tile, layouts, has_partials)
     workers = device.multiprocessors * tile.blocks
     reducer = reducer_variant(tile.operand, result) if has_partials else None
-    return ListKernel(gemm, device, workers, 1, tile.threads, tile.shared_bytes, reducer)
+    return ListKernel(gemm, device, tile.threads, workers, 1, tile.shared_bytes, reducer)
 
 
 def unsupported_reason(pairs: Pairs, device: Device) -> str | None:
@@ -63,12 +67,12 @@ def unsupported_reason(pairs: Pairs, device: Device) -> str | None:
 
 
 def prepare(pairs: Pairs, device: Device, is_reused: bool) -> ListLaunch:
-    return list_launch.prepare(partial(_launch, device=device, is_reused=is_reused), pairs)
+    return list_staging.prepare(_launch, pairs, copies(pairs), device, is_reused, True)
 
 
 @cache
 def tiles(arithmetic: Arithmetic, device: Device) -> list[Tile]:
-    """That a list may have, the largest first."""
+    """Returns the tiles that a list may have, the largest first."""
     found = dict.fromkeys(choose(arithmetic, side, side, _LONG_K, device) for side in _SIDES)
     if not device.is_like_h100 or arithmetic.has_wgmma or arithmetic.operand in COMPLEX:
         return list(found)
@@ -77,60 +81,92 @@ def tiles(arithmetic: Arithmetic, device: Device) -> list[Tile]:
     return [replace(large, block_k=16, stages=3, blocks=4), replace(small, stages=2, blocks=4)]
 
 
-@cache
-def light_rule(arithmetic: Arithmetic, device: Device) -> Callable[..., Tile | None]:
-    """Gives the tile for a list that is done before the host could have found a better way.
+def seconds(pairs: Pairs, device: Device) -> float:
+    """Returns roughly how long the pairs would take if they filled the GPU."""
+    rate = rates.of(pairs.arithmetic, True, device)
+    return pairs.totals.work * rate.portable + pairs.totals.area * rate.element
 
-    It takes the number of pairs, the elements of all results, all multiply-adds and the longest k.
+
+@cache
+def quick_rule(arithmetic: Arithmetic, device: Device) -> Callable[..., Tile | None]:
+    """Returns a function that gives a list's tile from its totals, where estimates would not pay.
+
+    That is the largest tile that an average pair fills, and that leaves no worker idle. The
+    function takes the list's `sizes_of_products`, its number of pairs, the links of its longest
+    chain, and whether other backends may have some of it. It gives None for a list that may be
+    better off with one of those, with the kernel for vectors, or with partial sums.
     """
     if unavailable_reason(device):
         return lambda *_: None
-    rate, planning = rates.of(arithmetic, True, device), rates.LIST_PLAN[arithmetic.has_wgmma]
-    sizes = [(1.5 * tile.rows * tile.columns, tile) for tile in tiles(arithmetic, device)]
-    least = 2 * device.multiprocessors
+    rate, least_tiles = rates.of(arithmetic, True, device), 2 * device.multiprocessors
+    per_step, per_element, gain_of_cublas = rate.portable, rate.element, rate.portable - rate.cublas
+    hopper_plan = rates.HOPPER_LIST_PLAN if arithmetic.has_wgmma else math.inf
+    hidden_k = (rates.LIST_CALL - rate.latency(0)) / rate.step
+    *larger, (_, smallest) = [(1.5 * x.rows * x.columns, x) for x in tiles(arithmetic, device)]
 
-    def rule(count: int, area: float, work: float, longest_k: int) -> Tile | None:
-        seconds, host = work * rate.portable + area * rate.element, rates.LIST_PAIR * count
-        if seconds > host + planning or rate.latency(longest_k) > host + rates.LIST_CALL + seconds:
-            return None
-        each = area / (count if count > least else least)
-        for size, tile in sizes:
-            if each >= size:
+    def rule(sizes: Sequence[Any], count: int, links: int, has_rivals: bool) -> Tile | None:
+        area, work, rows, width, k, _ = sizes
+        has_vectors = rows == 1 or width == 1
+        seconds = work * (_SIDES[-1] if has_vectors else 1) * per_step + area * per_element
+        if seconds > rates.LIST_CALL:
+            host = rates.LIST_CALL + rates.LIST_PAIR * count
+            if seconds > host and (
+                has_vectors or (count > FEW and seconds > host + rates.LIST_PLAN)
+            ):
+                return None
+            gains = (
+                work * gain_of_cublas > rates.CUBLAS_LIST_CALL
+                and rows * width * k * gain_of_cublas > rates.CUBLAS_GAP
+            )
+            if has_rivals and (gains or seconds > host + hopper_plan):
+                return None
+        if links > 1 or k > hidden_k:  # one worker may be at it for longer than all else takes
+            host = rates.LIST_CALL + rates.LIST_PAIR * min(count, rates.MOST_VISITED)
+            if rate.latency(k) * links > host + seconds:
+                return None
+        share = area / (count if count > least_tiles else least_tiles)
+        for size, tile in larger:
+            if share >= size and 2 * rows > tile.rows and 2 * width > tile.columns:
                 return tile
-        return tile
+        return smallest
 
     return rule
 
 
-def light_tile_of(pairs: Pairs, device: Device) -> Tile | None:
-    return light_rule(pairs.arithmetic, device)(len(pairs), *pairs.totals)
+def quick_tile(pairs: Pairs, device: Device, has_rivals: bool) -> Tile | None:
+    """Applies the `quick_rule` to some pairs."""
+    rule, totals = quick_rule(pairs.arithmetic, device), pairs.totals
+    return rule(totals[:6], pairs.length, totals.most_links, has_rivals)
 
 
 def estimate(pairs: Pairs, device: Device) -> tuple[Tile, NDArray[np.float64]]:
-    """The best tile, and each pair's time with it, in multiply-adds at the kernel's full rate.
+    """Returns the best tile, and each pair's time with it, in multiply-adds at the full rate.
 
     Large tiles waste less on loads, and small ones less on padding and idle multiprocessors.
     """
-    candidates, (m, n, k) = tiles(pairs.arithmetic, device), pairs.extents
+    candidates, (m, n, k) = tiles(pairs.arithmetic, device), map(pairs.array, pairs.extents)
     rows, columns = np.array([(tile.rows, tile.columns) for tile in candidates]).T[..., None]
     weights = rows * columns + _EDGE * (rows + columns)
     weights = weights * (rows[0] * columns[0] / weights[0])
     start = (2 * _START if pairs.operand.size == 2 else _START) / rows
     times = ceil_div(m, rows) * ceil_div(n, columns) * (k + start) * weights
-    links = 1 if pairs.heads is None else np.bincount(pairs.heads)[pairs.heads]
+    links = np.bincount(heads := pairs.head_array())[heads]
     longest = np.minimum((k + start) * links, _UNSPLIT_K + start).max(axis=1) * weights[:, 0]
     best = np.maximum(times.sum(axis=1), longest * (_ALONE * device.multiprocessors)).argmin()
     return candidates[best], times[best]
 
 
 def _k_splits(pairs: Pairs, tile: Tile, device: Device) -> Integers | None:
-    """Partial sums are for each chain or single pair that one worker would finish too late."""
-    (m, n, k), heads = pairs.extents, pairs.head_indices()
+    """Returns how many partial sums each pair writes, or None if none does.
+
+    They are for each chain or single pair that one worker would finish too late.
+    """
+    (m, n, k), heads = map(pairs.array, pairs.extents), pairs.head_array()
     workers = device.multiprocessors * tile.blocks
     count = ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
     rate = rates.of(pairs.arithmetic, True, device)
-    each = rate.latency(k)
-    chains, balanced = np.bincount(heads, each)[heads], _ALONE * (count @ each) / workers
+    latency = rate.latency(k)
+    chains, balanced = np.bincount(heads, latency)[heads], _ALONE * (count @ latency) / workers
     if chains.max() <= balanced + rates.LAUNCH:
         return None
     is_late = chains > balanced
@@ -144,19 +180,44 @@ def _k_splits(pairs: Pairs, tile: Tile, device: Device) -> Integers | None:
     return k_splits if pays and 0 < nbytes <= _MOST_PARTIAL_BYTES else None
 
 
-def _layouts(pairs: Pairs) -> tuple[int, Any]:
-    """Those that the kernel has to know, and each pair's."""
-    (a, b), size = pairs.entries[[A, B], ROW_STRIDE : COLUMN_STRIDE + 1], pairs.operand.size
-    (a_rows, a_k), (b_k, b_columns) = (np.array([a, b]) == size).all(axis=2).tolist()
-    if (a_rows or a_k) and (b_k or b_columns):
-        return 1 << (layout := layout_number(a_k, not b_columns)), layout
-    return ANY_LAYOUT, layout_number(is_k_major(a[0], a[1], size), is_k_major(b[1], b[0], size))
+def layouts_of(a: Matrices, b: Matrices, size: int) -> tuple[int, Column]:
+    """Returns a bit for each `Layout` that the kernel has to know, and each pair's layout."""
+    a_by_rows, b_by_rows = is_always(a.column_strides, size), is_always(b.column_strides, size)
+    a_is_alike = a_by_rows or is_always(a.row_strides, size)
+    if a_is_alike and (b_by_rows or is_always(b.row_strides, size)):
+        layout = layout_number(a_by_rows, not b_by_rows)
+        return 1 << layout, layout
+    a_is_k_major = each(is_k_major, a.row_strides, a.column_strides, size)
+    b_is_k_major = each(is_k_major, b.column_strides, b.row_strides, size)
+    return ANY_LAYOUT, each(layout_number, a_is_k_major, b_is_k_major)
+
+
+def is_worth_sorting(area: float, longest_k: int, count: int) -> bool:
+    """Returns whether the GPU may outlast the host, for only then does the order matter."""
+    return (area + count * _SIDES[-1] ** 2) * longest_k > rates.HIDDEN_WORK * (count + 8)
 
 
 def _launch(pairs: Pairs, device: Device, is_reused: bool) -> ListLaunch:
-    light = None if is_reused else light_tile_of(pairs, device)
-    tile, (layouts, layout) = light or estimate(pairs, device)[0], _layouts(pairs)
-    k_splits = None if light and pairs.heads is None else _k_splits(pairs, tile, device)
-    fields = {"layout": layout} | ({} if k_splits is None else {"k_splits": k_splits})
-    chosen = kernel(pairs.result, tile, layouts, k_splits is not None, device)
-    return TableLaunch(pairs, chosen, (tile.rows, tile.columns), **fields)
+    # Choose the kernel.
+    k_splits, tile = None, None if is_reused else quick_tile(pairs, device, False)
+    if not (tile and pairs.length <= MANY) and (team := small_lists.team_for(pairs, device)):
+        return small_lists.prepare(pairs, team, device, is_reused)
+    if not tile:
+        tile, _ = estimate(pairs, device)
+        k_splits = _k_splits(pairs, tile, device)
+    known, layouts = layouts_of(pairs.a, pairs.b, pairs.operand.size)
+    chosen = kernel(pairs.result, tile, known, k_splits is not None, device)
+
+    # Divide the work.
+    is_sorted = is_reused or is_worth_sorting(
+        pairs.totals.area, pairs.totals.longest_k, pairs.length
+    )
+    jobs = list_launch.jobs_of(pairs, is_sorted, k_splits)
+    counts = list_launch.tile_counts(pairs.a, pairs.b, tile.rows, tile.columns)
+    if k_splits is not None:
+        counts = pairs.array(counts) * np.maximum(k_splits, 1)
+    grid, first_tiles = list_launch.tiled(counts, tile.columns, jobs)
+    launch = TableLaunch(pairs, chosen, jobs, grid, first_tiles, is_reused, layouts)
+    if k_splits is not None:
+        launch.add_partial_sums(pairs, jobs, k_splits)
+    return launch

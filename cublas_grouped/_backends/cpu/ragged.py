@@ -1,4 +1,4 @@
-"""NumPy, for arrays on the host."""
+"""Ragged products on the host."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import numpy
-from .._core.dtypes import EXACT, accumulator
-from .._core.pairs import Pairs, Values
-from .._core.problem import HOST, Form, Nesting, Product, View
-from .._quant.forms import Plain, Repacked, memory_of
-from .common import Launch, convert_cpu, launch_of, rows
+from ..._arrays import numpy
+from ..._core.dtypes import EXACT, accumulator
+from ..._core.problem import Form, Nesting, Product, View
+from ..._quant.forms import Plain, Repacked, memory_of
+from ..common import Launch, convert_cpu, launch_of, rows
 
 
 def prepare(product: Product) -> Launch:
@@ -47,10 +46,6 @@ def _group(product: Product, index: int, start: int, stop: int) -> Product:
     return part
 
 
-def run_list(pairs: Pairs, values: Values, stream: None) -> None:
-    _multiply_each(pairs.products(values, HOST))
-
-
 def _multiply_each(products: Iterable[Product]) -> None:
     with np.errstate(all="ignore"):  # NaN and overflow are results here, as they are on a GPU
         for product in products:
@@ -62,14 +57,27 @@ def _multiply(product: Product) -> None:
     wide = accumulator(product.operand).numpy
 
     def read(view: View) -> Any:
-        array = view.numpy().astype(wide, copy=False)
-        return array.conj() if view.conjugated else array
+        return widened(view.numpy(), view.conjugated, wide)
 
-    total = read(product.a) @ read(product.b)
-    if product.a.shape[1]:
-        total *= wide.type(product.alpha)
-    if product.beta:
-        total += wide.type(product.beta) * read(product.out)
-    if product.bias:
-        total += read(product.bias)
+    old = read(product.out) if product.beta else None
+    bias = product.bias and read(product.bias)
+    total = affine(read(product.a), read(product.b), product.alpha, product.beta, old, bias)
     product.out.numpy()[...] = total.conj() if product.out.conjugated else total
+
+
+def widened(array: Any, is_conjugated: bool, wide: np.dtype[Any]) -> Any:
+    """Returns the values that an array stands for, in the accumulator's type."""
+    array = array.astype(wide, copy=False)
+    return array.conj() if is_conjugated else array
+
+
+def affine(a: Any, b: Any, alpha: complex, beta: complex, old: Any, bias: Any) -> Any:
+    """Returns `alpha * a @ b + beta * old + bias`, of arrays that have the accumulator's type."""
+    total = a @ b
+    if alpha != 1 and a.shape[-1]:
+        total *= total.dtype.type(alpha)
+    if beta:
+        total += old if beta == 1 else total.dtype.type(beta) * old
+    if bias is not None:
+        total += bias
+    return total

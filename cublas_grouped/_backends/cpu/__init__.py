@@ -1,0 +1,1 @@
+"""NumPy, for arrays on the host."""

@@ -1,0 +1,138 @@
+"""Runs a short list that is like an earlier one in all but its shapes, addresses and factors.
+
+The host takes longer over such a list than the GPU does, and half of that time goes to decisions
+that depend only on types: which are allowed, what is copied, and which kernel runs. This keeps
+those from a call that `lists.run` has made. It takes the other steps with that call's functions,
+and leaves anything unusual to it, as it does the wording of errors.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from .._arguments import list_options, list_overlap, list_results, lists
+from .._arguments.list_options import Settings, are_defaults
+from .._arguments.listing import Listing
+from .._arrays.library import NO_RESULTS, Call
+from .._backends.portable.short_lists import ShortLists
+from .._core.columns import is_ever, sizes_of_products
+from .._core.dtypes import FLOAT32
+from .._core.pairs import BIAS, OUT, A, B, Matrices
+from .._cuda.device import probe
+from . import cache
+
+_FORM = slice(Matrices._fields.index("kinds"), None)  # the fields that like lists have in common
+
+
+def _key(given: Sequence[Any], settings: Settings) -> object:
+    """Returns what a list is looked up by."""
+    lefts, rights, outs, biases = given
+    types = settings.out_dtype, settings.precision, settings.backend
+    return lefts[0].dtype, rights[-1].dtype, type(lefts[0]), type(outs), type(biases), types
+
+
+def run(given: Sequence[Any], settings: Settings) -> list[Any] | None:
+    """Returns the results if an earlier list was like this one, and otherwise None.
+
+    Both operands have to be lists that are not empty.
+    """
+    if settings.sum_into is not None:
+        return None
+    try:
+        like = cache.find(_key(given, settings))
+    except (AttributeError, TypeError):  # an argument is wrong
+        return None
+    return like and like.run(given, settings)  # type: ignore[no-any-return]
+
+
+def remember(listing: Listing) -> None:
+    """Caches a `LikeList` under the key of this one, if it is short and needs no copy."""
+    given, settings, call = listing.given, listing.settings, listing.call
+    if len(listing.parts) != 1 or listing.sums or call.foreign or not call.library.ordinary_types:
+        return
+    if settings.backend not in ("auto", "portable") or (listing.out and listing.out.ranks != 2):
+        return
+    if not all(x is None or type(x) is list for x in given):
+        return
+    if launches := ShortLists.like(listing.parts[0], probe(call.device)):
+        cache.add(_key(given, settings), LikeList(listing, launches))
+
+
+class LikeList:
+    """What has been decided for the lists of one form."""
+
+    def __init__(self, listing: Listing, launches: ShortLists) -> None:
+        (pairs,), self._launches = listing.parts, launches
+        self._library, self._device = library, device = listing.call.library, listing.call.device
+        self._arithmetic, self._result = pairs.arithmetic, pairs.result
+
+        self._is_float32 = pairs.operand is FLOAT32
+        read = (x and library.listed(x[:1], device, True) for x in listing.given)
+        self._forms = [x[_FORM] if x and x.is_aligned else None for x in read]
+
+    def run(self, given: Sequence[Any], settings: Settings) -> list[Any] | None:
+        """Returns the results, or None if the list is not like the earlier one after all."""
+        lefts, rights, outs, biases = given
+        library, device, count = self._library, self._device, len(lefts)
+        if library.binding and library.is_tracing(lefts[:1], ()):
+            return None
+        if (
+            self._is_float32
+            and library.arithmetic(FLOAT32, settings.precision) is not self._arithmetic
+        ):
+            return None
+
+        # Read the arrays. A repeated `out` shows before the operands are read in vain.
+        out = bias = None
+        if outs is not None and not (
+            (out := self._read(outs, OUT, count)) and len(set(out.addresses)) == count
+        ):
+            return None
+        if biases is not None and not (bias := self._read(biases, BIAS, count)):
+            return None
+        if not (a := library.listed(lefts, device, True)) or a[_FORM] != self._forms[A]:
+            return None
+        if not (b := library.listed(rights, device, True)) or b[_FORM] != self._forms[B]:
+            return None
+
+        # Add the options, and check the shapes.
+        factors: Any = None
+        has_vectors = a.ranks != 2 or b.ranks != 2
+        if has_vectors or not are_defaults(settings):
+            if len(rights) != count or not (factors := self._factors(settings, count, out)):
+                return None
+            a, b = list_options.apply_ops(a, b, settings, count)
+        m, n, k = a.rows, b.columns, a.columns
+        if k != b.rows or (
+            (out or bias) and lists.first_misfit(a, b, out, bias, count) is not None
+        ):
+            return None
+        tile = self._launches.tile_for(sizes_of_products(m, n, k, count), count)
+        if not tile or cache.is_repeated((a.addresses, b.addresses, settings)):  # for `warm_list`
+            return None
+
+        # Launch.
+        call, allocation = Call(library, device), NO_RESULTS
+        if out:
+            list_overlap.check((a, b, out, bias), count, count, 0.0)
+            call.outputs.append((library, outs))
+        else:
+            shapes = list_results.shapes_of(a, b, count) if has_vectors else list(zip(m, n))  # noqa: B905
+            allocation = library.list_results(shapes, [self._result] * count, device)
+        work = partial(self._launches.run, a, b, out, bias, factors, tile)
+        return call.run(allocation, work) or list(outs)
+
+    def _read(self, arrays: list[Any], role: int, count: int) -> Matrices | None:
+        found = len(arrays) == count and self._library.listed(arrays, self._device, True)
+        return found if found and found[_FORM] == self._forms[role] else None
+
+    def _factors(self, settings: Settings, count: int, out: Matrices | None) -> Any:
+        """Returns the columns of alpha and beta, or None if the options need `lists.run`."""
+        if not list_options.has_factors(settings.alpha, settings.beta):
+            return 1.0, 0.0
+        alpha = list_options.factors(settings.alpha, "alpha", count)
+        beta = list_options.factors(settings.beta, "beta", count)
+        for factors in alpha, beta:
+            if list_options.first_refused(factors, self._arithmetic.operand, count) is not None:
+                return None
+        return (alpha, beta) if out or not is_ever(beta) else None
