@@ -19,6 +19,12 @@ def test_a_layer_learns(framework, device):
     assert float(losses[-1]) < float(losses[0]) / 3
 
 
+def test_conjugate_gradients_converge(device):
+    output = run("examples/conjugate_gradients.py", **only(device))
+    assert ("No usable GPU" in output) == (device == "cpu")
+    assert float(output.split()[-1]) < 1e-8
+
+
 @pytest.mark.gpu("portable")
 def test_a_decode_step_in_a_graph():
     pytest.importorskip("torch")
