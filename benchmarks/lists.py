@@ -18,13 +18,14 @@ import torch
 
 import cublas_grouped as cg
 from cublas_grouped._cuda import cublas
-from cublas_grouped._runtime import cache, plain_list
+from cublas_grouped._runtime import cache
 
 from . import contenders, report, timing
 from .case import DTYPES, Product, check
 from .report import Job, Row, rounded
 
 Shapes = list[tuple[int, int, int]]  # m, n and k
+_NOTHING_RECENT = [0] * len(cache.recent)
 
 
 def draw(count: int, smallest: int, largest: int, multiple_of: int, seed: int = 0) -> Shapes:
@@ -156,7 +157,7 @@ def _host_time(call: contenders.Call, count: int, warm_up: int = 0) -> float:
 
 def _first_call(lefts: list[Any], rights: list[Any], **options: Any) -> object:
     cache.entries.clear()
-    plain_list._seen[:] = [0] * len(plain_list._seen)
+    cache.recent[:] = _NOTHING_RECENT
     return cg.grouped_gemm(lefts, rights, **options)
 
 

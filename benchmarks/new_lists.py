@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 from itertools import product
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,32 +20,8 @@ import cublas_grouped as cg
 
 from . import report, timing
 from .case import DTYPES, check
+from .random_lists import POOL, loop, pool, random_arrays, random_shapes, rng
 from .report import Job, Row, rounded
-
-_rng = np.random.default_rng(0)
-_POOL = 1 << 25  # elements
-
-
-@cache
-def _pool(dtype: str) -> Any:
-    return cupy.from_dlpack(torch.randn(_POOL, dtype=DTYPES[dtype], device="cuda"))
-
-
-def _arrays(shapes: Any, dtype: str) -> list[Any]:
-    """Of random numbers, and aligned as if each had been allocated."""
-    pool = _pool(dtype)
-    starts = _rng.integers(0, (_POOL - shapes.prod(1)) // 256) * 256 * pool.itemsize
-    places = zip(shapes.tolist(), starts.tolist(), strict=True)
-    return [cupy.ndarray(shape, pool.dtype, pool.data + start) for shape, start in places]
-
-
-def _shapes(count: int, smallest: int, largest: int) -> tuple[Any, Any]:
-    m, n, k = _rng.integers(smallest, largest + 1, (3, count))
-    return np.stack([m, k], 1), np.stack([k, n], 1)
-
-
-def _loop(lefts: Any, rights: Any) -> list[Any]:
-    return [a @ b for a, b in zip(lefts, rights, strict=True)]
 
 
 def _check(lefts: Any, rights: Any, results: Any) -> None:
@@ -55,10 +31,10 @@ def _check(lefts: Any, rights: Any, results: Any) -> None:
 
 def _new_list(count: int, dtype: str) -> Row:
     def draw() -> list[Any]:
-        return [_arrays(shapes, dtype) for shapes in _shapes(count, 8, 120)]
+        return [random_arrays(shapes, dtype) for shapes in random_shapes(count, 8, 120)]
 
     _check(*(example := draw()), cg.grouped_gemm(*example))
-    contenders = {"ours": (cg.grouped_gemm, draw), "theirs": (_loop, draw)}
+    contenders = {"ours": (cg.grouped_gemm, draw), "theirs": (loop, draw)}
     return report.against(timing.on_new_inputs(contenders))
 
 
@@ -70,14 +46,14 @@ def new_lists() -> Iterator[Job]:
 
 
 def _new_blocks(count: int) -> Row:
-    buffers = _pool("f64")[: _POOL // 2], _pool("f64")[_POOL // 2 :]
+    buffers = pool("f64")[: POOL // 2], pool("f64")[POOL // 2 :]
 
     def ours(*shapes: Any) -> Any:
         return cg.grouped_gemm(cg.Blocks(buffers[0], shapes[0]), cg.Blocks(buffers[1], shapes[1]))
 
-    draw = partial(_shapes, count, 4, 32)
+    draw = partial(random_shapes, count, 4, 32)
     _check(*map(cg.Blocks, buffers, example := draw()), ours(*example))
-    theirs = _loop, lambda: [_arrays(shapes, "f64") for shapes in draw()]
+    theirs = loop, lambda: [random_arrays(shapes, "f64") for shapes in draw()]
     return report.against(timing.on_new_inputs({"ours": (ours, draw), "theirs": theirs}))
 
 
@@ -90,7 +66,7 @@ def _gram(count: int, depth: int, dtype: str, columns: tuple[int, int]) -> Row:
     random = partial(torch.randn, dtype=DTYPES[dtype], device="cuda")
     rights = [cupy.from_dlpack(random(depth, width)) for width in widths]
     lefts = [x.T for x in rights]
-    calls = {"ours": cg.grouped_gemm, "theirs": _loop}
+    calls = {"ours": cg.grouped_gemm, "theirs": loop}
     _check(lefts, rights, cg.grouped_gemm(lefts, rights))
     return report.against(
         timing.measure({name: [partial(call, lefts, rights)] for name, call in calls.items()})
@@ -107,7 +83,7 @@ def gram() -> Iterator[Job]:
 
 def _summed(count: int, outputs: int) -> Row:
     a, b, separate = (cupy.random.standard_normal((count, 32, 32)) for _ in range(3))
-    totals, owners = cupy.zeros((outputs, 32, 32)), _rng.integers(0, outputs, count)
+    totals, owners = cupy.zeros((outputs, 32, 32)), rng.integers(0, outputs, count)
     plans = {
         "summed": cg.plan(a, b, out=[totals[i] for i in owners.tolist()], beta=1),
         "separate": cg.plan(a, b, out=separate, beta=1),

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .gate import Row, committed
+from .gate import RESULTS, Row, committed
 
 Table = Iterator[Iterable[Any]]
 
@@ -58,6 +58,12 @@ def summary() -> Table:
     yield _summary("Lists that repeat, against a CuPy loop", lists["workloads"], "call_ratio")
     for section, title in _NEW_LISTS.items():
         yield _summary(f"{title}, against a CuPy loop", committed("new_lists")[section])
+    for count in 4, 64:
+        yield _summary(f"{count} new pairs with each option, likewise", _with_options(count))
+    yield _summary("Heavy lists, likewise", committed("list_options")["heavy"])
+    yield _summary("100,000 small blocks, against `cupy.matmul`", committed("blocks")["small"])
+    title = "A block-sparse matrix times a vector, against cuSPARSE"
+    yield _summary(title, committed("blocks")["block_sparse"])
     yield _summary("FP8 rows and weights, against DeepGEMM", committed("fp8")["products"])
     title = "A whole layer of experts, forward and backward, against transformers' `grouped_mm`"
     yield _summary(title, committed("layers")["experts"])
@@ -73,24 +79,38 @@ def summary() -> Table:
 def headline() -> Table:
     """Whole calls first, and then single products."""
     new, layers, jitted = map(committed, ("new_lists", "layers", "jitted"))
-    *_, large = jitted["programs"]
-    training, peers = committed("training"), committed("peers")["results"]
-    experts = [row for row in peers if row["family"] == "train bf16"]
+    small, *_, large = jitted["programs"]
+    experts = [row for row in committed("peers")["results"] if row["family"] == "train bf16"]
+    training, sparse = committed("training")["pytorch"], committed("blocks")["block_sparse"]
     loop, theirs, dot = "a CuPy loop", "`torch._grouped_mm`", "`jax.lax.ragged_dot`"
-    yield "Call", "Against", "Geometric mean", "Least"
-    for title, peer, rows in (
-        ("A new list of 2 to 1,000 pairs", loop, new["new_lists"]),
-        ("New `Blocks`, of 1,000 or 10,000", loop, new["new_blocks"]),
-        ("A layer of experts, with backward", "transformers' `grouped_mm`", layers["experts"]),
-        ("A token of `generate`", "transformers' fastest", layers["generate"]),
-        ("One large jitted layer", dot, [large]),
-        ("A training product with backward", theirs, training["pytorch"]),
-        ("A training product in bfloat16", "the best peer", experts),
-        ("A training product in FP8", "DeepGEMM", committed("fp8")["products"]),
-    ):
-        yield title, peer, *_summary(title, rows)[1:]
-    decoding = _summary("Decoding from `mxfp4`", committed("quantized")["decode"], "mxfp4_ratio")
-    yield decoding[0], "the best peer in 16 bits", *decoding[1:]
+    grouped_mm = "transformers' `grouped_mm`"
+
+    def line(title: str, peer: str, suite: str, rows: list[Row], key: str = "ratio") -> Any:
+        card = committed(suite)["gpu"].split()[1]
+        return title, peer, card, *_summary(title, rows, key)[1:]
+
+    yield "Call", "Against", "On", "Geometric mean", "Least"
+    yield line("A new list of 2 to 1,000 pairs", loop, "new_lists", new["new_lists"])
+    yield line("A new list of 64 pairs, with each option", loop, "list_options", _with_options(64))
+    yield line("New `Blocks`, of 1,000 or 10,000", loop, "new_lists", new["new_blocks"])
+    yield line("A block-sparse matrix times a vector", "cuSPARSE's CSR", "blocks", sparse)
+    yield line("A layer of experts, with backward", grouped_mm, "layers", layers["experts"])
+    yield line("A token of `generate`", "transformers' fastest", "layers", layers["generate"])
+    yield line("24 small jitted layers", dot, "jitted", [small])
+    yield line("One large jitted layer", dot, "jitted", [large])
+    yield line("A training product with backward", theirs, "training", training)
+    yield line("A training product in bfloat16", "the best peer", "peers", experts)
+    yield line("A training product in FP8", "DeepGEMM", "fp8", committed("fp8")["products"])
+    decoding, peer = committed("quantized")["decode"], "the best peer in 16 bits"
+    yield line("Decoding from `mxfp4`", peer, "quantized", decoding, "mxfp4_ratio")
+
+
+def cards() -> Table:
+    suites: dict[str, list[str]] = {}
+    for path in sorted(RESULTS.glob("*.json")):
+        suites.setdefault(committed(path.stem)["gpu"], []).append(f"`{path.stem}`")
+    yield "GPU", "Suites"
+    yield from ((card, ", ".join(names)) for card, names in sorted(suites.items()))
 
 
 def machine() -> Table:
@@ -110,10 +130,13 @@ def lost() -> Table:
         if row["plan_ratio"] < 1:
             yield _name(row), row["best_peer"], row["plan_ratio"]
     new = [row for section in _NEW_LISTS for row in committed("new_lists")[section]]
+    for section in "few_pairs", "options", "heavy", "other_libraries":
+        new += committed("list_options")[section]
     layers = training["pytorch"] + training["small_layers"]
     layers += committed("layers")["gather"][1:]  # the first stands against our own product
     others = [("PyTorch", layers), ("transformers", committed("layers")["generate"])]
     others += [("JAX", committed("jitted")[section]) for section in ("programs", "products")]
+    others += [("CuPy", committed("blocks")[section]) for section in ("small", "block_sparse")]
     others += [("DeepGEMM", committed("fp8")["products"])]
     for peer, rows in ("loop", lists["large_products"] + new), *others:
         yield from ((_name(row), peer, row["ratio"]) for row in rows if row["ratio"] < 1)
@@ -198,6 +221,21 @@ def layers(section: str) -> Table:
         name, error = row["workload"].replace("/", ", "), f"{row['error']:.4f}"
         times = _times(row, "ours", "products")
         yield name, *times, 1 / row["ratio"], error, *_optional_cells(row).values()
+
+
+def options() -> Table:
+    """Has a line for each option, with the times for both lengths of list."""
+    cells: dict[str, list[Any]] = {}
+    for row in committed("list_options")["options"]:
+        _, option = row["workload"].split("/")
+        cells.setdefault(option, []).extend([*_times(row, "ours", "theirs"), row["ratio"]])
+    yield "Option", "4 pairs", "Loop", "Ratio", "64 pairs", "Loop", "Ratio"
+    yield from ((option, *values) for option, values in cells.items())
+
+
+def _with_options(count: int) -> list[Row]:
+    rows = committed("list_options")["options"]
+    return [row for row in rows if row["workload"].startswith(f"{count} pairs")]
 
 
 def first_call() -> Table:

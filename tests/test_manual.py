@@ -57,9 +57,11 @@ def test_tables_are_those_of_the_results(page):
     assert text == publish.with_tables(text), "run python -m benchmarks.publish"
 
 
-def test_all_results_are_from_the_one_card_that_the_manual_names():
-    cards = {committed(path.stem)["gpu"] for path in RESULTS.glob("*.json")}
-    assert cards == {committed("peers")["gpu"]}
+def test_the_manual_names_the_card_of_each_suite():
+    lines = PAGES["performance.md"].read_text().splitlines()
+    for path in RESULTS.glob("*.json"):
+        card = committed(path.stem)["gpu"]
+        assert any(line.startswith(f"| {card} |") and f"`{path.stem}`" in line for line in lines)
 
 
 def test_the_chart_shows_the_committed_results():
