@@ -15,7 +15,7 @@ class Replaceable:
     """An argument of a plan that is `Blocks`, and what a buffer must be like to stand for it."""
 
     def __init__(self, planned: Blocks, role: int) -> None:
-        self.blocks, self._role, self._name = planned, role, NAMES[role]
+        self._role, self._name = role, NAMES[role]
         _, self.view = operands.inspect(planned.buffer, self._name)
         self._length = blocks.needed_length(planned)
         self.nbytes = self._length * self.view.dtype.size  # that the blocks reach into a buffer

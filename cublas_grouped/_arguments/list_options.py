@@ -28,9 +28,7 @@ class Settings(NamedTuple):
 def are_defaults(settings: Settings) -> bool:
     """Returns whether no option is given that would be a column."""
     alpha, beta, trans_a, trans_b, _, _, _, sum_into = settings
-    if trans_a is trans_b is False and sum_into is None and type(alpha) is type(beta) is float:
-        return alpha == 1 and beta == 0
-    return False
+    return trans_a is trans_b is False and sum_into is None and not has_factors(alpha, beta)
 
 
 def has_factors(alpha: Any, beta: Any) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core import columns
-from .._core.columns import Column, Integers, choose, each
+from .._core.columns import Column, Integers, Mask, choose, each
 from .._core.pairs import BIAS, OUT, ROLE_NAMES, A, B, Matrices, size_of
 from .._core.problem import HOST
 from . import overlap
@@ -24,8 +24,6 @@ _REMEDY = (
 _REMEDY_FOR_SUMS = "With sum_into, each result needs its own memory."
 _NO_PERIOD = 1 << 62
 _ROUNDS = 4
-
-Mask = Any  # of booleans. NumPy's own types would have it be a scalar after each reduction.
 
 
 class Footprint(NamedTuple):
@@ -135,7 +133,7 @@ def _look_closely(arrays: Sequence[Any], members: dict[int, Column], remedy: str
     for role in roles:
         places = columns.as_array(members[role], len(members[role]))
         own = arrays[role].take(places)
-        taken = role, places, own.addresses, *own.shapes_and_strides, own.kinds
+        taken = role, places, *own.placement
         parts.append([columns.as_array(column, len(places)) for column in taken])
     fields = np.hstack(parts)
     (owners, _, pointers), extents, strides = fields[:3], fields[3:5], fields[5:7]

@@ -111,9 +111,7 @@ def scale_untouched(listing: Listing, outs: Matrices) -> None:
         return columns.joined(first, count, second, further)
 
     def extended(first: Matrices, second: Matrices) -> Matrices:
-        fields = map(
-            joined, *((x.addresses, *x.shapes_and_strides, x.kinds) for x in (first, second))
-        )
+        fields = map(joined, first.placement, second.placement)
         return Matrices._make((*fields, 2, first.is_aligned and second.is_aligned, first.whole))
 
     scaled = outs.take(places)

@@ -7,8 +7,8 @@ A column takes the form that is cheapest for where its numbers come from:
     a tuple      was read from a list of arrays. For a few pairs, Python is far quicker than NumPy.
     an ndarray   comes from `Blocks`, whose pairs Python must never visit one by one
 
-Only this module and the packer of tables tell those apart. All other code states a formula for one
-pair, in operators that mean the same for numbers and for arrays, and applies it with `each`.
+Other code rarely has to tell those apart. It states a formula for one pair, in operators that mean
+the same for numbers and for arrays, and applies it with `each`.
 """
 
 from bisect import bisect_left, bisect_right
@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 
 Column = Any
 Integers = NDArray[np.int64]
+Mask = Any  # of booleans. NumPy's own types would have it be a scalar after each reduction.
 
 _SEQUENCES = frozenset([tuple, range])
 _VARYING = frozenset([tuple, range, ndarray])

@@ -78,6 +78,11 @@ class Matrices(NamedTuple):
     def shapes_and_strides(self) -> tuple[Column, Column, Column, Column]:
         return self.rows, self.columns, self.row_strides, self.column_strides
 
+    @property
+    def placement(self) -> tuple[Column, ...]:
+        """Returns the fields that say where each matrix lies: those from addresses to kinds."""
+        return self.addresses, *self.shapes_and_strides, self.kinds
+
     def layout(self) -> tuple[Column, ...]:
         """Returns all that a launch depends on, which of the addresses is their last four bits."""
         return *self.shapes_and_strides, self.kinds, columns.remainders(self.addresses, 16)

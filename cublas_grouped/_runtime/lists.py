@@ -45,7 +45,7 @@ def prepare(listing: Listing, is_reused: bool = False) -> list[Part]:
 
 def launch_all(parts: list[Part], values: Values, stream: Stream | None) -> None:
     for _, positions, launch in parts:
-        launch(values if positions is None else values.take(positions), stream)
+        launch(values.take(positions), stream)
 
 
 def _one_launch(parts: list[Part]) -> ListLaunch:

@@ -1,7 +1,7 @@
 """What the list launches of our own kernels have in common: the pairs' columns, and their jobs."""
 
 from functools import lru_cache
-from operator import eq, mul
+from operator import eq
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -135,7 +135,7 @@ class TableLaunch:
 
     def add_partial_sums(self, pairs: Pairs, jobs: Jobs, k_splits: Integers) -> None:
         """Gives each pair that has `k_splits` its place in scratch, and each chain a reduction."""
-        areas, heads = pairs.array(each(mul, pairs.a.rows, pairs.b.columns)), pairs.head_array()
+        areas, heads = pairs.array(columns.times(pairs.a.rows, pairs.b.columns)), pairs.head_array()
         partials, elements = columns.starts(areas * k_splits, pairs.length)
         (first_links,) = ((heads[jobs.order] == jobs.order) & (k_splits[jobs.order] > 0)).nonzero()
         firsts = jobs.order[first_links]

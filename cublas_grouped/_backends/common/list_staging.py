@@ -149,9 +149,7 @@ class _Staged(NamedTuple):
 
 def _is_one_matrix(matrices: Matrices) -> bool:
     """Returns whether all pairs share one matrix."""
-    return all(
-        map(columns.is_shared, (matrices.addresses, *matrices.shapes_and_strides, matrices.kinds))
-    )
+    return all(map(columns.is_shared, matrices.placement))
 
 
 def _stage_span(own: Matrices, role: int, dtype: DType, device: Device) -> _Staged | None:
@@ -209,8 +207,8 @@ def _stage(pairs: Pairs, role: int, where: Column, dtype: DType, device: Device)
     if columns.is_always(is_moved, True):
         where = True
     else:
-        fields = ((x.addresses, *x.shapes_and_strides, x.kinds) for x in (packed, own))
-        packed = Matrices(*[each(choose, where, *both) for both in zip(*fields, strict=True)])
+        fields = zip(packed.placement, own.placement, strict=True)
+        packed = Matrices(*[each(choose, where, *both) for both in fields])
     return _Staged(role, where, starts, nbytes, packed, before, after)
 
 

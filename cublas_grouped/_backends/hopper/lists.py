@@ -2,11 +2,11 @@
 
 from functools import cache
 from operator import or_
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..._core.columns import Integers, each, entry
+from ..._core.columns import Integers, Mask, each, entry
 from ..._core.dtypes import DType
 from ..._core.locks import new_lock
 from ..._core.pairs import ROLE_NAMES, A, B, Pairs, Values
@@ -23,8 +23,6 @@ from . import ragged
 from .ragged import TALL
 
 _BOX_ROWS = 32  # `kRowStep` in hopper_list.cu
-
-Mask = Any  # of booleans. NumPy's own types would have it be a scalar after each reduction.
 
 copies = list_staging.element_copies
 
