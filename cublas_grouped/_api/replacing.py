@@ -74,7 +74,7 @@ class Replacing:
         self._has_tables = has_portable and settings.backend in ("auto", "portable")
 
     def run(self, replacements: Sequence[Any]) -> Any:
-        """Takes the buffers for A, B and `out`, with None for those that stay."""
+        """Returns the results for these buffers of A, B and `out`. None keeps the plan's own."""
         given = {role: x for role, x in enumerate(replacements) if x is not None}
         for role in given:
             if role not in self._planned:

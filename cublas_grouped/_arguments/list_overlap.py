@@ -122,7 +122,10 @@ def _heads(out: Matrices, count: int, betas: Column) -> Column | None:
 
 
 def _is_still_link(is_link: Any, own: Any, heads: Any, extent: Any) -> Any:
-    """The stride of an axis of one element does not count."""
+    """Returns whether a pair still matches its chain's first, after comparing one more field.
+
+    The stride of an axis of one element does not count.
+    """
     return is_link & ((own == heads) | (extent == 1))
 
 

@@ -19,7 +19,10 @@ _MOST_BYTES = 2**62
 
 
 class NewResults(NamedTuple):
-    """They are an array each, or else follow one another in one, as `Blocks` or as a stack."""
+    """Describes the arrays that a list has to allocate for its results.
+
+    Each result is an array, or else they follow one another in one, as `Blocks` or as a stack.
+    """
 
     shapes: Sequence[tuple[int, ...]]  # of the arrays
     dtypes: Sequence[DType]

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 class Listing:
-    """Its columns have an entry for each pair. What a list does not use keeps the value below."""
+    """Holds a checked call of `grouped_gemm`, as columns with an entry for each pair.
+
+    An option that the call does not give keeps the default below.
+    """
 
     out: Matrices | None = None
     bias: Matrices | None = None

@@ -140,7 +140,7 @@ def _read_out(listing: Listing, is_plan: bool) -> None:
 
 
 def _describe_no_results(listing: Listing) -> None:
-    """The results of an empty list may still be one array, which has a type."""
+    """Gives an empty list its new results, which may still be one array that has a type."""
     if listing.out is None:
         a, b, new = listing.a.whole, listing.b.whole, None
         if a and b:

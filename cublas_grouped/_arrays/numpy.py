@@ -26,7 +26,10 @@ class NumPy(Library):
         return HOST
 
     def listed(self, arrays: Sequence[Any], device: int, needs_addresses: bool) -> Matrices | None:
-        """NumPy takes longer to tell an array's address than to multiply two small ones."""
+        """Reads a list of arrays, without their addresses unless it `needs_addresses`.
+
+        NumPy takes longer to tell an array's address than to multiply two small ones.
+        """
         if device != HOST or {*map(type, arrays)} != {np.ndarray}:
             return None
         dtypes, ranks = {x.dtype for x in arrays}, {x.ndim for x in arrays}
@@ -43,7 +46,7 @@ class NumPy(Library):
         return Matrices.of((pointers, *fields), _KINDS[dtype], rank)
 
     def list_results(self, shapes: Shapes, dtypes: Sequence[DType], device: int) -> Results:
-        """The arrays stand for their addresses."""
+        """Returns what makes a list's results, and gives each array in place of its address."""
 
         def allocate() -> tuple[list[Any], tuple[Any, ...]]:
             arrays = list(map(np.empty, shapes, [dtype.numpy for dtype in dtypes]))

@@ -65,7 +65,7 @@ class Matrices(NamedTuple):
 
     @classmethod
     def of(cls, fields: Iterable[Any], kinds: Column, ranks: Column) -> "Matrices":
-        """Takes the first five fields as sequences."""
+        """Makes one from five sequences, of addresses to strides, and finds its alignment."""
         addresses, rows, widths, downs, acrosses = map(tuple, fields)
         if type(kinds) is int:
             is_aligned = gcd(*addresses, *downs, *acrosses) % _SIZES[kinds] == 0

@@ -61,7 +61,10 @@ class ListSpec(NamedTuple):
 
 
 class SumSpec(NamedTuple):
-    """Of a list with `sum_into`. It starts as a `ListSpec` does."""
+    """Holds all of a `grouped_gemm` call with `sum_into` but its arrays.
+
+    Its fields are those of `ListSpec`, and then the number of each pair's result.
+    """
 
     ops_a: tuple[int, ...]
     ops_b: tuple[int, ...]

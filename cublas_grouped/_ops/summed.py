@@ -40,14 +40,14 @@ class Summed(Grouped):
         wanted: Sequence[bool],
         spec: Any,
     ) -> list[Any]:
-        """Each product has the gradient of its sum."""
+        """Returns the arrays' gradients, for which each product gets the gradient of its sum."""
         by_pair = [dys[target] for target in spec.sum_into]
         return GROUPED.gradients(framework, by_pair, values, operands, wanted, spec.unsummed())
 
     def tangents(
         self, framework: Framework, arrays: Arrays, tangents: Arrays, spec: Any
     ) -> list[list[Any]]:
-        """All terms of a result's tangent are one sum again, so that it too is rounded once."""
+        """Returns each result's tangent as one sum, so that it too is rounded once."""
         terms = self.tangent_terms(arrays, tangents, spec)
         targets = [spec.sum_into[term.pair] for term in terms]
         numbers = {target: i for i, target in enumerate(dict.fromkeys(targets))}
@@ -57,7 +57,7 @@ class Summed(Grouped):
         return [[results[numbers[j]]] if j in numbers else [] for j in range(count)]
 
     def batched(self, framework: Framework, arrays: Arrays, spec: Any) -> list[Any]:
-        """Batched arrays tell their shapes, and their values tell their types."""
+        """Returns the sums for a batch of calls, under `vmap`."""
         values = [x and x.value for x in arrays]
         return self._added(framework, GROUPED.batched, arrays, values, spec)
 

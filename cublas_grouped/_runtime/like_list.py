@@ -59,7 +59,7 @@ def remember(listing: Listing) -> None:
 
 
 class LikeList:
-    """What has been decided for the lists of one form."""
+    """Runs lists with the types and ranks of an earlier one, and keeps what those decide."""
 
     def __init__(self, listing: Listing, launches: ShortLists) -> None:
         (pairs,), self._launches = listing.parts, launches

@@ -46,7 +46,7 @@ class RecordedList:
             self._uploaded = lifetime.Event(stream.device.index, stream.handle)
 
     def run(self, buffers: dict[int, int], stream: Stream | None) -> None:
-        """Takes the addresses that the buffers have for this run."""
+        """Makes the recorded launches, given the address of each role's buffer for this run."""
         # Tables and scratch were made in the order of one stream, and will be freed in it.
         if stream is not None and self._memory and identity(stream.handle) != self._home:
             self._uploaded.precede(stream.handle, stream.is_capturing())

@@ -50,7 +50,10 @@ def remember(listing: Listing, allocation: Results, launch: ListLaunch) -> None:
     latest = (0,) * count, listing.values((0,) * count)
 
     def work(made: Any, stream: Stream) -> None:
-        """Allocators tend to repeat addresses, and the very same `Values` are not packed again."""
+        """Launches into the results that were `made`, with the last `Values` if they still fit.
+
+        Allocators tend to repeat addresses, and the very same `Values` are not packed again.
+        """
         nonlocal latest
         addresses, values = latest
         if new and made != addresses:

@@ -79,7 +79,7 @@ class Blends:
             self._launches.append((places, kernel, layout, Grid(blocks, length)))
 
     def enqueue(self, targets: Column, sources: Column, scales: Column, stream: Stream) -> None:
-        """Takes each pair's addresses. A source at zero is all zeros."""
+        """Enqueues the launches, given each pair's addresses. A source at zero is all zeros."""
         for places, kernel, layout, grid in self._launches:
             values = Values(sources, 0, targets, 0, 1.0, scales).take(places)
             table = _PACKER.pack((values.a, values.out, *complex_parts(values.beta), *layout), grid)

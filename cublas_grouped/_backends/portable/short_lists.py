@@ -15,7 +15,10 @@ from .tiles import Tile
 
 
 class ShortLists:
-    """For lists of one form, whose columns are tuples, and which have no chains and no copies."""
+    """Picks a tile for each of many short lists with the same types, and launches its kernel.
+
+    Their columns have to be tuples. No two pairs may add to one result or need a copy.
+    """
 
     def __init__(self, pairs: Pairs, device: Device) -> None:
         self._rule, self._device = lists.quick_rule(pairs.arithmetic, device), device
