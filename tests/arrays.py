@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from checker import BF16, F32
 
+TORCH_GPU = "cuda"  # the fake GPU has PyTorch use "cpu"
+
 
 class Foreign:
     """A producer that the package knows nothing about."""
@@ -27,7 +29,7 @@ def convert(values, library, on_gpu):
     if library == "torch":
         torch = pytest.importorskip("torch")
         wide = torch.from_numpy(values.astype(F32) if values.dtype == BF16 else values)
-        return wide.to("cuda" if on_gpu else "cpu", getattr(torch, values.dtype.name))
+        return wide.to(TORCH_GPU if on_gpu else "cpu", getattr(torch, values.dtype.name))
     if library == "jax":
         jax = pytest.importorskip("jax")
         return jax.device_put(values, jax.devices("gpu" if on_gpu else "cpu")[0])
@@ -36,8 +38,8 @@ def convert(values, library, on_gpu):
     return pytest.importorskip("cupy").asarray(values) if on_gpu else values
 
 
-def to_numpy(array):
+def to_numpy(array, real_type=F32):
     if hasattr(array, "cpu"):
-        return (array.resolve_conj() if array.is_complex() else array.float()).cpu().numpy()
+        array = (array.resolve_conj() if array.is_complex() else array.double()).cpu().numpy()
     array = np.asarray(array.get() if hasattr(array, "get") else array)
-    return array if array.dtype.kind == "c" else array.astype(F32)
+    return array if array.dtype.kind == "c" else array.astype(real_type)

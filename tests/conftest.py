@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -48,7 +49,7 @@ def pytest_xdist_auto_num_workers(config):
 
 
 def is_faked(item):
-    """A `fakeable` test runs on the stand-in where there is no GPU, if its arrays are CuPy's."""
+    """Without a GPU, a `fakeable` test runs on the fake if its arrays are CuPy's or PyTorch's."""
     if item.get_closest_marker("fake_gpu"):
         return True
     marker, option = item.get_closest_marker("fakeable"), item.config.getoption
@@ -56,8 +57,17 @@ def is_faked(item):
         return False
     if marker.args == (False,) or (marker.kwargs.get("exhaustive") and not option("--exhaustive")):
         return False
+    return not names_in(item) & {"jax", "foreign"}
+
+
+def names_in(item):
+    """Returns the strings among a test's parameters."""
     values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    return not any(x in ("torch", "jax", "foreign", "cuda") for x in values if type(x) is str)
+    return {value for value in values if type(value) is str}
+
+
+def uses_pytorch(item):
+    return bool(names_in(item) & {"torch", "cuda"} or item.get_closest_marker("pytorch"))
 
 
 def can_run(item):
@@ -82,7 +92,14 @@ def fake(request):
     if not is_faked(request.node):
         yield None
         return
-    yield (gpu := fake_gpu.install())
+    gpu = fake_gpu.install()
+    with ExitStack() as stack:
+        if uses_pytorch(request.node):
+            pytest.importorskip("torch")
+            from fake_gpu.pytorch import tensors_on
+
+            stack.enter_context(tensors_on(gpu))
+        yield gpu
     gpu.synchronize()
 
 
@@ -128,9 +145,9 @@ def general_runner(request):
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu("portable"))])
-def device(request):
-    """As PyTorch and JAX name it."""
-    return request.param
+def device(request, fake):
+    """As PyTorch and JAX name it. On the fake GPU, PyTorch's tensors are really the host's."""
+    return "cpu" if fake else request.param
 
 
 @pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.gpu)])

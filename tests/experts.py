@@ -80,3 +80,40 @@ def slope(arrays, name, direction, dy, **options):
         return (reference(**arrays | moved, **options) * dy).sum()
 
     return (loss(1e-6) - loss(-1e-6)) / 2e-6
+
+
+def exact_gradients(arrays, dy, activation=SWIGLU):
+    """Returns the gradient of `dy · reference` by each float array, slot by slot and in float64.
+
+    The activation's slopes come from central differences, and so share no code with the package.
+    """
+    ids = arrays["expert_ids"]
+    values = {name: wide(arrays[name]) for name in FLOATS if name in arrays}
+    gradients = {name: np.zeros(x.shape) for name, x in values.items()}
+    x, w_in, w_out, weights = (values[name] for name in FLOATS[:4])
+    for *token, slot in np.ndindex(ids.shape):
+        token = tuple(token)
+        if not 0 <= (e := ids[token][slot]) < len(w_in):
+            continue
+        h = x[token] @ w_in[e] + (values["bias_in"][e] if "bias_in" in values else 0)
+        a, weighted = activated(h, activation), weights[token][slot] * dy[token]
+        dh = _through_activation(h, w_out[e] @ weighted, activation)
+        row = a @ w_out[e] + (values["bias_out"][e] if "bias_out" in values else 0)
+        gradients["x"][token] += w_in[e] @ dh
+        gradients["expert_weights"][token][slot] = row @ dy[token]
+        gradients["w_in"][e] += np.outer(x[token], dh)
+        gradients["w_out"][e] += np.outer(a, weighted)
+        for name, term in ("bias_in", dh), ("bias_out", weighted):
+            if name in gradients:
+                gradients[name][e] += term
+    return gradients
+
+
+def _through_activation(h, da, activation, step=1e-6):
+    """Returns the gradient of one row of h. Each activated column has its own gate and its up."""
+    columns, dh = np.arange(len(h)), np.zeros(len(h))
+    is_gate = columns % 2 == 0 if activation.interleaved else columns < len(da)
+    for part in [is_gate, ~is_gate][: 1 + activation.gated]:
+        high, low = (activated(h + sign * step * part, activation) for sign in (1, -1))
+        dh[part] = da * (high - low) / (2 * step)
+    return dh

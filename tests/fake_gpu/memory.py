@@ -1,6 +1,6 @@
 """Memory that only a live allocation may be read or written in."""
 
-from bisect import bisect_right, insort
+from bisect import bisect_left, bisect_right, insort
 from ctypes import c_char
 
 import numpy as np
@@ -27,6 +27,18 @@ def lend(buffers, device):
             _blocks[pointer] = np.frombuffer((c_char * nbytes).from_address(pointer), "B"), device
             insort(_starts, pointer)
             _lent.append(pointer)
+
+
+def adopt(pointer, nbytes, device):
+    """Adds memory that another allocator owns. If it is new, returns what removes it again."""
+    if not nbytes or (pointer in _blocks and len(_blocks[pointer][0]) == nbytes):
+        return None
+    for stale in _starts[bisect_left(_starts, pointer) : bisect_left(_starts, pointer + nbytes)]:
+        free(stale)  # a storage that has been resized
+    block = np.frombuffer((c_char * nbytes).from_address(pointer), "B"), device
+    _blocks[pointer] = block
+    insort(_starts, pointer)
+    return lambda: _blocks.get(pointer) is block and free(pointer)
 
 
 def free(pointer):

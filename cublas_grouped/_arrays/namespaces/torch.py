@@ -18,7 +18,7 @@ class PyTorch(Namespace):
     xp = torch
 
     def device(self, x: Any) -> int | None:
-        return None if x.is_meta else x.device.index if x.is_cuda else HOST
+        return None if x.is_meta else x.get_device()
 
     def working_on(self, x: Any) -> AbstractContextManager[object]:
         return nullcontext()
@@ -40,12 +40,14 @@ class PyTorch(Namespace):
             return False
         is_recording = torch.is_grad_enabled()
         return all(
-            x.is_cuda and not (x.is_neg() or (is_recording and x.requires_grad)) for x in arrays
+            x.get_device() != HOST and not (x.is_neg() or (is_recording and x.requires_grad))
+            for x in arrays
         )
 
     def from_host(self, values: NDArray[Any], like: Any) -> Any:
         dtype = getattr(torch, values.dtype.name)
-        if like.is_cuda and values.size and not private.is_recording_operators():
+        is_on_gpu = self.device(like) not in (None, HOST)
+        if is_on_gpu and values.size and not private.is_recording_operators():
             data = LIBRARY.upload(values.tobytes(), like.get_device())
             return data.view(dtype).view(values.shape)
         bits = torch.from_numpy(values.view(f"int{8 * values.itemsize}"))  # it knows no bfloat16

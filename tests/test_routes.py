@@ -1,0 +1,277 @@
+"""Every option of the routed calls through every route, cold and warm, against the definition."""
+
+from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple
+
+import fp8
+import numpy as np
+import pytest
+from arrays import convert, to_numpy
+from checker import BF16, F16, F32, F64, roundoff, wide
+from experts import ACTIVATIONS, SWIGLU, error, exact_gradients, inputs, reference
+
+import cublas_grouped as cg
+
+pytestmark = [pytest.mark.gpu("portable"), pytest.mark.fakeable]
+
+WEIGHTS = "w_in", "w_out"
+BIASES = "bias_in", "bias_out"
+
+
+class Call(NamedTuple):
+    """Holds one call, with its arrays on the host, and knows its exact result and gradients."""
+
+    function: object
+    arrays: dict
+    options: dict
+    formats: dict  # of the weights that are to be quantized
+    definition: object  # takes the arrays and dy, and returns the result and the gradients
+
+    def floats(self):
+        """Returns the names of the arrays that have gradients."""
+        names = (name for name, x in self.arrays.items() if x.dtype.kind not in "iu")
+        return [name for name in names if name not in self.formats]
+
+    def placed(self, library, on_gpu=True):
+        given = {name: convert(x, library, on_gpu) for name, x in self.arrays.items()}
+        return given | {name: cg.quantize(given[name], x) for name, x in self.formats.items()}
+
+    def exact(self, dy):
+        packed = self.placed("numpy", on_gpu=False)
+        values = {name: packed[name].dequantize("float32") for name in self.formats}
+        return self.definition(self.arrays | values, dy)
+
+
+def layer(
+    dtype=BF16, tokens=(9,), inner=64, biases=(), types=None, formats=None, experts=5, **options
+):
+    activation, first = options.get("activation", SWIGLU), options.get("first_expert", 0)
+    arrays = inputs(dtype, tokens, 64, inner, gated=activation.gated)
+    arrays = {name: x for name, x in arrays.items() if name in biases or name not in BIASES}
+    arrays |= {name: arrays[name].astype(own) for name, own in (types or {}).items()}
+    for name in {*WEIGHTS, *biases}:
+        arrays[name] = arrays[name][np.arange(experts) % 5]
+    arrays["expert_ids"] = arrays["expert_ids"] * (experts // 5) + first
+    swapped = WEIGHTS if options.get("trans_b") else ()
+
+    def swap(arrays):
+        return arrays | {name: arrays[name].swapaxes(1, 2).copy() for name in swapped}
+
+    def definition(arrays, dy):
+        plain = swap(arrays) | {"expert_ids": arrays["expert_ids"] - first}
+        forward = fp8.layer if options.get("precision") == "fp8" else reference
+        gradients = exact_gradients(plain, dy, activation)
+        return swap(gradients) | {"y": forward(**plain, activation=activation)}
+
+    options = {"precision": "highest"} | options
+    return Call(cg.moe, swap(arrays), options, formats or {}, definition)
+
+
+def gather(dtype=BF16, rows=9, width=72, has_bias=False, format=None, groups=5, **options):
+    rng, alpha = np.random.default_rng(0), options.get("alpha", 1)
+    shapes = {"a": (rows, width), "b": (groups, width, 72), "bias": (groups, 72)}
+    arrays = {name: rng.normal(size=shape).astype(dtype) for name, shape in shapes.items()}
+    arrays["ids"] = rng.integers(-1, groups + 1, rows)
+    if not has_bias:
+        del arrays["bias"]
+    swap = partial(np.swapaxes, axis1=1, axis2=2) if options.get("trans_b") else np.asarray
+
+    def definition(arrays, dy):
+        a, b, ids = wide(arrays["a"]), swap(wide(arrays["b"])), arrays["ids"]
+        bias = wide(arrays["bias"]) if has_bias else np.zeros((groups, 72))
+        y, da, db, dbias = map(np.zeros_like, (dy, a, b, bias))
+        for group in set(ids) & set(range(groups)):
+            own = ids == group
+            y[own], da[own] = alpha * a[own] @ b[group] + bias[group], alpha * dy[own] @ b[group].T
+            db[group], dbias[group] = alpha * a[own].T @ dy[own], dy[own].sum(0)
+        return {"y": y, "a": da, "b": swap(db), "bias": dbias}
+
+    arrays["b"] = swap(arrays["b"]).copy()
+    formats = {"b": format} if format else {}
+    return Call(cg.gather_matmul, arrays, {"precision": "highest"} | options, formats, definition)
+
+
+FP8 = {"formats": dict.fromkeys(WEIGHTS, "fp8_e4m3"), "precision": "fp8"}
+CALLS = {
+    "plain": layer,
+    "first_expert": partial(layer, first_expert=2),
+    "trans_b": partial(layer, trans_b=True),
+    "biases": partial(layer, biases=BIASES),
+    "float32 biases": partial(layer, biases=BIASES, types=dict.fromkeys(BIASES, F32)),
+    "bias_out alone": partial(layer, biases=["bias_out"], trans_b=True),
+    "float16": partial(layer, F16, biases=BIASES, types={"expert_weights": F32}),
+    "float32": partial(layer, F32, biases=BIASES),
+    "float64": partial(layer, F64, biases=BIASES, activation=ACTIVATIONS["gpt-oss"]),
+    "float64 routing weights": partial(layer, types={"expert_weights": F64}),
+    "two types": partial(layer, F32, types={"x": BF16, "w_out": F16}),
+    "gpt-oss": partial(layer, activation=ACTIVATIONS["gpt-oss"], biases=BIASES),
+    "no gate": partial(layer, activation=ACTIVATIONS["gelu"]),
+    "an odd width": partial(layer, inner=7, biases=BIASES),
+    "two axes of tokens": partial(layer, tokens=(3, 2)),
+    "one token": partial(layer, tokens=(1,)),
+    "many slots": partial(layer, tokens=(700,), trans_b=True, biases=BIASES),
+    "many experts": partial(layer, inner=8, experts=1030),
+    "many experts and slots": partial(layer, tokens=(700,), inner=8, experts=1030),
+    "mxfp4": partial(layer, formats=dict.fromkeys(WEIGHTS, "mxfp4")),
+    "quantized w_out": partial(layer, formats={"w_out": "nvfp4"}, biases=BIASES),
+    "fp8": partial(layer, **FP8),
+    "fp8 with first_expert": partial(layer, **FP8, first_expert=2, biases=BIASES),
+    "portable": partial(layer, backend="portable"),
+    "cublas": partial(layer, backend="cublas", biases=BIASES),
+    "gather": gather,
+    "gather with a bias": partial(gather, has_bias=True, alpha=0.5, trans_b=True),
+    "gather in float32": partial(gather, F32, 2100, 24, has_bias=True),
+    "gather many rows": partial(gather, rows=2100),
+    "gather many groups": partial(gather, F32, 2100, 2, groups=1030),
+    "gather quantized": partial(gather, format="mxfp4"),
+}
+MAIN_CALLS = "plain", "first_expert", "biases", "fp8 with first_expert", "gather with a bias"
+
+
+# ---- The routes. Each returns a function from the arrays and dy to the result and its gradients.
+
+
+def without_gradients(library, call):
+    return lambda arrays, dy: {"y": call.function(**arrays.placed(library), **call.options)}
+
+
+def in_pytorch(wrap, call):
+    """`wrap` takes a function of tensors, and returns what runs in its place."""
+    torch = pytest.importorskip("torch")
+    function = wrap(lambda given: call.function(**given, **call.options))
+
+    def step(arrays, dy):
+        given = arrays.placed("torch")
+        leaves = {name: given[name].requires_grad_() for name in call.floats()}
+        y = function(given)
+        gradients = torch.autograd.grad(y, list(leaves.values()), torch.from_numpy(dy).to(y))
+        return {"y": y.detach(), **dict(zip(leaves, gradients, strict=True))}
+
+    return step
+
+
+def compiled(backend, function):
+    torch = pytest.importorskip("torch")
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=torch.__version__ >= "2.11", backend=backend)
+
+
+def selectively_checkpointed(function):
+    from torch.utils import checkpoint
+
+    contexts = partial(checkpoint.create_selective_checkpoint_contexts, [])
+    return partial(checkpoint.checkpoint, function, use_reentrant=False, context_fn=contexts)
+
+
+def in_a_cuda_graph(call):
+    """The first run captures a step. Each run copies its arrays in and replays that."""
+    torch, captured = pytest.importorskip("torch"), {}
+
+    def step():
+        y = call.function(**captured["given"], **call.options)
+        leaves = {name: captured["given"][name] for name in call.floats()}
+        gradients = torch.autograd.grad(y, list(leaves.values()), captured["dy"].to(y.dtype))
+        return {"y": y.detach(), **dict(zip(leaves, gradients, strict=True))}
+
+    def replay(arrays, dy):
+        given = arrays.placed("torch")
+        if not captured:
+            captured.update(given=given, dy=torch.from_numpy(dy).cuda())
+            for name in call.floats():
+                given[name].requires_grad_()
+            torch.cuda.synchronize()
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                captured.update(graph=graph, results=step())
+        for name in given.keys() - call.formats.keys():
+            captured["given"][name].detach().copy_(given[name])
+        captured["graph"].replay()
+        return captured["results"]
+
+    return replay
+
+
+def in_jax(is_faked, call):
+    jax = pytest.importorskip("jax")
+    pytest.importorskip("llvmlite")
+
+    @jax.jit
+    def program(given, dy):
+        floats = {name: given[name] for name in call.floats()}
+        y, pullback = jax.vjp(lambda own: call.function(**given | own, **call.options), floats)
+        return {"y": y, **pullback(dy.astype(y.dtype))[0]}
+
+    def step(arrays, dy):
+        with jax.enable_x64(any(x.dtype == F64 for x in call.arrays.values())):
+            return jax.device_get(program(arrays.placed("jax", not is_faked), dy))
+
+    return step
+
+
+ROUTES = {
+    "cupy": partial(without_gradients, "numpy"),
+    "inference": partial(without_gradients, "torch"),
+    "eager": partial(in_pytorch, lambda function: function),
+    "checkpointed": partial(in_pytorch, selectively_checkpointed),
+    "compiled": partial(in_pytorch, partial(compiled, "aot_eager")),
+    "inductor": partial(in_pytorch, partial(compiled, "inductor")),
+    "graph": in_a_cuda_graph,
+    "jitted": in_jax,
+}
+
+
+def marks_of(route, name):
+    """Those that need a compiler are slow, so most are left to `--exhaustive` or to a GPU."""
+    if route in ("inductor", "graph"):
+        return [pytest.mark.fakeable(False), *[pytest.mark.exhaustive] * (route == "inductor")]
+    is_slow = (route in ("compiled", "jitted") or "many" in name) and name not in MAIN_CALLS
+    return [pytest.mark.fakeable(exhaustive=is_slow), pytest.mark.pytorch]
+
+
+def is_possible(route, name, is_faked):
+    """cuBLAS may have to read sizes back, and under JAX it needs a callback with a real stream."""
+    return name != "cublas" or not (route == "graph" or (route == "jitted" and is_faked))
+
+
+@pytest.mark.parametrize(
+    ("route", "name"),
+    [pytest.param(route, name, marks=marks_of(route, name)) for route in ROUTES for name in CALLS],
+)
+def test_every_option_through_every_route(route, name, fake, no_plans):
+    if not is_possible(route, name, bool(fake)):
+        pytest.skip("cuBLAS cannot run there")
+    call, context = CALLS[name](), nullcontext()
+    run = ROUTES[route](bool(fake), call) if route == "jitted" else ROUTES[route](call)
+    if route == "jitted" and fake:
+        from fake_gpu.xla import through_the_handler
+
+        context = through_the_handler()
+
+    # The warm call has other tokens at other addresses, so that nothing of the cold one will do.
+    tokens = {x: call.arrays[x][::-1].copy() for x in ("x", "a") if x in call.arrays}
+    with context:
+        for arrays in call, call._replace(arrays=call.arrays | tokens):
+            check(run, arrays)
+
+
+def check(run, call):
+    """Runs the call, and holds its result and each gradient to the rounding of its arrays."""
+    rows = call.arrays["x" if "x" in call.arrays else "a"]
+    shape = rows.shape if "x" in call.arrays else (len(rows), 72)
+    dy = wide(np.cos(np.arange(np.prod(shape))).reshape(shape).astype(BF16))
+    got, exact = run(call, dy), call.exact(dy)
+    rounding = max(roundoff(call.arrays[name].dtype) for name in call.floats())
+    for name, values in got.items():
+        bound = max(4 * rounding, 1e-8 if rounding < roundoff(F32) else 1e-6)
+        if call.options["precision"] == "fp8":  # whose gradients pass straight through the rounding
+            bound = 0.02 if name == "y" else 0.1
+        assert error(to_numpy(values, F64), exact[name]) < bound, name
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("name", ["plain", "fp8"])
+def test_a_warm_call_follows_first_expert(name, library, no_plans):
+    """The calls differ in nothing else, so any of them could be taken for a repeat of another."""
+    for first in 0, 2, 1, 2, 0:
+        call = CALLS[name](first_expert=first)
+        check(without_gradients(library, call), call)
