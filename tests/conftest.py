@@ -15,7 +15,6 @@ from cublas_grouped._arrays import library
 from cublas_grouped._cuda import install
 from cublas_grouped._ops import OPERATIONS
 from cublas_grouped._runtime import cache
-from cublas_grouped._runtime.layer import LayerPlan
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # for shard_map
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU here
@@ -178,23 +177,17 @@ def own_runner(request):
 
 
 @pytest.fixture
-def products(monkeypatch):
-    """The names of our operations that have run."""
+def products(monkeypatch, no_plans):
+    """The names of our operations that have run, but for repeats that a public call recognises."""
     pytest.importorskip("torch").manual_seed(0)
     calls = []
-    for kind in map(type, OPERATIONS):
+    for operation in OPERATIONS:
 
-        def run(self, *args, original=kind.run):
-            calls.append(self.name)
-            return original(self, *args)
+        def run(*args, name=operation.name, original=operation.run, **options):
+            calls.append(name)
+            return original(*args, **options)
 
-        monkeypatch.setattr(kind, "run", run)
-
-    def run_layer(*args, original=LayerPlan.run):
-        calls.extend(["ragged_matmul"] * 2)
-        return original(*args)
-
-    monkeypatch.setattr(LayerPlan, "run", run_layer)
+        monkeypatch.setattr(operation, "run", run, raising=False)
     return calls
 
 

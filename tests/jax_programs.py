@@ -32,6 +32,23 @@ def _layer(x, w, sizes):
     return cg.moe(x, w, w[:, :36], ids, x[:, :2], activation="reglu")
 
 
+def _layer_step(x, w, sizes):
+    def total(x, w, bias):
+        ids, gates = (x[:, :2].astype("int32") + 3) % 4, x[:, 2:4]
+        biases = {"bias_in": bias, "bias_out": bias}
+        return (
+            cg.moe(x, w, w[:, :36], ids, gates, activation="reglu", **biases)[:2].astype(F32).sum()
+        )
+
+    return jax.grad(total, (0, 1, 2))(x, w, w[:, 0])
+
+
+def _gather_step(x, w, sizes):
+    ids = x[:, 0].astype("int32") + 1
+    y, pull = jax.vjp(lambda x, w: cg.gather_matmul(x, w, ids, bias=w[:, 0]), x, w)
+    return y, pull(x)[0], jax.numpy.sign(pull(x)[1])
+
+
 FUNCTIONS = {
     "product": lambda x, w, sizes: cg.ragged_matmul(x, w, sizes, bias=w[:, 0], alpha=-2),
     "gradient": jax.grad(loss, (0, 1)),
@@ -45,6 +62,8 @@ FUNCTIONS = {
     "quantized": _quantized,
     "fp8": _fp8,
     "layer": _layer,
+    "layer step": _layer_step,
+    "gather step": _gather_step,
 }
 
 

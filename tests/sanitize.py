@@ -24,12 +24,11 @@ def workload():
 
     import cublas_grouped as cg
     from cublas_grouped import compat
-    from cublas_grouped._arguments import routed
     from cublas_grouped._backends.common import dequantizing
+    from cublas_grouped._core.layer import FirstGradientSpec, GradientSpec, LayerSpec
     from cublas_grouped._cuda import launch, program
     from cublas_grouped._cuda.device import probe
-    from cublas_grouped._ops.layer import forward
-    from cublas_grouped._runtime import layer_gradient
+    from cublas_grouped._ops import FIRST_GRADIENT, LAYER, LAYER_GRADIENT
 
     cupy.cuda.set_allocator(None)
     dequantizing._SCRATCH_BYTES = 1
@@ -82,27 +81,47 @@ def workload():
         w_in, w_out = ones(dtype, 4, 2 * inner, hidden), ones(dtype, 4, hidden, inner)
         options = {"activation": "reglu", "trans_b": True}
         expect(cg.moe(x, w_in, w_out, ids, weights, **options), 2 * inner * hidden**2)
-        matrices, settings = (x, w_in, w_out, None, None), (*options.values(), 0, None, "auto")
-        checked = routed.layer(matrices, (None, None), ids, weights, *settings)
-        _, *kept = forward(checked, keeps=True)
-        if dtype == BF16:
-            _, dots, _, last = layer_gradient.run(checked, x, kept, [True] * 4)
-            expect(last()[0], 0)
-            expect(dots, [0, inner * hidden**3, inner * hidden**3])
-        if dtype == F16:
-            expect(layer_gradient.run(checked, x, kept, [True] * 4)[2][1], tokens * hidden**2)
+
+        # CuPy has no autograd, so the two halves of the backward pass are called as it would.
+        settings = (
+            "relu",
+            True,
+            False,
+            1.0,
+            None,
+            False,
+            0.0,
+            True,
+            None,
+            "auto",
+            None,
+            None,
+            (0,) * 4,
+        )
+        bias = cupy.zeros((4, hidden), dtype)
+        arrays = x, w_in, w_out, None, bias, ids, weights
+        _, h, *routing = LAYER.run(arrays, LayerSpec(0, *settings, keeps=True))
+        spec = GradientSpec(*settings, *["float32"] * 4, wants_dh=True, is_dw_transposed=True)
+        _, dots, dw_out, dbias, dh = LAYER_GRADIENT.run(
+            (x, w_out, w_in, bias, weights, h, *routing), spec
+        )
+        expect(dots, [0, inner * hidden**3, inner * hidden**3])
+        expect(dw_out[1], tokens * hidden**2), expect(dbias[1], tokens)
+        spec = FirstGradientSpec(None, "auto", "float32", "float32", is_dw_transposed=True)
+        for gradient in FIRST_GRADIENT.run((x, dh, *routing), spec):
+            expect(gradient[0], 0), expect(gradient[1], tokens * hidden**2)
         by_rows = ones(dtype, 4, hidden, 2 * inner), ones(dtype, 4, inner, hidden)
         expect(cg.moe(x, *by_rows, ids, weights, activation="reglu"), 2 * inner * hidden**2)
 
-    def picked(dtype, rows, k, n):
-        ids = np.arange(rows) % 5 - 1
-        for b in ones(dtype, 4, k, n), ones(dtype, 4, n, k).swapaxes(1, 2):
+    def picked(dtype, rows, k, n, groups=4):
+        ids = np.arange(rows) % (groups + 1) - 1
+        for b in ones(dtype, groups, k, n), ones(dtype, groups, n, k).swapaxes(1, 2):
             y = cg.gather_matmul(ones(dtype, rows, k), b, cupy.asarray(ids))
             expect(y, k * (ids[:, None] >= 0))
 
     experts(BF16, 700, 328, 40), experts(BF16, 5, 72, 40), experts(F32, 700, 7, 3)
     experts(F16, 5, 8, 8)
-    picked(BF16, 9, 72, 40), picked(F64, 300, 9, 17)
+    picked(BF16, 9, 72, 40), picked(F64, 300, 9, 17), picked(F64, 2500, 3, 2, groups=1500)
     for dtype, k, n in (F16, 72, 136), (BF16, 33, 7), (F32, 16, 11), (F64, 40, 72), (C128, 9, 17):
         layer("portable", dtype, k, n)
     layer("portable", BF16, 136, 136)  # which fetches ahead

@@ -252,7 +252,9 @@ def test_explain_names_each_copy():
     ]
 
 
-def test_each_library(library, on_gpu):
+def test_each_library(library, on_gpu, fake):
+    if fake and library == "torch":
+        pytest.skip("through DLPack the fake's tensors are the host's")
     put = partial(convert, library=library, on_gpu=on_gpu)
     x, weights, sizes = random_product(put, 9)
     rows, (codes, scales) = cg.quantize_rows(put(x)), fp8.quantized(x)

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from arrays import convert, to_numpy
 from checker import BF16, C64, F16, F32, F64, assert_exact
+from harness import Placed
 from test_gather import integers, reference
 
 import cublas_grouped as cg
-from cublas_grouped._arguments import routed
+from cublas_grouped._arguments import gather
 
 pytestmark = [pytest.mark.gpu("portable"), pytest.mark.fakeable]
 FEW, IN_PLACE, COPIED = [], ["the ids are sorted"], ["a is sorted", "the result is put back"]
@@ -51,6 +52,19 @@ def is_run(way, *arrays, **options):
     return len(copies) == len(way) and all(map(str.startswith, copies, way))
 
 
+@pytest.mark.parametrize("beta", [0, 2])
+@pytest.mark.parametrize("layout", ["padded", "column", "offset", "reversed"])
+def test_an_out_with_any_strides(layout, beta):
+    (a, b, ids, _), old = operands(F32, 70, 8, 12), integers(70, 12)
+    out = Placed(old if beta else old * np.nan, layout, on_gpu=True)
+    for _ in range(2):
+        cg.gather_matmul(
+            *(convert(x, "numpy", True) for x in (a, b, ids)), out=out.array, beta=beta
+        )
+        old = reference(a, b, ids) + beta * old
+        assert_exact(out.result(), old)
+
+
 @pytest.mark.gpu("hopper")
 @pytest.mark.parametrize("beta", [0, 2])
 def test_other_backends_get_sorted_copies(beta):
@@ -67,8 +81,8 @@ def test_other_backends_get_sorted_copies(beta):
 def test_other_rows_are_not_checked_again_but_a_bad_call_is(
     library, has_out, monkeypatch, no_plans
 ):
-    checks, check = [], routed.gathering
-    monkeypatch.setattr(routed, "gathering", lambda *x: checks.append(1) or check(*x))
+    checks, check = [], gather.normalized
+    monkeypatch.setattr(gather, "normalized", lambda *x: checks.append(1) or check(*x))
     for rows in 1, 5, 3000, 1, 8:
         *arrays, _ = operands(F32, rows, 8, 8)
         a, b, ids, out = (convert(x, library, True) for x in (*arrays, integers(rows, 8)))
@@ -84,7 +98,7 @@ def test_other_rows_are_not_checked_again_but_a_bad_call_is(
             cg.gather_matmul(a, b, out.reshape(64).view("int64")[24:], out=out)
 
 
-@pytest.mark.fakeable(False)
+@pytest.mark.pytorch
 def test_a_known_call_still_gets_gradients():
     a, b, ids = (convert(x, "torch", True) for x in operands(F32, 9, 8, 8)[:3])
     assert not any(cg.gather_matmul(a, b, ids).requires_grad for _ in range(2))

@@ -117,6 +117,17 @@ def test_export_needs_no_gpu_and_no_callback(name):
         assert len(program.mlir_module_serialized) < 50_000
 
 
+@pytest.mark.parametrize(("shapes", "is_fused"), [("b, t + 1, 16", True), ("3, 2 * t, h", False)])
+def test_a_layer_is_exported_with_any_symbols(shapes, is_fused):
+    """With a width that is a symbol it is made of products, whose scratch needs no size."""
+    *tokens, hidden = jax.export.symbolic_shape(shapes)
+    shapes = (*tokens, hidden), (4, hidden, 16), (4, 8, hidden), (*tokens, 2)
+    x, w_in, w_out, gates = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes)
+    step = jax.grad(lambda *given: cg.moe(*given).astype("float32").sum(), (0, 1, 2))
+    program = exported(step, x, w_in, w_out, jax.ShapeDtypeStruct(gates.shape, "int32"), gates)
+    assert ("moe_gradient" in program.mlir_module()) == is_fused
+
+
 def test_export_under_shard_map():
     mesh, part = jax.sharding.AbstractMesh((2,), ("i",), (jax.sharding.AxisType.Auto,)), jax.P("i")
     product = jax.shard_map(
@@ -145,9 +156,10 @@ def shapes_in(types):
 
 
 def run_stored(description, inputs, results, **changes):
-    """Returns what it made of ones, with groups of 700."""
+    """Returns what it made of ones, with groups of 700, or with every row in group 1."""
+    integer = 1 if description["operation"].startswith(("moe", "gather")) else 700
     given = [
-        np.full(x.shape, 700 if x.dtype == "int32" else x.dtype != "uint8", x.dtype)
+        np.full(x.shape, integer if x.dtype == "int32" else x.dtype != "uint8", x.dtype)
         for x in shapes_in(inputs)
     ]
     function = jax.ffi.ffi_call(xla_handler.TARGET, shapes_in(results))
@@ -166,12 +178,38 @@ def run_stored(description, inputs, results, **changes):
         ("sums", [144]),
         ("quantized", [0, 0, 0]),
         ("fp8", [0x7E, 0, 0, 0]),
+        ("layer", [372736]),  # 2 × 36 × 72², rounded
+        ("layer step", [385024, 0, 0]),  # whose offsets of ones leave every group empty
     ],
 )
 def test_format_1_still_runs(name, values, on_a_gpu):
     with on_a_gpu():
         results = [np.asarray(run_stored(*call)[0]).astype(complex) for call in STORED[name]]
     assert [{*y.flat} for y in results] == [{value} for value in values]
+
+
+def test_stored_gathers_still_run(on_a_gpu):
+    with on_a_gpu():
+        y, dx, _, dw = (np.asarray(run_stored(*call)[0], "f4") for call in STORED["gather step"])
+    assert (y == 73).all() and (dx == 72).all() and dw[:, 0, 0].tolist() == [0, 2096, 0]
+
+
+@pytest.mark.parametrize(
+    ("place", "change", "text"),
+    [
+        (0, {"function": "tanh"}, "function is 'tanh'"),
+        (0, {"first_expert": -1}, "first_expert is -1"),
+        (0, {"keeps": False}, "results must have"),
+        (0, {"gated": False}, "w_in has 72 columns"),
+        (1, {"gated": False}, "h has shape"),
+        (1, {"dw_dtype": "float32"}, "results must have"),
+        (2, {"backend": "other"}, "backend is 'other'"),
+    ],
+)
+def test_a_damaged_layer_is_an_error(place, change, text, on_a_gpu):
+    call = STORED["layer step"][place]
+    with on_a_gpu(), pytest.raises(Exception, match=f"cublas_grouped: .*{text}"):
+        run_stored(*call, spec=call[0]["spec"] | change)
 
 
 @pytest.mark.parametrize(

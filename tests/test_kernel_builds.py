@@ -36,9 +36,11 @@ from cublas_grouped._core.dtypes import (
     EXACT,
     FLOAT16,
     FLOAT32,
+    FLOAT64,
     INT64,
     TYPES,
     Arithmetic,
+    accumulator,
     promote,
 )
 from cublas_grouped._core.problem import Form
@@ -263,17 +265,29 @@ def test_helpers_build(architecture):
 
 def pass_variants(activations, dtype=BFLOAT16, count=8):
     variant = compiler.Variant.of
-    yield variant("sort_slots", ID="i64")
+    wide = accumulator(dtype)
+    for has_two_digits in 0, 1:
+        yield variant("sort_slots", ID="i64", TWO_DIGITS=has_two_digits)
+    yield variant("find_offsets", ID="i64")
+    for of_tokens in 0, 1:
+        types = {"ROW": dtype, "WEIGHT": dtype, "BIAS": wide, "RESULT": dtype, "WIDE": wide}
+        yield variant("bias_gradient", **types, COUNT=count, OF_TOKENS=of_tokens)
     yield variant("sort_few_rows", ID="u8", PIECE="uint4")
     yield variant("spread_rows", PIECE="uint4")
     yield variant("spread_weighted_rows", ROW=dtype, WEIGHT=FLOAT32, COUNT=count)
     yield variant("convert_rows", SOURCE=dtype, TARGET="u8")
     yield variant("convert_rows", SOURCE="u8", TARGET=dtype)
-    yield variant("sum_slots", ROW=dtype, WEIGHT=FLOAT32, RESULT=dtype, COUNT=count)
+    yield variant("sum_slots", ROW=dtype, WEIGHT=FLOAT32, RESULT=dtype, WIDE=wide, COUNT=count)
     for macros in map(passes.activation_macros, activations):
         yield variant("activate_rows", RESULT=dtype, COUNT=min(count, 4), **macros)
         yield variant(
-            "activation_gradient", ROW=dtype, WEIGHT=dtype, DOT=dtype, COUNT=count, **macros
+            "activation_gradient",
+            ROW=dtype,
+            WEIGHT=dtype,
+            DOT=dtype,
+            WIDE=wide,
+            COUNT=count,
+            **macros,
         )
 
 
@@ -307,6 +321,7 @@ def test_the_passes_and_the_gated_epilogue():
     assert_clean_builds(pass_variants(ACTIVATIONS.values()), "sm_90a")
     assert_clean_builds(pass_variants([SWIGLU], FLOAT32, 1), "sm_75")
     assert_clean_builds(pass_variants([SWIGLU], FLOAT16), "sm_90a")
+    assert_clean_builds(pass_variants([SWIGLU, ACTIVATIONS["limit"]], FLOAT64, 2), "sm_90a")
     assert_clean_builds([gated_variant(half) for half in (BFLOAT16, FLOAT16)], "sm_90a")
     assert_clean_builds([gated_variant(BFLOAT16, "limit")], "sm_90a", PORTABLE_SPILL)
 

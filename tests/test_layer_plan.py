@@ -7,7 +7,7 @@ from checker import BF16, F16, F32, roundoff
 from experts import ACTIVATIONS, error, inputs, reference
 
 import cublas_grouped as cg
-from cublas_grouped._arguments import routed
+from cublas_grouped._arguments import layer as layer_arguments
 from cublas_grouped._backends.common import passes as common_passes
 from cublas_grouped._runtime import passes
 
@@ -38,8 +38,8 @@ def is_right(y, arrays, **options):
 @pytest.fixture
 def checks(monkeypatch, no_plans):
     """Grows with each call that takes the general path."""
-    seen, check = [], routed.layer
-    monkeypatch.setattr(routed, "layer", lambda *args: seen.append(1) or check(*args))
+    seen, check = [], layer_arguments.normalized
+    monkeypatch.setattr(layer_arguments, "normalized", lambda *args: seen.append(1) or check(*args))
     return seen
 
 
@@ -51,6 +51,10 @@ def checks(monkeypatch, no_plans):
         (2048, 7, "uint8"),
         (2049, 7, "int8"),
         (5000, 1024, "uint64"),
+        (33, 1025, "int32"),
+        (5000, 1025, "int16"),
+        (70_001, 40_000, "int64"),
+        (3000, 1 << 20, "int32"),
         (140_001, 128, "int32"),
         (300_000, 1, "int64"),
     ],
@@ -139,7 +143,7 @@ def test_the_epilogue_on_quantized_weights(backend, format, name, inner, is_fuse
     ("tokens", "top_k", "hidden"), [(300, 7, 200), (2100, 1, 8), (700, 4, 584)]
 )
 def test_a_layer_reads_the_tokens_themselves(backend, tokens, top_k, hidden, monkeypatch):
-    monkeypatch.delattr(common_passes.Spread, "run")
+    monkeypatch.delattr(common_passes.Spread, "launch")
     arrays = inputs(BF16, (tokens,), hidden, 72 + 16 * top_k, top_k)
     arrays["x"][5], arrays["expert_ids"][5] = np.nan, -1
     given = as_linear(arrays) | {"backend": backend}
@@ -237,8 +241,9 @@ def test_what_differs_from_a_known_call_is_seen(library, checks):
 
 
 @libraries
-@pytest.mark.fakeable(False)
-def test_views_and_casts_are_not_remembered(library):
+def test_views_and_casts_are_not_remembered(library, fake):
+    if fake and library == "numpy":
+        pytest.skip("CuPy's own copies need a real GPU")
     arrays = inputs(BF16, (8,), 72, 40)
     given = as_linear(arrays, library)
     for name in "x", "expert_ids", "expert_weights":
@@ -255,16 +260,20 @@ def test_views_and_casts_are_not_remembered(library):
         assert is_right(y, arrays | narrow)
 
 
-@pytest.mark.fakeable(False)
-def test_a_known_call_still_gets_gradients_autocast_and_its_precision(monkeypatch):
+@pytest.mark.pytorch
+def test_a_known_call_still_gets_gradients_autocast_and_its_precision(monkeypatch, fake):
     torch = pytest.importorskip("torch")
     given = as_linear(arrays := inputs(F32, (300,), 72, 40), "torch")
     assert all(is_right(cg.moe(**given), arrays) for _ in range(2))
-    with torch.autocast("cuda", torch.bfloat16):
+    with torch.autocast(given["x"].device.type, torch.bfloat16):
         assert cg.moe(**given).dtype == torch.bfloat16
     with monkeypatch.context() as patch:
-        patch.setattr(type(passes.read(given["x"])[0].library), "allows_tf32", lambda _: True)
-        assert 1e-5 < error(to_numpy(cg.moe(**given)), reference(**arrays)) < 0.002
+        patch.setattr("cublas_grouped._arrays.torch.PyTorch.allows_tf32", lambda _: True)
+        found = error(to_numpy(cg.moe(**given)), reference(**arrays))
+        if fake:  # which never rounds to TF32
+            assert fake.launches[-2].name == "hopper_gemm" or fake.launches[-2].macros["TF32"]
+        else:
+            assert 1e-5 < found < 0.002
     given["w_in"].requires_grad_()
     with torch.no_grad():
         cg.moe(**given)

@@ -320,5 +320,5 @@ def test_how_gpu_arrays_change_library_also_works_on_the_cpu(source, target):
     values = inputs(BF16)["expert_weights"]
     array, first = convert(values, source, False)[::2, 1:], convert(values, target, False)
     array = array.requires_grad_() if source == "torch" else array
-    copy = namespace_of(first).from_dlpack(namespace_of(array).exportable(array))
+    copy = namespace_of(first).from_dlpack(namespace_of(array).dense_copy(array))
     assert type(copy) is type(first) and (to_numpy(copy) == values[::2, 1:]).all()

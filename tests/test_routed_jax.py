@@ -1,5 +1,6 @@
 """`moe` and `gather_matmul` under JAX's transformations."""
 
+import re
 from functools import partial
 
 import numpy as np
@@ -83,15 +84,56 @@ def test_gradients_follow_the_default_precision(setting, precision):
     floats, ids = placed(inputs(biases=False), "cpu")
     with jax.default_matmul_precision(setting):
         traced = jax.make_jaxpr(jax.grad(partial(loss, precision=None)))(floats, ids)
-    specs = parameters(traced.jaxpr, "cublas_grouped_ragged_matmul", "spec")
-    assert {spec.precision for spec in specs} == {precision}
+    for name in "moe", "moe_gradient", "moe_first_gradient":
+        (spec,) = parameters(traced.jaxpr, f"cublas_grouped_{name}", "spec")
+        assert spec.precision == precision
 
 
 def test_no_sum_is_left_to_atomics():
-    floats, ids = placed(inputs(), "cpu")
-    forward = jax.make_jaxpr(lambda f: jax.jvp(partial(loss, ids=ids), [f], [f]))(floats)
+    """A function as the activation makes JAX trace the steps."""
+    floats, ids = placed(inputs(gated=False), "cpu")
+    in_steps = partial(loss, ids=ids, activation=jnp.tanh)
+    forward = jax.make_jaxpr(lambda f: jax.jvp(in_steps, [f], [f]))(floats)
     assert set(scatters(forward.jaxpr)) == {True}
-    assert all(scatters(jax.make_jaxpr(jax.grad(loss))(floats, ids).jaxpr))
+    assert all(scatters(jax.make_jaxpr(jax.grad(in_steps))(floats).jaxpr))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint, jax.vmap], ids=["", "remat", "vmap"])
+def test_a_step_is_the_layers_own_operations(wrap):
+    floats, ids = placed(inputs(tokens=(3, 4)), "cpu")
+    tokens = {name: floats.pop(name) for name in ("x", "expert_weights")} | {"expert_ids": ids}
+
+    def total(floats):
+        return wrap(lambda tokens: moe(**floats, **tokens))(tokens).sum()
+
+    text = str(jax.make_jaxpr(jax.grad(total))(floats))
+    assert set(re.findall(r"cublas_grouped_(\w+)", text)) == {
+        "moe",
+        "moe_gradient",
+        "moe_first_gradient",
+    }
+    expected = jax.jit(jax.grad(lambda floats: moe(**floats, **tokens).sum()))(floats)
+    jax.tree.map(assert_close, jax.jit(jax.grad(total))(floats), expected)
+
+
+@pytest.mark.exhaustive
+def test_other_orders_of_transformations(device):
+    floats, ids = placed(inputs(tokens=(3,), hidden=4, inner=2), device)
+    x, twice = floats.pop("x"), jax.tree.map(lambda each: jnp.stack([each, -each]), floats)
+
+    def layer(x, floats=floats):
+        return moe(x, **floats, expert_ids=ids)
+
+    assert_close(jax.jacfwd(layer)(x), jax.jacrev(layer)(x))
+    y, pullback = jax.vjp(layer, x)
+    assert_close(jax.linear_transpose(pullback, y)((x,))[0], jax.jvp(layer, [x], [x])[1])
+    assert_close(jax.linearize(layer, x)[1](x), jax.jvp(layer, [x], [x])[1])
+    assert_close(jax.vmap(layer, (None, 0))(x, twice)[0], y)
+    hessians = (
+        f(g(lambda x: layer(x).sum()))(x)
+        for f, g in [(jax.jacfwd, jax.jacrev), (jax.jacrev, jax.jacfwd)]
+    )
+    assert_close(*hessians)
 
 
 def test_second_order(device):

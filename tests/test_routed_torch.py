@@ -11,8 +11,6 @@ from experts import ACTIVATIONS, FLOATS, error, inputs, slope
 
 import cublas_grouped as cg
 from cublas_grouped import compat
-from cublas_grouped._core.problem import HOST
-from cublas_grouped._runtime.passes import routing_results
 
 torch = pytest.importorskip("torch")
 assert_close = torch.testing.assert_close
@@ -82,23 +80,28 @@ def test_gradients_in_16_bits(device, dtype, wide):
         assert error(to_numpy(got[name]), to_numpy(exact[name])) < 1.5 * roundoff(dtype), name
 
 
+@pytest.mark.fakeable
 @pytest.mark.parametrize(
-    ("wanted", "count"),
+    ("wanted", "products"),
     [
-        (("x",), 2),
-        (("w_in",), 2),
+        (("x",), 1 + 2),
+        (("w_in",), 1 + 2),
         (("w_out",), 1),
-        (("bias_out",), 1),
-        (("expert_weights",), 2),
-        (FLOATS, 7),
+        (("bias_out",), 0),
+        (("bias_in",), 1),
+        (("expert_weights",), 1),
+        (FLOATS, 1 + 1 + 2 + 2),
     ],
     ids=str,
 )
-def test_only_gradients_that_are_needed_are_computed(device, wanted, count, products):
+def test_only_gradients_that_are_needed_are_computed(device, wanted, products):
+    """`products` counts those of the backward pass in units of w_out, which is half of w_in."""
+    from torch.utils.flop_counter import FlopCounterMode
+
     whole = step(cg.moe, tensors(inputs(), device))
-    products.clear()
-    got = step(cg.moe, tensors(inputs(), device, wanted))
-    assert len(products) == 2 + count
+    with FlopCounterMode(display=False) as counter:
+        got = step(cg.moe, tensors(inputs(), device, wanted))
+    assert counter.get_total_flops() == 2 * 33 * 16 * 8 * (3 + products)
     assert_close(got, {name: whole[name] for name in got}, rtol=0, atol=0)
 
 
@@ -115,7 +118,7 @@ def test_what_is_kept_for_the_backward_pass(device, is_compiled):
         (torch.compile(cg.moe, dynamic=False) if is_compiled else cg.moe)(**given)
     for x in given.values():
         kept.pop(x.untyped_storage().data_ptr(), None)
-    h, routing = tokens * top_k * 2 * inner * 2, tokens * top_k * 8 + 6 * 8
+    h, routing = tokens * top_k * 2 * inner * 2, tokens * top_k * 8 + 6 * 4
     assert 0 <= sum(kept.values()) - h - routing <= is_compiled * routing
 
 
@@ -194,6 +197,7 @@ def test_frozen_quantized_experts(device, format):
     assert_close(step(cg.moe, given | packed), step(cg.moe, given | dense), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.fakeable
 def test_autocast(device):
     given = tensors(inputs(), device)
     with torch.autocast(device, torch.bfloat16):
@@ -207,7 +211,158 @@ def test_autocast(device):
         narrow = {k: arrays[k].bfloat16() for k in FLOATS if k != "expert_weights"}
         return cg.moe(**arrays | narrow)
 
-    assert_close(got, step(cast, given), rtol=0, atol=0)
+    # The gradients differ from those through a cast only in that they have not been rounded.
+    expected = step(cast, given)
+    assert all(got[name].dtype == torch.float32 for name in FLOATS)
+    assert_close(
+        *({k: x.bfloat16() for k, x in each.items()} for each in (got, expected)), rtol=0, atol=0
+    )
+
+
+def in_a_selective_checkpoint(function, policy):
+    from torch.utils import checkpoint
+
+    contexts = partial(checkpoint.create_selective_checkpoint_contexts, policy)
+    return partial(checkpoint.checkpoint, function, use_reentrant=False, context_fn=contexts)
+
+
+WRAPPERS = {
+    "eager": lambda function: function,
+    "compiled": partial(torch.compile, fullgraph=True, backend="aot_eager"),
+    "checkpointed": partial(in_a_selective_checkpoint, policy=[]),
+}
+
+
+@pytest.mark.fakeable
+@pytest.mark.parametrize("call", ["ragged_matmul", "gather_matmul", "moe"])
+@pytest.mark.parametrize("route", WRAPPERS)
+def test_float32_weights_get_their_gradients_unrounded(device, call, route, fake):
+    """257 ones add up to a number that bfloat16 lacks."""
+    if route == "compiled" and (fake or torch.__version__ < "2.11"):
+        pytest.skip("the compiler cannot read it")
+    x, ids = (
+        torch.ones(257, 8, device=device),
+        torch.zeros(257, 1, dtype=torch.int32, device=device),
+    )
+    w, bias = torch.eye(8, device=device)[None].requires_grad_(), torch.zeros(1, 8, device=device)
+    sizes, w_out = ids.new_full((1,), 257), w.detach().clone()
+
+    def layer(w, bias):
+        with torch.autocast(device, torch.bfloat16):
+            if call == "moe":
+                return cg.moe(x, w, w_out, ids, x[:, :1], activation="identity", bias_in=bias)
+            return getattr(cg, call)(
+                x, w, ids[:, 0] if call == "gather_matmul" else sizes, bias=bias
+            )
+
+    torch.compiler.reset()
+    y = WRAPPERS[route](layer)(w, bias.requires_grad_())
+    gradients = torch.autograd.grad(y, (w, bias), torch.ones_like(y))
+    assert y.dtype == torch.bfloat16 and all((each == 257).all() for each in gradients)
+
+
+def test_a_gradient_of_a_gradient_under_autocast(device):
+    def penalty(given):
+        (dx,) = torch.autograd.grad(cg.moe(**given).sum(), given["x"], create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), given["w_in"])[0]
+
+    given = tensors(inputs(), device)
+    with torch.autocast(device, torch.bfloat16):
+        got = penalty(given)
+    assert error(to_numpy(got), to_numpy(penalty(given))) < 0.03
+
+
+@pytest.mark.fakeable
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_checkpoints_policy_sees_the_layer_as_one_operator(device, is_saved, products):
+    given, seen = tensors(inputs(BF16), device), []
+    expected = step(cg.moe, given)
+    products.clear()
+
+    def policy(context, operator, *args, **options):
+        seen.append(operator)
+        return is_saved
+
+    assert_close(step(in_a_selective_checkpoint(cg.moe, policy), given), expected, rtol=0, atol=0)
+    assert set(seen) == {torch.ops.cublas_grouped.moe.default}
+    assert products.count("moe") == (1 if is_saved else 2)
+
+
+FLOPS = """
+import torch, cublas_grouped as cg
+from torch.utils.flop_counter import FlopCounterMode
+x, w, sizes = torch.ones(6, 128), torch.ones(2, 128, 3), [2, 4]
+packed, ids = cg.quantize(w, "fp8_e4m3"), torch.zeros(6, dtype=torch.int64)
+for call, calls in [
+    (lambda: cg.ragged_matmul(x, w, sizes), 1),
+    (lambda: cg.ragged_matmul(x, w.clone().requires_grad_(), sizes).sum().backward(), 2),
+    (lambda: cg.ragged_matmul(w.mT, x.T, sizes), 1),
+    (lambda: cg.ragged_matmul(x.view(2, 3, 128), w), 1),
+    (lambda: cg.ragged_matmul(cg.quantize_rows(x), packed, sizes), 1),
+    (lambda: cg.gather_matmul(x.clone().requires_grad_(), packed, ids).sum().backward(), 2),
+    (lambda: cg.grouped_gemm([x.T, x.T], list(w), trans_a=True), 2),
+    (lambda: cg.grouped_gemm([x, x], list(w), sum_into=[0, 0]), 2),
+    (lambda: cg.grouped_gemm(cg.Blocks.pack([x]), cg.Blocks.pack([w[0]])), 1),
+    (lambda: cg.moe(x, w, w.mT, ids[:, None], x[:, :1], activation="relu"), 2),
+    (lambda: cg.moe(x, w, w.mT, ids[:, None], x[:, :1], activation=torch.relu), 2),
+    (lambda: cg.ragged_matmul(x, w, sizes, out=torch.empty(6, 3)), 1),
+    (lambda: cg.gather_matmul(x, w, ids, out=torch.empty(6, 3)), 1),
+    (lambda: cg.grouped_gemm([x], [w[0]], out=[torch.empty(6, 3)]), 1),
+]:
+    with FlopCounterMode(display=False) as counter:
+        call()
+    assert counter.get_total_flops() == calls * 2 * 6 * 128 * 3, call.__code__.co_firstlineno
+"""
+
+
+def test_every_operation_counts_its_flops():
+    """It runs in a new process, whose first counter is older than our operators."""
+    processes.python(FLOPS)
+
+
+@compiles_whole
+@pytest.mark.parametrize("casts", [False, True])
+def test_compiled_with_other_widths(device, casts):
+    def layer(**given):
+        with torch.autocast(device, torch.bfloat16, enabled=casts):
+            return cg.moe(**given, trans_b=True)
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for hidden, inner, experts in (128, 48, 5), (64, 32, 4), (24, 8, 3):
+        arrays = inputs(hidden=hidden, inner=inner, biases=False)
+        arrays |= {k: arrays[k][:experts].swapaxes(1, 2).copy() for k in ("w_in", "w_out")}
+        given = tensors(arrays, device)
+        assert_close(step(compiled, given), step(layer, given), rtol=0, atol=0)
+
+
+def test_a_program_that_kept_nothing_can_still_be_differentiated(device):
+    """torch.export stores such a call when no argument needs a gradient."""
+    given = tensors(inputs(), device)
+    activation, settings = ("silu", True, False, 1.0, None, False, 0.0), (False, None, "auto")
+
+    def stored(x, w_in, w_out, expert_weights, bias_in, bias_out, expert_ids):
+        arrays = x, w_in, w_out, bias_in, bias_out, expert_ids, expert_weights
+        formats = None, None, [0] * 4
+        return torch.ops.cublas_grouped.moe(*arrays, 0, *activation, *settings, *formats, False)[0]
+
+    expected = step(cg.moe, given)
+    assert_close(step(stored, given), expected, rtol=0, atol=0)
+
+
+def test_the_ids_may_be_reused_before_the_backward_pass(device):
+    for function, given in (
+        (cg.moe, tensors(inputs(), device)),
+        (cg.gather_matmul, gathering(device)),
+    ):
+
+        def overwriting(function=function, **arrays):
+            y = function(**arrays)
+            arrays.get("ids", arrays.get("expert_ids")).zero_()
+            return y
+
+        expected = step(function, given)
+        assert_close(step(overwriting, given), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -273,6 +428,24 @@ def test_vmap_of_grad(device):
         )
 
 
+@pytest.mark.parametrize("axes", [(0, None, None, 0), (None, 0, 0, None), (0, 0, None, 0)], ids=str)
+def test_vmap_of_the_gradients_of_gather_matmul(device, axes):
+    *floats, ids = (x.detach() for x in gathering(device).values())
+    pairs = [(x, x.flip(0)) for x in (*floats, ids)]
+    batch = [
+        x if axis is None else torch.stack([x, y]) for (x, y), axis in zip(pairs, axes, strict=True)
+    ]
+
+    def loss(a, b, bias, ids):
+        return cg.gather_matmul(a, b, ids, bias=bias).square().sum()
+
+    gradients = torch.func.grad(loss, (0, 1, 2))
+    got = torch.vmap(gradients, axes)(*batch)
+    for i in range(2):
+        one = (x if axis is None else x[i] for x, axis in zip(batch, axes, strict=True))
+        assert_close([x[i] for x in got], list(gradients(*one)))
+
+
 def test_checkpoints_meta_tensors_and_results_changed_in_place(device):
     given = tensors(inputs(), device)
     expected = step(cg.moe, given)
@@ -302,13 +475,6 @@ def test_a_view_into_freed_storage(device):
         whole.untyped_storage().resize_(0)
         with pytest.raises(TypeError, match=f"{name} is a Tensor with no memory"):
             cg.moe(**given | {name: view})
-
-
-def test_pytorch_can_make_what_the_kernels_write():
-    from cublas_grouped._arrays.torch import LIBRARY
-
-    made, _ = LIBRARY.results(*routing_results((3, 2), 5), HOST).allocate()
-    assert [x.dtype for x in made] == [torch.int32, torch.int32, torch.int64]
 
 
 def gathering(device, dtype=torch.float64):

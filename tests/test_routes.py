@@ -222,6 +222,8 @@ ROUTES = {
 
 def marks_of(route, name):
     """Those that need a compiler are slow, so most are left to `--exhaustive` or to a GPU."""
+    if (route, name) == ("cupy", "two types"):  # CuPy's own cast needs a real GPU
+        return [pytest.mark.fakeable(False)]
     if route in ("inductor", "graph"):
         return [pytest.mark.fakeable(False), *[pytest.mark.exhaustive] * (route == "inductor")]
     is_slow = (route in ("compiled", "jitted") or "many" in name) and name not in MAIN_CALLS

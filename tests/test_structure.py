@@ -120,6 +120,7 @@ SCHEMAS = {
         "flips_b, Scalar[] alphas, str? out_dtype, str? precision, str backend, int[] sum_into) -> "
         "Tensor[]"
     ),
+    "gather_matmul": f"(Tensor a, Tensor b, Tensor? bias, Tensor ids, {SPEC}) -> Tensor",
     "moe": (
         "(Tensor x, Tensor w_in, Tensor w_out, Tensor? bias_in, Tensor? bias_out, Tensor "
         "expert_ids, Tensor expert_weights, SymInt first_expert, str function, bool gated, bool "

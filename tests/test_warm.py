@@ -85,7 +85,9 @@ def test_warm_calls_notice_every_change(library):
 
 
 @pytest.mark.parametrize("library", ["cupy", "torch"])
-@pytest.mark.parametrize("kind", [list, tuple, np.array, "torch"])
+@pytest.mark.parametrize(
+    "kind", [list, tuple, np.array, pytest.param("torch", marks=pytest.mark.fakeable(False))]
+)
 @pytest.mark.parametrize("name", ["group_sizes", "offsets"])
 def test_sizes_on_the_host_are_still_checked(library, kind, name, monkeypatch):
     kind = pytest.importorskip("torch").tensor if kind == "torch" else kind
@@ -132,7 +134,7 @@ def test_a_layer_changes_backend_with_its_length(dtype, long, monkeypatch):
     cg.ragged_matmul(x[:4], w, [1, 2])
     assert cg.explain(cg.ragged_matmul, x[:4], w, [1, 2]).backend == "portable"
     assert cg.explain(cg.ragged_matmul, x, w, [1, 2]).backend != "portable"
-    monkeypatch.delattr(plans, "_prepare")
+    monkeypatch.delattr(plans.RaggedPlan, "prepare")
     for rows in [long, 32, 3] * 2:
         y = cg.ragged_matmul(x[:rows], w, [1, rows - 2])
         assert to_numpy(y[-3:])[:, 0].tolist() == [512, 512, 0]
@@ -275,7 +277,7 @@ def test_the_least_recently_used_plans_go(monkeypatch, no_plans):
     assert list(no_plans.entries) == ["a long list"]
 
 
-@pytest.mark.fakeable(False)
+@pytest.mark.pytorch
 def test_a_warm_call_is_still_traced():
     pytest.importorskip("torch")
     from torch.fx.experimental.proxy_tensor import make_fx

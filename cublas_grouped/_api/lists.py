@@ -29,7 +29,7 @@ def _run_or_trace(given: Sequence[Any], settings: Settings, kept: Sequence[str])
         return _in_framework(given, settings, kept)
     if (results := plans.run_warm(given, settings)) is not None:
         return results
-    if given[OUT] is None and binding_for(given):
+    if (given[OUT] is None or _frameworks.is_counting_flops()) and binding_for(given):
         return _in_framework(given, settings, kept)
     return plans.run(given, settings)
 

@@ -9,7 +9,7 @@ from .._arguments.list_options import Settings
 from .._core.tracing import is_compiling
 from .._frameworks import call
 from .._ops import RAGGED, SCALED
-from .._runtime import warm
+from .._runtime import guard
 from . import lists
 from .plan import Plan
 from .quantized import QuantizedWeights
@@ -150,14 +150,16 @@ def ragged_matmul(
         TypeError, ValueError: For a bad argument, before anything is written.
         BackendError: For a refusal, a missing CUDA library or a CUDA failure.
     """
-    key, sizes, layout = None, offsets if group_sizes is None else group_sizes, None
+    miss, sizes, layout = None, offsets if group_sizes is None else group_sizes, None
     if type(b) is QuantizedWeights:
         b, layout = b._memory, b._layout
     if (group_sizes is None or offsets is None) and not is_compiling():
         settings = trans_b, trans_a, offsets is None, out_dtype, precision, backend, layout
-        result, key = warm.run((a, b, bias, sizes, out), alpha, beta, settings)
-        if result is not None:
-            return result
+        results, miss = guard.run_if_repeated(
+            (a, b, bias, sizes, None, out), (alpha, beta), settings
+        )
+        if results is not None:
+            return results[0]
     spec = ragged.specify(
         group_sizes, offsets, alpha, trans_a, trans_b, out_dtype, precision, backend, layout
     )
@@ -165,4 +167,4 @@ def ragged_matmul(
     if isinstance(a, QuantizedRows):
         arrays = a.data, b, bias, sizes, a.scales.T
         return call(SCALED, arrays, rows.specified(spec, out is None), outs, beta)[0]
-    return call(RAGGED, (a, b, bias, sizes, None), spec, outs, beta, key)[0]
+    return call(RAGGED, (a, b, bias, sizes, None), spec, outs, beta, miss)[0]

@@ -14,7 +14,7 @@ from .._arguments.list_options import Settings
 from .._arguments.list_overlap import Footprint
 from .._arguments.listing import Listing
 from .._arrays.library import NO_RESULTS, Call, Results
-from .._backends import portable
+from .._backends import select
 from .._core.dtypes import FLOAT32, Arithmetic
 from .._core.pairs import BIAS, OUT, ROLE_NAMES, A, B
 from .._core.problem import View
@@ -69,9 +69,7 @@ class Replacing:
         )
         targets = listing.sums.targets if listing.sums else None
         self._settings = kept._replace(precision="tf32" if is_tf32 else "highest", sum_into=targets)
-        device = self._call.gpu()
-        has_portable = device is not None and not portable.unavailable_reason(device)
-        self._has_tables = has_portable and settings.backend in ("auto", "portable")
+        self._has_tables = select.allows_portable(self._call.gpu(), settings.backend)
 
     def run(self, replacements: Sequence[Any]) -> Any:
         """Returns the results for these buffers of A, B and `out`. None keeps the plan's own."""

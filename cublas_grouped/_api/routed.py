@@ -1,24 +1,25 @@
 """The public functions whose rows pick their matrix."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from operator import is_
 from typing import Any
 
-import numpy as np
-
-from .._arguments import companions, operands, options, overlap, ragged, routed
+from .._arguments import companions, options
+from .._arguments import gather as gather_arguments
+from .._arguments import layer as layer_arguments
+from .._arguments.gather import GatherArrays, GatherOptions
+from .._arguments.layer import LayerOptions
 from .._arrays.namespaces import namespace_of
 from .._core.activation import Activation
+from .._core.layer import LayerArrays
 from .._core.tracing import is_compiling, never_compiled
-from .._frameworks import autocast, call, compose, layer
-from .._ops import RAGGED
-from .._ops.routed import Gather
-from .._ops.routing import Routing, route
-from .._runtime import gather as gather_plans
-from .._runtime import warm, warm_layer
+from .._frameworks import call, layer_with_function
+from .._ops import GATHER, LAYER
+from .._runtime import guard
+from .._runtime.guard import Miss
 from .products import Array, Backend, RowsPrecision, Transpose
 from .quantized import unpacked
+
+_DEFAULTS = GatherOptions()
 
 
 def gather_matmul(
@@ -61,7 +62,7 @@ def gather_matmul(
         BackendError: For a refusal, a missing CUDA library or a CUDA failure.
     """
     return gather(
-        a, b, ids, "ids", bias, out, beta, (alpha, trans_b, out_dtype, precision, backend)
+        a, b, bias, ids, "ids", out, alpha, beta, (trans_b, out_dtype, precision, backend)
     )
 
 
@@ -111,86 +112,56 @@ def moe(
         TypeError, ValueError: For a bad argument.
         BackendError: For a refusal, a missing CUDA library or a CUDA failure.
     """
-    (w_in, first), (w_out, second) = unpacked(w_in), unpacked(w_out)
-    on_plan = None
-    if type(first_expert) is int and type(trans_b) in (bool, str) and not is_compiling():
-        arrays = x, expert_ids, expert_weights, w_in, w_out, bias_in, bias_out
-        settings = activation, trans_b, first_expert, precision, backend, first, second
-        result, key = warm_layer.run(arrays, settings)
-        if result is not None:
-            return result
-        on_plan = key and partial(warm_layer.remember, key, arrays)
-    routed.check_slots(x, expert_ids)
-    matrices = x, w_in, w_out, bias_in, bias_out
-    rest = expert_ids, expert_weights, activation, trans_b, first_expert, precision, backend
-    if _breaks_the_graph(*matrices, expert_ids, expert_weights):
-        return _uncompiled(_moe, None, matrices, (first, second), *rest)
-    return _moe(on_plan, matrices, (first, second), *rest)
+    (w_in, layout_in), (w_out, layout_out), miss = unpacked(w_in), unpacked(w_out), None
+    arrays = x, w_in, w_out, bias_in, bias_out, expert_ids, expert_weights
+    settings = trans_b, activation, first_expert, precision, backend, layout_in, layout_out
+    if is_compiling():
+        if _breaks_the_graph(*arrays):
+            return _uncompiled(_checked_moe, arrays, settings, None)
+    elif type(first_expert) is int and type(trans_b) in (bool, str):  # for 0.0 is a key like 0
+        results, miss = guard.run_if_repeated((*arrays, None), (), settings)
+        if results is not None:
+            return results[0]
+    return _checked_moe(arrays, settings, miss)
 
 
-def _moe(on_plan: Any, matrices: Sequence[Any], *rest: Any) -> Any:
-    checked = routed.layer(autocast(matrices, None), *rest)
-    with namespace_of(checked.x).working_on(checked.x):
-        return layer(checked.prepared(), on_plan).reshape(checked.x.shape)
+def _checked_moe(arrays: Sequence[Any], settings: Sequence[Any], miss: Miss | None) -> Any:
+    """Runs a layer that the guard has not recognised."""
+    layer = layer_arguments.normalized(LayerArrays(*arrays), LayerOptions(*settings))
+    x = layer.arrays.x
+    with namespace_of(x).working_on(x):
+        if layer.function is None:
+            y = call(LAYER, layer.beside_tokens(), layer.spec, miss=miss)[0]
+        else:
+            y = layer_with_function(layer.beside_tokens(), layer.spec, layer.function)
+        return y if y.ndim == x.ndim else y.reshape(x.shape)
 
 
 def gather(
-    a: Any, b: Any, ids: Any, ids_name: str, bias: Any, out: Any, beta: Any, settings: Sequence[Any]
-) -> Any:
-    """`settings` are alpha, trans_b, out_dtype, precision and backend."""
-    (memory, quantization), key = unpacked(b), None
-    given = a, memory, bias, ids, out
+    a: Any, b: Any, bias: Any, ids: Any, ids_name: str, out: Any = None, alpha: Any = 1.0,
+    beta: Any = 0.0, settings: Sequence[Any] = _DEFAULTS,
+) -> Any:  # fmt: skip
+    """Does as `gather_matmul`, whose other options are the `settings`. Errors use `ids_name`."""
+    (memory, layout), miss = unpacked(b), None
     if not is_compiling():
-        result, key = warm.run(given, settings[0], beta, (*settings[1:], quantization, ids_name))
-        if result is not None:
-            return result
-    if _breaks_the_graph(a, memory, ids, bias, out):
-        return _uncompiled(gather, a, b, ids, ids_name, bias, out, beta, settings)
-    beta = options.number(beta, "beta")
-    matrices = autocast((a, memory, bias), settings[2]) if out is None else (a, memory, bias)
-    checked = routed.gathering(matrices, ids, ids_name, settings, quantization)
-    if (out is None and beta) or (out is not None and not is_compiling()):
-        check_output(checked, out, beta)
-    a, b, bias, ids, spec = checked
-    ns = namespace_of(a)
-    with ns.working_on(a):
-        ids = companions.beside(a, ids, ids_name)
-        if not is_compiling():
-            key = key if all(map(is_, given, (a, b, bias, ids))) else None
-            if (result := gather_plans.run(checked._replace(ids=ids), out, beta, key)) is not None:
-                return result
-        routing = route(ns, ids[:, None], b.shape[0])
-        if out is None:
-            return compose(Gather(), (a, b, bias, *routing), spec)
-        _gather_into(operands.native(out, "out", may_be_written=True), beta, checked, routing)
-        return out
+        watched = a, memory, bias, ids, out
+        results, miss = guard.run_if_repeated(watched, (alpha, beta), (*settings, layout, ids_name))
+        if results is not None:
+            return results[0]
+    elif _breaks_the_graph(a, memory, ids, bias, out):
+        return _uncompiled(gather, a, b, bias, ids, ids_name, out, alpha, beta, settings)
 
-
-@never_compiled
-def check_output(checked: routed.Gathering, out: Any, beta: Any) -> None:
-    """The product sees only sorted copies of `a` and `out`."""
-    a, b, bias, ids, spec = checked
-    ragged.parse((a, b, bias, np.zeros(b.shape[0] + 1, np.int32), None), spec, out, beta)
-    if out is not None:
-        views = [(name, operands.inspect(x, name)[1]) for name, x in (("out", out), ("ids", ids))]
-        overlap.check(views[:1], views[1:])
-
-
-def _gather_into(out: Any, beta: Any, checked: routed.Gathering, routing: Routing) -> None:
-    (a, b, bias, _, spec), ns = checked, namespace_of(out)
-    if is_compiling() and out.shape[:1] != a.shape[:1]:
-        raise ValueError(f"out has {out.shape[0]} rows but a has {a.shape[0]}.")
-    rows = routing.spread(namespace_of(a), a)
-    with ns.working_on(out):
-        order, places = (companions.beside(out, each, "ids") for each in routing[:2])
-        y = ns.rows(out, order) if beta else ns.empty_like(out)
-        call(RAGGED, (rows, b, bias, routing.offsets, None), spec, [y], beta)
-        out[...] = ns.rows(y, places[:, 0])
+    given, beta = GatherArrays(a, memory, bias, ids), options.number(beta, "beta")
+    arrays, spec = gather_arguments.normalized(
+        given, ids_name, alpha, GatherOptions(*settings), layout
+    )
+    with namespace_of(arrays.a).working_on(arrays.a):
+        arrays = arrays._replace(ids=companions.beside(arrays.a, arrays.ids, ids_name))
+        return call(GATHER, arrays, spec, None if out is None else [out], beta, miss)[0]
 
 
 def _breaks_the_graph(*arrays: Any) -> bool:
-    if not is_compiling():
-        return False
+    """Returns whether torch.compile, which is reading the call, has to leave it out of its graph."""
     from .._frameworks.torch_steps import can_compile
 
     return not can_compile(arrays)

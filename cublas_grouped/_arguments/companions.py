@@ -56,7 +56,7 @@ def integers(value: Any, name: str, first: Any) -> Any:
 
 
 def first_id(value: Any, first: Any) -> Any:
-    """`first_expert`, or None for 0. One that is traced or on the GPU stays an array."""
+    """Returns `first_expert` as an int. One that is traced or on the GPU stays an array."""
     name = "first_expert"
     if not isinstance(value, (int, Integral)):
         if not operands.has_shape(value):
@@ -68,7 +68,7 @@ def first_id(value: Any, first: Any) -> Any:
             return value
     if not 0 <= operator.index(value) <= _LAST_FIRST_ID:
         raise ValueError(f"{name} is {value}, but must be from 0 to 2^30.")
-    return operator.index(value) or None
+    return operator.index(value)
 
 
 def beside(first: Any, array: Any, name: str) -> Any:
@@ -89,7 +89,7 @@ def beside(first: Any, array: Any, name: str) -> Any:
     with own.working_on(array):
         if view.dtype.max_integer > MAX_EXTENT and ns.index_type == "int32":  # or ids would wrap
             array = own.xp.clip(own.cast(array, "int64"), -1, MAX_EXTENT)
-        array = own.exportable(array)
+        array = own.dense_copy(array)
         copy = ns.from_dlpack(array)
     if ns.device(copy) is not None:  # the other library's stream has to wait for the copy
         call, _ = operands.begin_with(copy, name)

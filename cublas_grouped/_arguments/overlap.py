@@ -4,11 +4,10 @@ import math
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from heapq import heappop, heappush
-from typing import Any
 
 import numpy as np
 
-from .._core.problem import Product, View
+from .._core.problem import View
 
 _MAX_WORK = 1 << 20  # deciding overlap exactly is NP-hard in general, and instant for real layouts
 
@@ -39,27 +38,25 @@ def overlaps_itself(view: View) -> bool:
 
 
 def quick_check(
-    product: Product, inputs: Sequence[View | None]
-) -> Callable[[int, Any], bool] | None:
-    """For calls with these layouts: whether `out` is surely apart from the rest, and from itself.
+    views: Sequence[View], steps: Sequence[int], length: int
+) -> Callable[[int, Sequence[int]], bool] | None:
+    """Returns a test of whether `out` is surely apart from the inputs, in calls like this one.
 
-    It takes the ragged length, and the addresses of `inputs` and then of `out`.
+    The `views` are the inputs and then `out`. Each grows by its step, in bytes, for each unit that
+    the call's `length` grows. The test takes another length, and the addresses of all those arrays.
+    The result is None if the layouts need a closer look.
     """
-    views, spans = (*inputs, product.out), []
-    axes = {id(getattr(product, role)): axis for role, axis in product.ragged_axes.items()}
-    for i, view in enumerate(views):
-        if view and 0 not in view.shape:
-            step = view.strides[axes[id(view)]] if id(view) in axes else 0
-            if min(view.strides) < 0:
-                return None
-            spans.append((i, span(view)[1] - view.pointer - product.length * step, step))
-    if 0 in product.out.shape:
+    if any(min(view.strides, default=0) < 0 for view in views) or 0 in views[-1].shape:
         return None
-    *spans, (_, out_bytes, out_step) = spans
+    *spans, (_, out_bytes, out_step) = (
+        (i, span(view)[1] - view.pointer - length * step, step)
+        for i, (view, step) in enumerate(zip(views, steps, strict=True))
+        if 0 not in view.shape
+    )
     if out_step and out_bytes > 0:  # a row reaches past the start of the next
         return None
 
-    def are_apart(length: int, pointers: Any) -> bool:
+    def are_apart(length: int, pointers: Sequence[int]) -> bool:
         start = pointers[-1]
         end = start + out_bytes + length * out_step
         for i, nbytes, step in spans:

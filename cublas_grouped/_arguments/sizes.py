@@ -1,9 +1,11 @@
 """Reads the integers that cut an axis. Those on the host become valid int32 offsets."""
 
 import operator
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -41,6 +43,35 @@ def read(call: Call, value: Any, name: str, spec: Spec, axis: Axis) -> tuple[int
         values = values.clip(0, axis.length)
     offsets = clamped_offsets(values, spec.encoding, axis.length)
     return groups, numpy.LIBRARY.view(np.ascontiguousarray(offsets)), Encoding.OFFSETS
+
+
+def quick_reader(example: Any, groups: int, encoding: int) -> Callable[[Any, int], bytes | None]:
+    """Returns what checks and packs sizes on the host that are of the same kind as the `example`.
+
+    It takes the sizes and the ragged length. It returns int32 offsets, or None to leave the sizes
+    to `read`, which words the errors.
+    """
+    pack, is_sequence = struct.Struct(f"{groups + 1}I").pack, isinstance(example, Sequence)
+    dtype = getattr(example, "dtype", None)
+
+    def packed_offsets(sizes: Any, length: int) -> bytes | None:
+        try:
+            if len(sizes) > groups + 1:
+                return None
+            if is_sequence:
+                offsets = list(sizes)
+            elif sizes.dtype == dtype and (isinstance(sizes, np.ndarray) or sizes.is_cpu):
+                offsets = sizes.tolist()
+            else:
+                return None
+            if encoding != Encoding.OFFSETS:
+                offsets = [0, *(accumulate(offsets) if encoding == Encoding.SIZES else offsets)]
+            packed = pack(*offsets)
+        except (AttributeError, TypeError, OverflowError, RuntimeError, struct.error):
+            return None
+        return packed if offsets == sorted(offsets) and offsets[-1] <= length else None
+
+    return packed_offsets
 
 
 def read_group_offset(call: Call, value: Any, groups: int, batches: int) -> View:

@@ -1,6 +1,7 @@
 """Buffers and a stream that XLA lends to a callback. The arrays of this library are views."""
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from .._core.dtypes import DType, name_of, named
@@ -10,17 +11,40 @@ from .._cuda.stream import Stream
 from .library import Library
 
 
-def describe(x: Any, symbols: dict[Any, int] | None = None) -> View:
-    """An array that has no memory yet. It is said to be on a GPU, where integers are not read.
+class Symbols:
+    """Gives each extent that is a symbol a large value, so that the usual checks can run.
 
-    An extent that is a symbol gets a large value of its own, which is kept among the `symbols`.
+    If they `are_related`, one that is a multiple of earlier ones gets the same multiple of theirs.
     """
-    dtype, known = named(name_of(x.dtype), x.dtype.itemsize), {} if symbols is None else symbols
-    shape = tuple(
-        n if isinstance(n, int) else known.setdefault(n, (1 << 30) + 64 * len(known))
-        for n in x.shape
-    )
-    return View.contiguous(True, 0, shape, dtype, 0)
+
+    def __init__(self, are_related: bool = False) -> None:
+        self._values: dict[Any, int] = {}
+        self._are_related = are_related
+
+    def value_of(self, extent: Any) -> int:
+        if isinstance(extent, int):
+            return extent
+        if extent in self._values:
+            return self._values[extent]
+        for known, value in self._values.items() if self._are_related else ():
+            if extent % known == 0:
+                return value * self.value_of(extent // known)
+        return self._values.setdefault(extent, (1 << 30) + 64 * len(self._values))
+
+
+def describe(x: Any, symbols: Symbols | None = None) -> View:
+    """Returns a view of an array that has no memory yet.
+
+    It is said to be on a GPU, where integers are not read.
+    """
+    dtype, symbols = named(name_of(x.dtype), x.dtype.itemsize), symbols or Symbols()
+    return View.contiguous(True, 0, tuple(map(symbols.value_of, x.shape)), dtype, 0)
+
+
+def describe_all(arrays: Sequence[Any], are_related: bool = False) -> list[Any]:
+    """Describes each array that is present, with one value for each symbol that they share."""
+    symbols = Symbols(are_related)
+    return [x if x is None else describe(x, symbols) for x in arrays]
 
 
 class _Scratch:

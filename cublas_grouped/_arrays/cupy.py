@@ -76,7 +76,9 @@ class CuPy(Library):
             return None
         return Matrices.of(fields, kinds, 1 + is_matrix)
 
-    def matcher(self, arrays: Sequence[Any], free_axes: Sequence[int | None]) -> Matcher | None:
+    def matcher(
+        self, arrays: Sequence[Any], free_axes: Sequence[int | None], needs_gradients: bool = False
+    ) -> Matcher | None:
         # With its strides known, an array is told by the extents that are not free.
         kept = (
             None if axis is None else slice(1) if axis else slice(1, None) for axis in free_axes

@@ -52,7 +52,7 @@ def _computation(outputs: tuple[tuple[tuple[int, ...], Any], ...], *inputs: Any)
 class Jax(Library):
     name = "JAX"
     binding = "jax"
-    has_stream = is_mutable = False
+    has_stream = is_mutable = has_allocator = False
 
     def view(self, array: Any) -> View:
         if isinstance(array, jax.core.Tracer):

@@ -38,6 +38,7 @@ class Library(ABC):
     name: str
     has_stream = True  # one that other libraries' work can be ordered against
     is_mutable = True
+    has_allocator = True  # which scratch memory can come from
     is_called_by_user = True  # and not by a compiled program, which has nobody to raise to
     ordinary_types: frozenset[type] = frozenset()  # the classes that `matcher` takes
     binding = ""  # its module in _frameworks
@@ -58,8 +59,13 @@ class Library(ABC):
         """
         return None
 
-    def matcher(self, arrays: Sequence[Any], free_axes: Sequence[int | None]) -> Matcher | None:
-        """Recognises arrays like these. Each may differ in its free axis."""
+    def matcher(
+        self, arrays: Sequence[Any], free_axes: Sequence[int | None], needs_gradients: bool = False
+    ) -> Matcher | None:
+        """Returns what recognises arrays like these, each of which may differ in its free axis.
+
+        It takes calls whose gradients are being recorded if it `needs_gradients`, and else others.
+        """
         return None
 
     def recogniser(self, arrays: Sequence[Any]) -> Callable[[Sequence[Any]], bool] | None:

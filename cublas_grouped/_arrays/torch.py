@@ -183,7 +183,9 @@ class PyTorch(Library):
             return None
         return Matrices.of(fields, KINDS[dtype], 1 + is_matrix)
 
-    def matcher(self, arrays: Sequence[Any], free_axes: Sequence[int | None]) -> Matcher | None:
+    def matcher(
+        self, arrays: Sequence[Any], free_axes: Sequence[int | None], needs_gradients: bool = False
+    ) -> Matcher | None:
         shapes = [list(array.shape) for array in arrays]
         for shape, axis in zip(shapes, free_axes, strict=True):
             if axis is not None:
@@ -204,7 +206,9 @@ class PyTorch(Library):
         cast_to = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
         def match(others: Sequence[Any]) -> list[int] | None:
-            if is_dual() or private.has_modes() or (has_leaves and torch.is_grad_enabled()):
+            if has_leaves and torch.is_grad_enabled() is not needs_gradients:
+                return None
+            if is_dual() or private.has_modes():
                 return None
             distinct: Iterable[Any] = others
             if has_repeats:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
 
 _guards = torch._C._dynamo.guards
 
@@ -62,3 +63,10 @@ def members(module: Any) -> tuple[str, ...]:
 def release_saved(ctx: Any) -> None:
     """In a backward pass, unless its graph is retained. PyTorch's compiled functions do so too."""
     ctx.maybe_clear_saved_tensors()
+
+
+def flop_registries() -> list[dict[Any, Any]]:
+    """Returns the formulas of each active `FlopCounterMode`, which it copied when it was made."""
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    counters = (getattr(mode, "counter", mode) for mode in modes)  # it was its own mode in 2.4
+    return [each.flop_registry for each in counters if hasattr(each, "flop_registry")]

@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from .._core.activation import Activation
 from .._core.errors import BackendError
 from .._core.pairs import Pairs
 from .._core.problem import Form, Product, ceil_div
 from .._core.spec import BACKENDS
 from .._cuda.device import Device
 from . import cublas, dividing, hopper, portable, rates
-from .common import FusedMethod, ListMethod, RaggedMethod
+from .common import FusedMethod, Launch, ListLaunch, ListMethod, RaggedMethod
 from .common.dequantizing import Dequantizing
-from .common.passes import FEW_SLOTS
 from .common.rows import Rounding, unscaled
+from .cpu import lists as cpu_lists
+from .cpu import ragged as cpu_ragged
 from .cublas import lists as cublas_lists
 from .cublas import ragged as cublas_ragged
 from .cublas.shapes_on_gpu import leaves_gpu_idle
@@ -26,6 +27,7 @@ from .hopper import ragged as hopper_ragged
 from .portable import fused as portable_fused
 from .portable import lists as portable_lists
 from .portable import ragged as portable_ragged
+from .portable.short_lists import ShortLists
 
 
 class Backend(NamedTuple):
@@ -159,20 +161,9 @@ def for_ragged(product: Product, device: Device | None, backend: str) -> Choice:
     return Choice("portable") if choice.short_length == math.inf else choice
 
 
-def activating(
-    product: Product, device: Device, backend: str, activation: Activation
-) -> tuple[str, float]:
-    """Returns the backend that applies the activation in a layer's first product, and the most
-    slots for which it does. That number is negative if none does."""
-    name, most_slots = for_ragged(product, device, backend).of_own_kernels()
-    fused = GPU_BACKENDS[name].fused
-    return name, most_slots if fused and fused.activates(product, activation) else -1
-
-
-def gathers(product: Product, device: Device, backend: str) -> bool:
-    """Whether the backend that would run it, for many slots, can read its `gathered` operand."""
-    is_hopper = for_ragged(product, device, backend).at(FEW_SLOTS) == "hopper"
-    return is_hopper and hopper_fused.gathers(product)
+def prepare_ragged(name: str, product: Product, device: Device | None) -> Launch:
+    """Returns the launch of the backend of that name. The GPU, if there is one, has to be current."""
+    return method(name, product).prepare(product, device) if device else cpu_ragged.prepare(product)
 
 
 def cublas_description(product: Product, device: Device) -> cublas_ragged.Description:
@@ -252,3 +243,26 @@ def for_list(
         else:
             parts += dividing.divide(pairs, device, is_plan)
     return parts
+
+
+def prepare_list(name: str, pairs: Pairs, device: Device | None, is_reused: bool) -> ListLaunch:
+    """Returns the launch of the backend of that name. The GPU, if there is one, has to be current."""
+    if device is None:
+        return partial(cpu_lists.run, pairs)
+    return GPU_BACKENDS[name].lists.prepare(pairs, device, is_reused)
+
+
+def allows_portable(device: Device | None, backend: str) -> bool:
+    """Returns whether `portable` can run on the device, and the caller has not ruled it out."""
+    is_allowed = backend in ("auto", "portable")
+    return is_allowed and device is not None and not portable.unavailable_reason(device)
+
+
+def for_short_lists(pairs: Pairs, device: Device, backend: str) -> ShortLists | None:
+    """Returns what launches short lists with the types of these pairs, if any backend does."""
+    return ShortLists(pairs, device) if allows_portable(device, backend) else None
+
+
+def cublas_calls(pairs: Pairs, device: Device) -> list[str]:
+    """Returns a line for each call that the `cublas` backend would make for these pairs."""
+    return cublas_lists.describe(pairs, device)

@@ -115,6 +115,11 @@ def ceil_div(value: Any, step: Any) -> Any:
     return -(-value // step)
 
 
+def round_up(value: int, step: int) -> int:
+    """Returns the least multiple of `step` that is not below `value`."""
+    return -(-value // step) * step
+
+
 def contiguous_strides(shape: tuple[int, ...], size: int) -> tuple[int, ...]:
     if len(shape) == 2:  # nearly every call
         return shape[1] * size, size
@@ -148,7 +153,6 @@ class Encoding:
     """How integers describe the groups on the ragged axis."""
 
     SIZES, OFFSETS, ENDS = range(3)
-    IDS = 3  # one for each row, in any order. Only a plan of `gather_matmul` takes those.
 
 
 class Nesting(NamedTuple):
@@ -244,9 +248,9 @@ class Product:
     @property
     def ragged_axes(self) -> dict[str, int]:
         """Of the arrays that have one, by role."""
-        if self.encoding == Encoding.IDS:
-            return {"a": 0, "out": 0, "sizes": 0}
-        return {Form.ROWS: {"a": 0, "out": 0}, Form.K: {"a": 1, "b": 0}}.get(self.form, {})  # type: ignore[arg-type]
+        if self.form is Form.ROWS:
+            return {"a": 0, "out": 0}
+        return {"a": 1, "b": 0} if self.form is Form.K else {}
 
     @property
     def operand(self) -> DType:

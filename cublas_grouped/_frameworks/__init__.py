@@ -1,19 +1,22 @@
 """Any operation, bound to PyTorch and to JAX. A binding is imported when it is first needed."""
 
-from collections.abc import Collection, Sequence
+import sys
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from operator import is_
 from typing import Any
 
-from .._arguments import options
-from .._arguments.routed import Layer
 from .._arrays import library_of
 from .._arrays.library import Library
+from .._arrays.namespaces import namespace_of
+from .._core.layer import LayerArrays, LayerSpec
 from .._core.tracing import is_compiling, is_tensor
-from .._ops import layer as layers
+from .._ops import LAYER, RAGGED, layer
 from .._ops.operation import Arrays, Operation
-from .._ops.step import Step, run_plainly
+from .._ops.step import Step, Untraced
+from .._runtime.guard import Miss
 
 
 def call(
@@ -22,57 +25,64 @@ def call(
     spec: Any,
     out: Any = None,
     beta: Any = 0.0,
-    key: object = None,
+    miss: Miss | None = None,
     kept: Sequence[str] = (),
 ) -> Sequence[Any]:
     """Hands a call to the framework that is tracing or differentiating it, or else runs it.
 
-    Autocast leaves operands alone that all have one of the `kept` types.
+    The `miss` is that of the caller's own arrays. Autocast leaves operands alone that all have one
+    of the `kept` types.
     """
     if is_compiling():
         from . import torch
 
         return torch.call_in_graph(operation, arrays, spec, out, beta, kept)
-    count = len(arrays) - operation.integers
-    if out is None and not beta and (binding := binding_for(arrays[:count], arrays[count:])):
-        return binding.call(operation, arrays, spec, kept, key)  # type: ignore[no-any-return]
-    return operation.run(arrays, spec, out, beta, key)
+    if miss and not all(map(is_, arrays, miss.arrays)):
+        miss = None
+    if out is None and not beta:
+        count = len(arrays) - operation.integers
+        library = _tracing_library(arrays[:count], arrays[count:])
+        if library is None and operation.has_arena:
+            library = _without_allocator(arrays)
+        if library:
+            return _binding(library.binding).call(operation, arrays, spec, kept, miss)  # type: ignore[no-any-return]
+    results = operation.run(arrays, spec, out, beta, miss)
+    if out is not None and is_tensor(arrays[0] if arrays else None) and is_counting_flops():
+        _binding("torch_operators").count_flops(operation, arrays, spec)
+    return results
 
 
-def compose(step: Step, arrays: Arrays, spec: Any) -> Any:
-    """As `call`, for a step whose first three arrays are those of a ragged product."""
-    if is_compiling():
-        from . import torch_steps
-
-        return torch_steps.compose(step, arrays, spec)
-    if library := _tracing_library(arrays, ()):
-        return _binding(f"{library.binding}_steps").compose(step, arrays, spec)
-    return run_plainly(step, arrays, spec)
+def is_counting_flops() -> bool:
+    """Returns whether PyTorch's `FlopCounterMode` is active, which sees only operators."""
+    return "torch.utils.flop_counter" in sys.modules and _binding("torch").is_counting_flops()
 
 
-def layer(call: Layer, on_plan: layers.OnPlan | None = None) -> Any:
-    """As `call`, for one that has been `prepared`. Only an eager call tells `on_plan`."""
-    arrays = call.x, call.w_in, call.w_out, call.bias_in, call.bias_out, call.weights
-    if not (is_compiling() or callable(call.activation) or _tracing_library(arrays, [call.ids])):
-        return layers.forward(call, False, on_plan)[0]
-    if is_tensor(call.x):
-        from . import torch_layer
-
-        if torch_layer.takes(call):
-            return torch_layer.run(call, on_plan)
-    return layers.in_steps(compose, call)[0]
+def _without_allocator(arrays: Arrays) -> Library | None:
+    """Returns the one library of these arrays, if only its compiled programs can lend an arena."""
+    library, *others = {library_of(x.__class__) for x in arrays if x is not None}
+    return None if others or library is None or library.has_allocator else library
 
 
-def autocast(matrices: Arrays, out_dtype: Any) -> Arrays:
-    """For steps, which leave their arrays' types alone."""
-    if is_compiling() or (
-        all(x is None or is_tensor(x) for x in matrices) and binding_for(matrices)
-    ):
+def layer_with_function(arrays: LayerArrays, spec: LayerSpec, function: Callable[..., Any]) -> Any:
+    """Runs a layer in steps, since the caller's own function stands between its products."""
+    are_tensors = all(x is None or is_tensor(x) for x in arrays)
+    if is_compiling() or (are_tensors and binding_for(arrays)):
         from . import torch
 
-        result = options.result_type(out_dtype)
-        return [torch.autocast(x, result.name if result else None) for x in matrices]
-    return matrices
+        arrays = LayerArrays(*torch.autocast_all(LAYER, arrays, spec, ()))
+    return layer.in_steps(_compose, arrays, spec, function)[0]
+
+
+def _compose(step: Step, arrays: Arrays, spec: Any) -> Any:
+    """Runs a step, in the framework that is tracing or differentiating its arrays if there is one."""
+    if is_compiling():
+        from . import torch
+
+        return torch.FRAMEWORK.compose(step, arrays, spec)
+    if (binding := binding_for(arrays)) is None:
+        return Untraced(namespace_of(arrays[0])).compose(step, arrays, spec)
+    require_own(binding.ARRAY, binding.OWN, RAGGED, (*arrays[:3], None, None), spec)
+    return binding.FRAMEWORK.compose(step, arrays, spec)
 
 
 def binding_for(matrices: Arrays, integers: Arrays = ()) -> Any:

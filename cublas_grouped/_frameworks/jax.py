@@ -12,32 +12,35 @@ from jax.interpreters import ad, batching, mlir
 from .._arguments import quantized
 from .._arrays import jax as adapter
 from .._arrays import library_for
-from .._arrays.borrowed import describe
+from .._arrays.borrowed import Symbols, describe
 from .._arrays.namespaces.jax import NAMESPACE
 from .._core.dtypes import DType
 from .._core.errors import require_version
 from .._core.problem import HOST, View
 from .._ops import OPERATIONS
-from .._ops.operation import Arrays, Operand, Operation
+from .._ops.operation import Arrays, Operation, Saved
+from .._ops.planned import Composite
+from .._ops.step import Step
 from .._ops.vmap import Batched
 from .._quant.formats import Quantization
-from . import require_own, xla
+from . import jax_steps, require_own, xla
+from .jax_steps import described, live, zero_tangent
 
 require_version("JAX", jax.__version__, (0, 10), "under jit, grad or vmap ")
 
-OWN = "a JAX array under a JAX transformation"
+ARRAY, OWN = jax.Array, "a JAX array under a JAX transformation"
 
 
 def call(operation: Operation, arrays: Arrays, spec: Any, *unused: object) -> Sequence[Any]:
     """Integers on the host are checked now, and become constants. So does JAX's precision."""
-    require_own(jax.Array, OWN, operation, arrays, spec)
+    require_own(ARRAY, OWN, operation, arrays, spec)
     count = len(arrays) - operation.integers
     own = [*arrays[:count], *map(_on_device, arrays[count:])]
-    symbols: dict[Any, int] = {}
-    described = [
+    symbols = Symbols()
+    views = [
         given if x is None else describe(x, symbols) for x, given in zip(own, arrays, strict=True)
     ]
-    _, checked, spec = operation.check(described, spec)
+    _, checked, spec = operation.check(views, spec)
     arrays = [
         x if isinstance(y, View) or y is None else jnp.asarray(y, jnp.int32)
         for x, y in zip(own, checked, strict=True)
@@ -89,6 +92,9 @@ class _Jax:
         leaves, tree = jax.tree.flatten(alike(arrays))
         return _PRIMITIVES[operation].bind(*leaves, tree=tree, spec=spec) if leaves else []
 
+    def compose(self, step: Step, arrays: Arrays, spec: Any) -> Any:
+        return jax_steps.compose(self, step, alike(arrays), with_precision(spec))
+
     def cast(self, x: Any, dtype: Any) -> Any:
         return (x if jnp.issubdtype(dtype, jnp.complexfloating) else x.real).astype(dtype)
 
@@ -99,16 +105,16 @@ class _Jax:
         return max(first, second)
 
 
-FRAMEWORK = _Jax()
+class _InSteps(_Jax):
+    """Replaces each operation that has steps with those, so that JAX can transpose them."""
+
+    def apply(self, operation: Operation, arrays: Arrays, spec: Any) -> Sequence[Any]:
+        if isinstance(operation, Composite):
+            return operation.in_steps(FRAMEWORK, alike(arrays), spec)
+        return super().apply(operation, arrays, spec)
 
 
-def _live(tangents: Sequence[Any]) -> list[Any]:
-    return [
-        None
-        if type(x) is ad.Zero or (x is not None and not jnp.issubdtype(x.dtype, jnp.inexact))
-        else x
-        for x in tangents
-    ]
+FRAMEWORK, _IN_STEPS = _Jax(), _InSteps()
 
 
 def _like(aval: Any, shape: tuple[int, ...], dtype: str) -> Any:
@@ -131,36 +137,56 @@ def _primitive(name: str, abstract: Any, lowered: Any, parameters: Sequence[str]
     return primitive
 
 
+def _transposed(operation: Operation, dys: Arrays, arrays: Arrays, spec: Any) -> list[Any]:
+    """Returns the gradient of each array that is present, and is yet to be defined."""
+    wanted = list(map(ad.is_undefined_primal, arrays))
+    operands = described([x.aval if is_so else x for x, is_so in zip(arrays, wanted, strict=True)])
+    gradients = operation.gradients(dys, Saved(FRAMEWORK, arrays, operands, wanted, spec))
+    return [gradient for gradient, x in zip(gradients, arrays, strict=True) if x is not None]
+
+
 def _define(operation: Operation) -> Primitive:
+    """Returns the operation's primitive. A rule that it does not state comes from its steps."""
+
+    def in_steps(tree: Any, spec: Any) -> jax_steps.Function:
+        return lambda *leaves: _IN_STEPS.apply(operation, tree.unflatten(leaves), spec)
+
     def abstract(*avals: Any, tree: Any, spec: Any) -> list[Any]:
         return [_like(avals[0], *each) for each in operation.results(tree.unflatten(avals), spec)]
 
-    def lowered(*leaves: Any, tree: Any, spec: Any, **where: bool) -> Any:
-        return xla.call(operation, tree.unflatten(leaves), spec, **where)
+    def lowered(*leaves: Any, tree: Any, spec: Any, on_host: bool, is_exported: bool) -> Any:
+        arrays = tree.unflatten(leaves)
+        if isinstance(operation, Composite) and not xla.can_launch(operation, arrays, on_host):
+            return in_steps(tree, spec)(*leaves)
+        return xla.call(operation, arrays, spec, on_host=on_host, is_exported=is_exported)
 
     def jvp(primals: Any, tangents: Any, *, tree: Any, spec: Any) -> tuple[Any, list[Any]]:
-        arrays, tangents = tree.unflatten(primals), _live(tree.unflatten(tangents))
-        results = FRAMEWORK.apply(operation, arrays, spec)
-        terms = operation.tangents(FRAMEWORK, arrays, tangents, spec)
-        return results, [
-            reduce(jnp.add, some) if some else ad.Zero(jax.typeof(y).to_tangent_aval())
-            for y, some in zip(results, terms, strict=True)
-        ]
+        arrays, moved = tree.unflatten(primals), live(tree.unflatten(tangents))
+        if not isinstance(operation, Composite):
+            results = FRAMEWORK.apply(operation, arrays, spec)
+            terms = zip(results, operation.tangents(FRAMEWORK, arrays, moved, spec), strict=True)
+            return results, [reduce(jnp.add, x) if x else zero_tangent(y) for y, x in terms]
+        if (keeping := operation.keeping(spec)) == spec:  # so this is a higher derivative
+            return jax_steps.jvp_through(in_steps(tree, spec), primals, tangents)
+        y, *kept = FRAMEWORK.apply(operation, arrays, keeping)
+        if all(x is None for x in moved):
+            return [y], [zero_tangent(y)]
+        leaves, tree = jax.tree.flatten((arrays, kept, moved))
+        return [y], _TANGENT.bind(*leaves, operation=operation, tree=tree, spec=keeping)
 
     def transposed(dys: Any, *leaves: Any, tree: Any, spec: Any) -> list[Any]:
-        arrays, dys = tree.unflatten(leaves), _live(dys)
-        if all(dy is None for dy in dys):
+        if all(dy is None for dy in live(dys)):
             return [None] * len(leaves)
-        wanted = list(map(ad.is_undefined_primal, arrays))
-        types = (x.aval if is_wanted else x for x, is_wanted in zip(arrays, wanted, strict=True))
-        operands = [x if x is None else Operand(x.shape, x.dtype) for x in types]
-        gradients = operation.gradients(FRAMEWORK, dys, arrays, operands, wanted, spec)
-        return [gradient for gradient, x in zip(gradients, arrays, strict=True) if x is not None]
+        if isinstance(operation, Composite):
+            return jax_steps.transpose_through(in_steps(tree, spec), dys, leaves)
+        return _transposed(operation, live(dys), tree.unflatten(leaves), spec)
 
     def batched(leaves: Any, axes: Any, *, tree: Any, spec: Any) -> tuple[Any, Any]:
         size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
         moved = [Batched.of(x, axis, size, jnp) for x, axis in zip(leaves, axes, strict=True)]
         results = operation.batched(FRAMEWORK, tree.unflatten(moved), spec)
+        if results is None:
+            results = jax_steps.batch_through(in_steps(tree, spec), leaves, axes)
         return results, [0] * len(results)
 
     primitive = _primitive(operation.name, abstract, lowered, ("tree", "spec"))
@@ -170,6 +196,58 @@ def _define(operation: Operation) -> Primitive:
 
 
 _PRIMITIVES = {operation: _define(operation) for operation in OPERATIONS}
+
+
+def _define_tangent() -> Primitive:
+    """Returns the primitive for the tangent of an operation that keeps results for its gradient.
+
+    Its operands are that one's arrays, what it has kept, and the arrays' tangents. Reverse mode only
+    ever transposes it, which gives the operation's own backward pass. Anything else gets the
+    transpose of that pass in steps.
+    """
+
+    def backward(framework: Any, dy: Any, leaves: Any, operation: Any, tree: Any, spec: Any) -> Any:
+        """Returns the gradient for each tangent that is among the `leaves`."""
+        arrays, kept, tangents = tree.unflatten(leaves)
+        wanted = [x is not None for x in tangents]
+        saved = Saved(framework, arrays, described(arrays), wanted, spec, kept)
+        gradients = zip(operation.gradients([dy], saved), wanted, strict=True)
+        return [gradient for gradient, is_wanted in gradients if is_wanted]
+
+    def abstract(*avals: Any, operation: Operation, tree: Any, spec: Any) -> list[Any]:
+        arrays, _, _ = tree.unflatten(avals)
+        return [_like(avals[0], *operation.results(arrays, spec)[0])]
+
+    def in_steps(
+        *leaves: Any, on_host: bool = False, is_exported: bool = False, **call: Any
+    ) -> Any:
+        (result,), (_, _, tangents) = (
+            abstract(*map(jax.typeof, leaves), **call),
+            call["tree"].unflatten(leaves),
+        )
+        gradients = partial(backward, _IN_STEPS, leaves=leaves, **call)
+        return list(jax.linear_transpose(gradients, result)(jax.tree.leaves(tangents)))
+
+    def transposed(dys: Any, *leaves: Any, **call: Any) -> list[Any]:
+        if (dy := live(dys)[0]) is None:
+            return [None] * len(leaves)
+        gradients = backward(FRAMEWORK, dy, leaves, **call)
+        aligned = zip(leaves, [None] * (len(leaves) - len(gradients)) + gradients, strict=True)
+        return [gradient if ad.is_undefined_primal(x) else None for x, gradient in aligned]
+
+    def jvp(primals: Any, tangents: Any, **call: Any) -> Any:
+        return jax_steps.jvp_through(partial(in_steps, **call), primals, tangents)
+
+    def batched(leaves: Any, axes: Any, **call: Any) -> Any:
+        return jax_steps.batch_through(partial(in_steps, **call), leaves, axes), [0]
+
+    primitive = _primitive("tangent", abstract, in_steps, ("operation", "tree", "spec"))
+    ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = jvp, transposed
+    batching.primitive_batchers[primitive] = batched
+    return primitive
+
+
+_TANGENT = _define_tangent()
 
 
 def dequantize(memory: Any, layout: Quantization, dtype: DType) -> Any:

@@ -14,7 +14,8 @@ from .._arrays.torch import is_eager
 from .._core.columns import Integers
 from .._core.spec import TRANSPOSE, backend_for_gradients
 from .._ops import rule
-from .torch import FRAMEWORK, autocast, readable, without_autocast
+from .torch import FRAMEWORK, autocast, without_autocast
+from .torch_autograd import readable
 
 Multiply = Callable[[list[Any], Settings], Blocks]  # takes a list's arrays and settings
 

@@ -4,24 +4,32 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import register_flop_formula
 
+from .._arrays import torch_private as private
 from .._arrays.borrowed import describe
 from .._arrays.torch import LIBRARY
 from .._ops.operation import Arrays, Framework, Operation
+from .._ops.planned import Composite
+from .torch_autograd import PyTorchFramework, Record, as_tensor, batched
 
 _TYPES = {
     str: "str", str | None: "str?", bool: "bool", int: "int", complex: "Scalar",
+    float: "Scalar", float | None: "Scalar?",
     tuple[int, ...]: "int[]", tuple[complex, ...]: "Scalar[]",
 }  # fmt: skip
 _PLAIN = torch.Tensor, torch.nn.Parameter, type(None)
-_EXTENTS = "batches", "share", "held", "k", "n"  # which may be symbols
+_EXTENTS = "batches", "share", "held", "k", "n", "first_expert", "extents"  # which may be symbols
 
 # A program that torch.export has stored calls the arguments by these names.
 _STORED = {"group_offset": "first", "encoding": "cuts", "op_a": "flip_a", "op_b": "flip_b"}
 _STORED |= {"ops_a": "flips_a", "ops_b": "flips_b"}
 
+_FLOP_FORMULAS: dict[Any, Any] = {}  # by operator
+
 
 def call(framework: Framework, operation: Operation, arrays: Arrays, spec: Any) -> Sequence[Any]:
+    """Calls the operation's operator, and returns its results as a list."""
     arrays = [x if x is None else as_tensor(x) for x in arrays]
     if any(type(x) not in _PLAIN and hasattr(x, "device_mesh") for x in arrays):
         if operation.is_list:
@@ -33,18 +41,37 @@ def call(framework: Framework, operation: Operation, arrays: Arrays, spec: Any) 
         x is not None and x.is_meta for x in arrays
     ):
         _check_meta(operation, arrays, spec)
+    if not torch.compiler.is_dynamo_compiling() and private.has_modes():
+        _update_counters()
     operator = getattr(torch.ops.cublas_grouped, operation.name)
     if not operation.is_list:
         results = operator(*arrays, *spec)
-        return results if operation.result_count > 1 else [results]
+        return results if operation.returns_list else [results]
     return operator(*_by_role(operation, arrays), *spec) if arrays else []
 
 
-def as_tensor(x: Any) -> Any:
-    """Of integers in any spelling."""
-    if isinstance(x, (list, tuple, int)):
-        return torch.tensor(x, dtype=torch.int64 if x in ([], ()) else None, device="cpu")
-    return x if isinstance(x, torch.Tensor) else torch.as_tensor(x)
+def _update_counters() -> None:
+    """Gives our formulas to each active `FlopCounterMode`, which may be older than they are."""
+    for formulas in private.flop_registries():
+        formulas |= _FLOP_FORMULAS | formulas
+
+
+def _add_flop_formula(name: str, formula: Callable[..., int]) -> None:
+    operator = getattr(torch.ops.cublas_grouped, name)
+    _FLOP_FORMULAS[operator] = register_flop_formula(operator, get_raw=True)(formula)
+
+
+def count_flops(operation: Operation, arrays: Arrays, spec: Any) -> None:
+    """Has a call with `out` counted. No operator runs that, so one that does nothing stands in."""
+    _update_counters()
+    described = [as_tensor(x) if isinstance(x, Sequence) else x for x in arrays]
+    torch.ops.cublas_grouped.into_out(operation.flops(described, spec))
+
+
+torch.library.custom_op(
+    "cublas_grouped::into_out", lambda flops: None, mutates_args=(), schema="(int flops) -> ()"
+)
+_add_flop_formula("into_out", lambda flops, out_val: flops)
 
 
 def _check_meta(operation: Operation, arrays: Arrays, spec: Any) -> None:
@@ -70,7 +97,8 @@ def _flat(operation: Operation, inputs: Sequence[Any], places: Any = None) -> tu
     """The arrays and the spec. Given the `places`, anything may stand for the arrays."""
     roles = len(operation.roles)
     if not operation.is_list:
-        return inputs[:roles], operation.spec(*inputs[roles:])
+        settings = [tuple(x) if type(x) is list else x for x in inputs[roles:]]  # to be hashed
+        return inputs[:roles], operation.spec(*settings)
     last = dict(zip(inputs[roles] if places is None else places, inputs[roles - 1], strict=True))
     whole = [x for some in inputs[: roles - 1] for x in some]
     return whole + list(map(last.get, range(len(inputs[0])))), operation.spec(*inputs[roles + 1 :])
@@ -81,14 +109,15 @@ def _schema(operation: Operation) -> str:
     if operation.is_list:
         fields = [*(("Tensor[]", name) for _, name in fields), ("int[]", "biased")]
     for name, kind in operation.spec.__annotations__.items():
-        fields.append(("SymInt" if name in _EXTENTS else _TYPES[kind], name))
+        spelled = _TYPES[kind]
+        fields.append((spelled.replace("int", "SymInt") if name in _EXTENTS else spelled, name))
     arguments = ", ".join(f"{kind} {_STORED.get(name, name)}" for kind, name in fields)
-    return f"({arguments}) -> Tensor{'[]' * (operation.is_list or operation.result_count > 1)}"
+    return f"({arguments}) -> Tensor{'[]' * operation.returns_list}"
 
 
-def define(operation: Operation, save: Any, backward: Any, batched: Callable[..., Any]) -> None:
-    """The last three are those of the eager binding."""
-    is_list, has_many = operation.is_list, operation.is_list or operation.result_count > 1
+def define(framework: PyTorchFramework, operation: Operation) -> None:
+    """Registers the operation's operator, with all that PyTorch may ask about it."""
+    is_list, has_many = operation.is_list, operation.returns_list
 
     def returned(results: Sequence[Any]) -> Any:
         return list(results) if has_many else results[0]
@@ -107,10 +136,13 @@ def define(operation: Operation, save: Any, backward: Any, batched: Callable[...
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         arrays, spec = _flat(operation, inputs)
         ctx.places = inputs[len(operation.roles)]
-        save(ctx, operation, spec, arrays, output)
+        Record(framework, operation, spec, arrays).save(
+            ctx, arrays, output if has_many else [output]
+        )
 
     def gradients(ctx: Any, dys: Any) -> tuple[Any, ...]:
-        flat, rest = backward(ctx, dys if has_many else [dys]), [None] * len(operation.spec._fields)
+        flat = ctx.record.gradients(ctx, dys if has_many else [dys])
+        rest = [None] * len(operation.spec._fields)
         if not is_list:
             return *flat, *rest
         *lists, places = _by_role(operation, flat, ctx.places)
@@ -119,12 +151,18 @@ def define(operation: Operation, save: Any, backward: Any, batched: Callable[...
     def vmap(info: Any, axes: Any, *inputs: Any) -> Any:
         arrays, spec = _flat(operation, inputs)
         axes, _ = _flat(operation, axes, inputs[len(operation.roles)])
-        results = batched(operation, spec, info.batch_size, axes, arrays)
+        results = batched(framework, operation, spec, info.batch_size, axes, arrays)
         return returned(results), returned([0] * len(results))
+
+    def flops(*inputs: Any, out_val: Any) -> int:
+        return operation.flops(*_flat(operation, inputs))
 
     name = f"cublas_grouped::{operation.name}"
     operator = torch.library.custom_op(name, real, mutates_args=(), schema=_schema(operation))
     operator.register_fake(fake)
-    operator.register_autograd(gradients, setup_context=setup_context)
-    if hasattr(operator, "register_vmap"):  # from PyTorch 2.5 on
+    is_composite = isinstance(operation, Composite)  # whose steps serve for what it does not state
+    if operation.has_gradient:
+        operator.register_autograd(gradients, setup_context=setup_context)
+    if hasattr(operator, "register_vmap") and not is_composite:  # from PyTorch 2.5 on
         operator.register_vmap(vmap)
+    _add_flop_formula(operation.name, flops)

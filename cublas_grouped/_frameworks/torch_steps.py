@@ -5,28 +5,27 @@ from typing import Any
 import torch
 
 from .._arrays import torch_private as private
-from .._ops import RAGGED
-from .._ops.operation import Arrays
-from .._ops.step import Saved, Step
-from . import require_own
-from .torch import FRAMEWORK, OWN, describe, readable
+from .._ops.operation import Arrays, Framework, Saved
+from .._ops.step import Step
+from .torch_autograd import describe, readable
 
 _TRACES_STEPS = bool(torch.__version__ >= "2.11")  # earlier compilers may fail inside them
 
 
 def can_compile(arrays: Arrays) -> bool:
+    """Returns whether torch.compile can read a routed call on these arrays without a break."""
     return _TRACES_STEPS and all(x is None or isinstance(x, torch.Tensor) for x in arrays)
 
 
-def compose(step: Step, arrays: Arrays, spec: Any) -> Any:
-    require_own(torch.Tensor, OWN, RAGGED, (*arrays[:3], None, None), spec)
+def compose(framework: Framework, step: Step, arrays: Arrays, spec: Any) -> Any:
+    """Runs a step as one node of autograd's graph, if any of its arrays may need a gradient."""
     if not (torch.is_grad_enabled() and _may_need_gradients([x for x in arrays if x is not None])):
-        return step.run(FRAMEWORK.apply, arrays, spec)
+        return step.forward(framework.apply, arrays, spec)
     operands = [None if x is None else describe(x) for x in arrays]
     # It is made out here and passed in, so that a gradient of the gradient can reach its source.
     kept = step.kept(arrays[0])
     kept = None if kept.dtype == arrays[0].dtype else kept
-    return _Step.apply(_Call(step, spec, operands), kept, *arrays)
+    return _Step.apply(_Call(framework, step, spec, operands), kept, *arrays)
 
 
 def _may_need_gradients(tensors: Arrays) -> bool:
@@ -41,8 +40,8 @@ def _may_need_gradients(tensors: Arrays) -> bool:
 class _Call:
     """No tuple, since torch.func would look inside."""
 
-    def __init__(self, step: Step, spec: Any, operands: list[Any]) -> None:
-        self.step, self.spec, self.operands = step, spec, operands
+    def __init__(self, framework: Framework, step: Step, spec: Any, operands: list[Any]) -> None:
+        self.framework, self.step, self.spec, self.operands = framework, step, spec, operands
 
 
 class _Step(torch.autograd.Function):  # type: ignore[misc]
@@ -50,7 +49,7 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(call: _Call, kept: Any, *arrays: Any) -> Any:
-        return call.step.run(FRAMEWORK.apply, arrays, call.spec)
+        return call.step.forward(call.framework.apply, arrays, call.spec)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -61,6 +60,6 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
         call, arrays, wanted = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[2:]
         gradients = call.step.gradients(
-            readable(dy), Saved(FRAMEWORK, arrays, call.operands, wanted, call.spec)
+            readable(dy), Saved(call.framework, arrays, call.operands, wanted, call.spec)
         )
         return None, None, *gradients, *[None] * (len(arrays) - len(gradients))

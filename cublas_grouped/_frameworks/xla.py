@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.backend import backends
 
-from .._arrays.borrowed import LIBRARY, describe
+from .._arrays.borrowed import LIBRARY, describe, describe_all
 from .._core.dtypes import BY_NAME, name_of, promote
 from .._core.errors import BackendError
 from .._core.problem import HOST, View
@@ -20,8 +20,9 @@ from .._cuda import driver
 from .._cuda.device import probe
 from .._cuda.stream import LEGACY_STREAM, Stream
 from .._ops.operation import Arrays, Operation
+from .._ops.planned import Composite
 from .._quant.formats import Quantization
-from . import callback_reason, xla_calls, xla_handler
+from . import callback_reason, xla_calls, xla_handler, xla_scratch
 
 _DLPACK_HOST = 1
 
@@ -47,12 +48,20 @@ def _place(view: View | None, buffer: Any, device: int) -> Any:
     )
 
 
+def can_launch(operation: Composite, arrays: Arrays, on_host: bool) -> bool:
+    """Returns whether a program can run the operation's own launches, and not its steps.
+
+    Its arena can be sized for a number of tokens that is a symbol, but for no other.
+    """
+    if on_host or operation.is_empty(arrays):
+        return False
+    return not any(map(jax.export.is_symbolic_dim, operation.fixed_extents(arrays)))
+
+
 def call(operation: Operation, arrays: Arrays, spec: Any, on_host: bool, is_exported: bool) -> Any:
     """A backend is chosen now too where the GPU is known, since XLA wraps an error in its own."""
     results = [jax.ShapeDtypeStruct(shape, name) for shape, name in operation.results(arrays, spec)]
-    symbols: dict[Any, int] = {}
-    views = [x if x is None else describe(x, symbols) for x in (*arrays, *results)]
-    select, _, _ = operation.check(views[: len(arrays)], spec)
+    select = operation.check(describe_all(arrays, operation.has_arena), spec).backends
     if on_host:
         select(None)
     else:
@@ -62,22 +71,37 @@ def call(operation: Operation, arrays: Arrays, spec: Any, on_host: bool, is_expo
         if is_exported and "cublas" in names:
             raise BackendError(f"This call cannot be exported, as {reason}. Name another backend.")
         if is_exported or reason is None:
-            arrays = (
-                _promoted(arrays, spec, xla_calls.by_pair(results, spec))
-                if operation.is_promoted
-                else arrays
-            )
-            scratch = xla_calls.scratch_bytes(operation, arrays, spec, results)
+            arrays = _without_casts(operation, arrays, spec, results)
+            scratch = xla_scratch.bytes_for(operation, arrays, spec, results)
             return _by_handler(operation.name, arrays, spec, results, scratch)
-    return _by_callback(operation, arrays, spec, results, views)
+    if isinstance(operation, Composite):  # whose passes take no other types
+        arrays = _without_casts(operation, arrays, spec, results)
+    return _by_callback(operation, arrays, spec, results)
 
 
 def _local_devices() -> list[Any]:
     return [x for backend in backends().values() for x in backend.local_devices()]
 
 
+def _without_casts(operation: Operation, arrays: Arrays, spec: Any, results: Arrays) -> Arrays:
+    """Has XLA cast the arrays, which needs no scratch of ours and may fuse with what comes before."""
+    if not isinstance(operation, Composite):
+        is_product = operation.is_promoted
+        return _promoted(arrays, spec, xla_scratch.by_pair(results, spec)) if is_product else arrays
+    checked = operation.parse(describe_all(arrays, are_related=True), spec)
+    assert checked.arithmetic is not None
+    operand = checked.arithmetic.operand.name
+
+    def cast(x: Any, role: str, read: Any) -> Any:
+        if role in ("w_in", "w_out") and x.dtype != np.uint8:
+            return x.astype(operand)
+        return x.astype(read.copy_as) if read and read.copy_as else x
+
+    return list(map(cast, arrays, operation.roles, checked.inputs))
+
+
 def _promoted(arrays: Arrays, spec: Any, results: Arrays) -> Arrays:
-    """XLA's casts need no scratch memory of ours, and may fuse with what comes before."""
+    """Returns the operands of each product in the type that they promote to."""
     arrays, count = list(arrays), len(results)
     for i, y in enumerate(results):
         a, b, bias = range(i, 3 * count, count)
@@ -98,10 +122,9 @@ def _by_handler(name: str, arrays: Arrays, spec: Any, results: Arrays, scratch: 
     return function(*present, description=xla_calls.describe(name, arrays, spec))[:-1]
 
 
-def _by_callback(
-    operation: Operation, arrays: Arrays, spec: Any, results: Arrays, views: Arrays
-) -> Any:
-    count = len(arrays)
+def _by_callback(operation: Operation, arrays: Arrays, spec: Any, results: Arrays) -> Any:
+    """Adds a call to the program that has Python make the launches each time that it runs."""
+    count, views = len(arrays), describe_all((*arrays, *results))
     bound: dict[int, Any] = {}  # by stream, each of which outlives the program
 
     def callback(context: Any, outs: Any, *inputs: Any) -> None:

@@ -6,17 +6,19 @@
 #include "activation.cuh"
 #include "routing.cuh"
 
-using Sums = Vector<float, COUNT>;
+using Real = SumOf<RESULT>;
+using Sums = Vector<Real, COUNT>;
 using Piece = Vector<RESULT, COUNT>;
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    activate_rows(const Sums* h, Activation activation, u32 rows, u32 width, Piece* activated,
-                  Piece* kept) {
+    activate_rows(const Sums* h, double alpha, double limit, double shift, u32 rows, u32 width,
+                  Piece* activated, Piece* kept) {
   const u64 thread = begin_pass();
   const u32 row = thread / width, piece = thread % width;
   if (row >= rows) return;
 
-  GateAndUp<float, COUNT> sums;
+  const ActivationIn<Real> activation{Real(alpha), Real(limit), Real(shift)};
+  GateAndUp<Real, COUNT> sums;
   sums.load(h, row, width, piece);
   write_activated(activation, sums, row, width, piece, activated, kept);
 }

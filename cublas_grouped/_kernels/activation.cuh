@@ -17,9 +17,9 @@ enum class Function { silu, gelu, gelu_tanh, relu, relu2, identity };
 enum class Gate { none, halves, interleaved };
 enum class Limit { none, before, after };
 
-constexpr Function kFunction = Function::FUNCTION;
-constexpr Gate kGate = Gate::GATE;
-constexpr Limit kLimit = Limit::LIMIT;
+[[maybe_unused]] constexpr Function kFunction = Function::FUNCTION;
+[[maybe_unused]] constexpr Gate kGate = Gate::GATE;
+[[maybe_unused]] constexpr Limit kLimit = Limit::LIMIT;
 
 __device__ inline float sigmoid(float x) {
   float power, result;
@@ -28,51 +28,57 @@ __device__ inline float sigmoid(float x) {
   return result;
 }
 
-// Slopes that nobody reads cost nothing.
-struct Activated {
-  float value, by_gate, by_up;
-};
+__device__ inline double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
-// Mirrored in structs.py.
-struct Activation {
-  float alpha, limit, shift;
+// Computes in the type Real.
+template <class Real>
+struct ActivationIn {
+  // Slopes that nobody reads cost nothing.
+  struct Activated {
+    Real value, by_gate, by_up;
+  };
+
+  Real alpha, limit, shift;
 
   // Without a gate, `gate` is all of h.
-  __device__ Activated operator()(float gate, float up) const {
+  __device__ Activated operator()(Real gate, Real up) const {
     if (kGate == Gate::none) return function(gate);
     const Activated opened = function(kLimit == Limit::before ? at_most(gate) : gate);
     if (kLimit == Limit::none) {
       return {opened.value * (up + shift), opened.by_gate * (up + shift), opened.value};
     }
-    const float left = kLimit == Limit::after ? at_most(opened.value) : opened.value;
-    const float right = (up < -limit ? -limit : at_most(up)) + shift;
+    const Real left = kLimit == Limit::after ? at_most(opened.value) : opened.value;
+    const Real right = (up < -limit ? -limit : at_most(up)) + shift;
     const bool is_free = (kLimit == Limit::before ? gate : opened.value) <= limit;
-    return {left * right, is_free ? opened.by_gate * right : 0, fabsf(up) <= limit ? left : 0};
+    return {left * right, is_free ? opened.by_gate * right : 0, fabs(up) <= limit ? left : 0};
   }
 
  private:
-  __device__ float at_most(float x) const { return x > limit ? limit : x; }
+  __device__ Real at_most(Real x) const { return x > limit ? limit : x; }
 
-  __device__ Activated function(float g) const {
+  __device__ Activated function(Real g) const {
     if (kFunction == Function::silu) {
-      const float s = sigmoid(alpha * g);
+      const Real s = sigmoid(alpha * g);
       return {g * s, s * (1 + alpha * g * (1 - s))};
     }
     if (kFunction == Function::gelu) {
-      const float p = erfcf(g * -0.707106781f) / 2;
-      return {g * p, p + g * expf(g * g / -2) * 0.398942280f};
+      constexpr Real kRootHalf = 0.7071067811865476, kNormalPeak = 0.3989422804014327;
+      const Real p = erfc(g * -kRootHalf) / 2;
+      return {g * p, p + g * exp(g * g / -2) * kNormalPeak};
     }
     if (kFunction == Function::gelu_tanh) {
-      constexpr float kCubic = 0.044715f, kSteepness = 1.59576912f;
-      const float s = sigmoid(kSteepness * g * (1 + kCubic * g * g));
+      constexpr Real kCubic = 0.044715, kSteepness = 1.5957691216057308;
+      const Real s = sigmoid(kSteepness * g * (1 + kCubic * g * g));
       return {g * s, s + s * (1 - s) * g * kSteepness * (1 + 3 * kCubic * g * g)};
     }
-    const float positive = g < 0 ? 0 : g;
-    if (kFunction == Function::relu) return {positive, float(g > 0)};
+    const Real positive = g < 0 ? 0 : g;
+    if (kFunction == Function::relu) return {positive, Real(g > 0)};
     if (kFunction == Function::relu2) return {positive * positive, 2 * positive};
     return {g, 1};
   }
 };
+
+using Activation = ActivationIn<float>;  // of a product's epilogue. Mirrored in structs.py.
 
 // The part of a row of h, or of its gradient, that belongs to kCount activated columns.
 template <class T, u32 kCount>
@@ -107,8 +113,8 @@ struct GateAndUp {
   }
 };
 
-template <class T, u32 kCount>
-__device__ GateAndUp<T, kCount> rounded(GateAndUp<float, kCount> sums) {
+template <class T, class Real, u32 kCount>
+__device__ GateAndUp<T, kCount> rounded(GateAndUp<Real, kCount> sums) {
   GateAndUp<T, kCount> result;
 #pragma unroll
   for (u32 i = 0; i < kCount; ++i) result.gate(i) = T(sums.gate(i)), result.up(i) = T(sums.up(i));
@@ -116,8 +122,8 @@ __device__ GateAndUp<T, kCount> rounded(GateAndUp<float, kCount> sums) {
 }
 
 // One piece of a row, from its unrounded sums. They are also `kept` rounded, unless that is null.
-template <class T, u32 kCount>
-__device__ void write_activated(const Activation& activation, GateAndUp<float, kCount> sums,
+template <class T, u32 kCount, class Real>
+__device__ void write_activated(const ActivationIn<Real>& activation, GateAndUp<Real, kCount> sums,
                                 u64 row, u32 width, u32 piece, Vector<T, kCount>* activated,
                                 Vector<T, kCount>* kept) {
   Vector<T, kCount> result;

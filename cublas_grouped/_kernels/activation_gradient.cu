@@ -4,14 +4,16 @@
 // and `activated` may take the place of a t of its own type:
 //   activated = weight * activation(h), from which the gradient of w_out is made
 //   dh        = weight * t, taken back through the activation
-//   dweights  = t . activation(h), in the slots' own order
+//   dweights  = t . activation(h) + dy . bias_out, in the slots' own order
+//
+// bias_gradient.cu has written that last term to `bias_dots`, in `bias_tiles` parts.
 //
 // float16 lacks the range for two of these. A scaled loss makes dy large, so t would overflow
 // before it is weighted, and comes in float32. A small weight times a small activation would
 // underflow, so `activated` leaves the weight out, and spread_weighted_rows.cu gives it to dy.
 //
-// Defined by the build: ROW, WEIGHT and DOT (types), COUNT (the elements of a piece), and what
-// activation.cuh needs.
+// Defined by the build: ROW, WEIGHT, DOT and WIDE (types), COUNT (the elements of a piece), and
+// what activation.cuh needs.
 #include "activation.cuh"
 #include "routing.cuh"
 
@@ -21,15 +23,20 @@ using PieceOfT = Vector<Choose<kLacksRange, float, ROW>, COUNT>;
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     activation_gradient(const Piece* h, const PieceOfT* t, const WEIGHT* weights, const u32* order,
-                        const i64* offsets, Activation activation, u32 groups, u32 slots, u32 width,
+                        const u32* offsets, const WIDE* bias_dots, double alpha, double limit,
+                        double shift, u32 groups, u32 slots, u32 width, u32 bias_tiles,
                         Piece* activated, Piece* dh, DOT* dweights) {
   const u64 row = begin_pass() / kWarp;
   if (row >= slots) return;
   const u32 slot = order[row];
   const bool counts = InGroups(offsets, groups).has(row);
-  const float weight = counts ? float(weights[slot]) : 0;
+  const WIDE weight = counts ? WIDE(weights[slot]) : 0;
+  const ActivationIn<WIDE> activation{WIDE(alpha), WIDE(limit), WIDE(shift)};
 
-  float dot = 0;
+  WIDE dot = 0;
+  for (u32 tile = lane_id(); counts && tile < bias_tiles; tile += kWarp) {
+    dot += bias_dots[u64(tile) * slots + row];
+  }
   for (u32 piece = lane_id(); piece < width; piece += kWarp) {
     GateAndUp<ROW, COUNT> input, gradient;
     Piece scaled;
@@ -40,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     for (u32 i = 0; i < COUNT; ++i) {
       const auto [value, by_gate, by_up] = activation(input.gate(i), input.up(i));
       scaled[i] = ROW(kLacksRange ? value : weight * value);
-      dot = fmaf(incoming[i], value, dot);
+      dot = fma(WIDE(incoming[i]), value, dot);
       gradient.gate(i) = ROW(weight * incoming[i] * by_gate);
       if (kGate != Gate::none) gradient.up(i) = ROW(weight * incoming[i] * by_up);
     }

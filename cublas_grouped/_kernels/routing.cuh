@@ -6,6 +6,7 @@
 #include "types.cuh"
 
 constexpr u32 kThreads = 256;
+[[maybe_unused]] constexpr u32 kWarps = kThreads / kWarp;
 
 // A grid's first statement. Returns the thread's number in it.
 __device__ inline u64 begin_pass() {
@@ -25,7 +26,7 @@ __device__ u32 key_of(Id id, u32 first, u32 groups) {
 struct InGroups {
   u32 start, length;
 
-  __device__ InGroups(const i64* offsets, u32 groups)
+  __device__ InGroups(const u32* offsets, u32 groups)
       : start(offsets[0]), length(offsets[groups] - start) {}
   __device__ bool has(u32 place) const { return place - start < length; }
 };

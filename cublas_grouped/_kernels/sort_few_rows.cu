@@ -6,7 +6,7 @@
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     sort_few_rows(const ID* ids, u32 first, u32 groups, u32 slots, u32* order, u32* places,
-                  i64* offsets, const PIECE* tokens, u32 top_k, u32 width, PIECE* sorted) {
+                  u32* offsets, const PIECE* tokens, u32 top_k, u32 width, PIECE* sorted) {
   const u32 warp = begin_pass() / kWarp;
   if (warp > slots + groups) return;
   const bool has_slot = warp < slots;

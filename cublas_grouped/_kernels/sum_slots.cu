@@ -1,14 +1,14 @@
 // Adds up the sorted rows of each token's slots, in their order, each times its weight if there are
 // `weights`. A thread has one piece of one token.
 //
-// Defined by the build: ROW, WEIGHT and RESULT (types), and COUNT (the elements of a piece).
+// Defined by the build: ROW, WEIGHT, RESULT and WIDE (types), and COUNT (the elements of a piece).
 #include "routing.cuh"
 
 using Piece = Vector<ROW, COUNT>;
 using ResultPiece = Vector<RESULT, COUNT>;
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    sum_slots(const Piece* sorted, const WEIGHT* weights, const u32* places, const i64* offsets,
+    sum_slots(const Piece* sorted, const WEIGHT* weights, const u32* places, const u32* offsets,
               u32 groups, u32 tokens, u32 top_k, u32 width, ResultPiece* sums) {
   constexpr u32 kBatch = 8;  // loads in flight
   const u64 thread = begin_pass();
@@ -16,16 +16,16 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   if (token >= tokens) return;
   const InGroups in_groups(offsets, groups);
 
-  float sum[COUNT] = {};
+  WIDE sum[COUNT] = {};
 #pragma unroll 1
   for (u32 first = token * top_k; first < end; first += kBatch) {
     u32 rows[kBatch];
-    float factors[kBatch];
+    WIDE factors[kBatch];
 #pragma unroll
     for (u32 i = 0; i < kBatch; ++i) {
       const u32 slot = min(first + i, end - 1);
       rows[i] = places[slot];
-      factors[i] = weights ? float(weights[slot]) : 1;
+      factors[i] = weights ? WIDE(weights[slot]) : 1;
     }
     Piece terms[kBatch] = {};
 #pragma unroll
@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     }
 #pragma unroll
     for (u32 i = 0; i < kBatch * COUNT; ++i) {
-      sum[i % COUNT] = fmaf(factors[i / COUNT], terms[i / COUNT][i % COUNT], sum[i % COUNT]);
+      sum[i % COUNT] = fma(factors[i / COUNT], WIDE(terms[i / COUNT][i % COUNT]), sum[i % COUNT]);
     }
   }
   ResultPiece result;

@@ -1,6 +1,6 @@
 """A list of products. Its arrays are all left operands, then all right ones, then all biases."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import repeat
 from operator import is_
@@ -13,8 +13,9 @@ from .._backends import select
 from .._core.pairs import ROLE_NAMES
 from .._core.spec import TRANSPOSE, ListSpec, backend_for_gradients
 from .._runtime import lists as plans
+from .._runtime.guard import Miss
 from . import rule, vmap
-from .operation import Arrays, Framework, Operation, Result
+from .operation import Arrays, Checked, Framework, Operation, Result, Saved
 from .ragged import RAGGED
 from .rule import ADDEND, LEFT, RIGHT
 
@@ -53,6 +54,7 @@ class Term(NamedTuple):
 
 class Grouped(Operation):
     name, spec, is_list = "grouped_gemm", ListSpec, True
+    returns_list = True
     roles = "lefts", "rights", "biases?"
 
     def names(self, arrays: Arrays, spec: ListSpec) -> Sequence[str]:
@@ -65,18 +67,26 @@ class Grouped(Operation):
             for i, (a, b, _) in _pairs(arrays)
         ]
 
-    def check(
-        self, arrays: Arrays, spec: ListSpec
-    ) -> tuple[Callable[[Any], set[str]], Arrays, Any]:
+    def flops(self, arrays: Arrays, spec: ListSpec) -> int:
+        lefts, products = _roles(arrays)[LEFT], Grouped.results(self, arrays, spec)
+        pairs = zip(lefts, products, strict=True)
+        return sum(2 * a.shape[0] * a.shape[1] * y.shape[1] for a, y in pairs)
+
+    def check(self, arrays: Arrays, spec: ListSpec) -> Checked:
         by_types = lists.parse(*_arguments(arrays, spec, None, 0.0)).parts
 
         def backends(device: Any) -> set[str]:
             return {name for name, _ in select.for_list(by_types, device, spec.backend, False)}
 
-        return backends, arrays, spec
+        return Checked(backends, arrays, spec)
 
     def run(
-        self, arrays: Arrays, spec: ListSpec, out: Any = None, beta: Any = 0.0, key: object = None
+        self,
+        arrays: Arrays,
+        spec: ListSpec,
+        out: Any = None,
+        beta: Any = 0.0,
+        miss: Miss | None = None,
     ) -> Sequence[Any]:
         call = _arguments(arrays, spec, out, beta)
         results = plans.run_warm(*call) or plans.run(*call)
@@ -88,16 +98,10 @@ class Grouped(Operation):
         lefts, rights, _ = _roles(wanted)
         return rights + lefts + [False] * len(lefts), [any(pair) for _, pair in _pairs(wanted)]
 
-    def gradients(
-        self,
-        framework: Framework,
-        dys: Arrays,
-        values: Arrays,
-        operands: Sequence[Any],
-        wanted: Sequence[bool],
-        spec: ListSpec,
-    ) -> list[Any]:
-        """Those of all operands take one call, and those of all biases another."""
+    def gradients(self, dys: Arrays, saved: Saved) -> list[Any]:
+        """Returns the gradients. Those of all operands take one call, and the biases' another."""
+        framework, values, operands = saved.framework, saved.arrays, saved.operands
+        wanted, spec = saved.wanted, saved.spec
         count, ops = len(dys), (spec.ops_a, spec.ops_b)
         factors, products, biases = [], [], {}  # `factors` and `biases` go by places in `values`
         for i, dy in enumerate(dys):

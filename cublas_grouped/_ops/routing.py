@@ -69,13 +69,11 @@ class Routing(NamedTuple):
         return xp.where((places >= start) & (places < end), rows, stand_in)
 
 
-def route(ns: Namespace, ids: Any, groups: int, first: Any = None) -> Routing:
-    """`ids` is (tokens, top_k), and the groups are numbered from `first`."""
-    if passes.can_sort(ns, ids, groups):
-        return Routing(*passes.sort(ids, groups, first or 0))
+def route(ns: Namespace, ids: Any, groups: int, first: int = 0) -> Routing:
+    """Sorts (tokens, top_k) ids, which number the groups from `first`."""
+    if passes.can_sort(ns, ids):
+        return Routing(*passes.sort(ids, groups, first))
     keys = ns.cast(ids, ns.index_type).reshape(ids.shape[0] * ids.shape[1])
-    keys = ns.cast(ns.xp.clip(keys if first is None else keys - first, -1, groups), "int32")
-    keys, order = ns.sort(keys)
-    offsets = ns.starts(keys, groups)
-    places = ns.inverse(order).reshape(ids.shape)
-    return Routing(ns.cast(order, "int32"), ns.cast(places, "int32"), offsets)
+    keys, order = ns.sort(ns.cast(ns.xp.clip(keys - first, -1, groups), "int32"))
+    places, offsets = ns.inverse(order).reshape(ids.shape), ns.starts(keys, groups)
+    return Routing(ns.cast(order, "int32"), ns.cast(places, "int32"), ns.cast(offsets, "int32"))

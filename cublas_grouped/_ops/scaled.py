@@ -3,66 +3,49 @@
 All three have the scales as (blocks, rows), in which a kernel reads them fastest.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .._arguments import operands, rows
-from .._arrays.library import Call, Results
-from .._backends.common.rows import Rows, convert
 from .._core.dtypes import BY_NAME, FLOAT32, UINT8
-from .._core.problem import ScaledRows, View
 from .._core.spec import Spec
 from .._quant.rows import blocks
+from .._runtime import scaled_rows as plans
+from .._runtime.checked import CheckedCall, Output
 from . import vmap
-from .operation import Arrays, Framework, Operation, Result
-from .ragged import RAGGED, Ragged
+from .operation import Arrays, Framework, Operation, Result, Saved
+from .planned import Planned
+from .ragged import RAGGED, SIZES, Ragged
 from .rule import ADDEND
 
 
-class _Conversion(Operation):
+class _Conversion(Planned):
     """Its arrays come without a history, so it has no gradient."""
 
     spec, is_promoted = Spec, False
+    result_count: int
 
-    def names(self, arrays: Arrays, spec: Spec) -> Sequence[str]:
-        return self.roles
+    def flops(self, arrays: Arrays, spec: Spec) -> int:
+        return 0
 
-    def _source(self, arrays: Arrays) -> tuple[Call, Rows]:
+    def parse(self, arrays: Arrays, spec: Spec, out: Any = None, beta: Any = 0.0) -> CheckedCall:
+        source: Any
         if len(arrays) == 1:
-            return rows.values(*arrays)
-        call, codes = operands.begin_with(arrays[0], "data")
-        return call, rows.scaled(call, codes, arrays[1])
-
-    def check(self, arrays: Arrays, spec: Spec) -> tuple[Callable[[Any], set[str]], Arrays, Spec]:
-        self._source(arrays)
-        return lambda _: set(), arrays, spec
-
-    def run(
-        self, arrays: Arrays, spec: Spec, out: Any = None, beta: Any = 0.0, key: object = None
-    ) -> Sequence[Any]:
-        call, source = self._source(arrays)
-        shapes, names = zip(*self.results([source], spec), strict=True)
-        dtypes = [BY_NAME.get(name, UINT8) for name in names]
-        if out and [(x.shape, x.dtype) for x in out] != list(zip(shapes, dtypes, strict=True)):
-            raise ValueError(f"The results must have the shapes {shapes} and the types {names}.")
-
-        def work(pointers: list[int], stream: Any) -> None:
-            places = zip(pointers or [x.pointer for x in out], shapes, dtypes, strict=True)
-            first, *scales = (View.contiguous(True, *each, call.device) for each in places)
-            convert(source, ScaledRows(first, scales[0].transposed()) if scales else first, stream)
-
-        return (
-            call.run(Results() if out else call.library.results(shapes, dtypes, call.device), work)
-            or out
-        )
+            call, source = rows.values(*arrays)
+        else:
+            call, codes = operands.begin_with(arrays[0], "data")
+            source = rows.scaled(call, codes, arrays[1])
+        results = self.results([source], spec)
+        outputs = [Output(shape, BY_NAME.get(name, UINT8)) for shape, name in results]
+        return plans.checked_conversion(call, source, outputs).writing_to(out)
 
     def dependencies(
         self, wanted: Sequence[bool], spec: Any
     ) -> tuple[Sequence[bool], Sequence[bool]]:
         return [False] * len(wanted), [False] * self.result_count
 
-    def gradients(self, framework: Framework, dys: Arrays, values: Arrays, *_: Any) -> list[Any]:
-        return [None] * len(values)
+    def gradients(self, dys: Arrays, saved: Saved) -> list[Any]:
+        return [None] * len(saved.arrays)
 
     def tangents(self, *_: Any) -> list[list[Any]]:
         return [[]] * self.result_count
@@ -76,17 +59,21 @@ class _Conversion(Operation):
 
 class Quantize(_Conversion):
     name, roles, result_count = "quantize_rows", ("a",), 2
+    returns_list = True
 
     def results(self, arrays: Arrays, spec: Spec) -> list[Result]:
         count, columns = arrays[0].shape
-        return [((count, columns), UINT8.name), ((blocks(columns), count), FLOAT32.name)]
+        return [
+            Result((count, columns), UINT8.name),
+            Result((blocks(columns), count), FLOAT32.name),
+        ]
 
 
 class Dequantize(_Conversion):
-    name, roles = "dequantize_rows", ("data", "scales")
+    name, roles, result_count = "dequantize_rows", ("data", "scales"), 1
 
     def results(self, arrays: Arrays, spec: Spec) -> list[Result]:
-        return [(tuple(arrays[0].shape), spec.out_dtype or "bfloat16")]
+        return [Result(tuple(arrays[0].shape), spec.out_dtype or "bfloat16")]
 
 
 class Scaled(Ragged):
@@ -97,24 +84,18 @@ class Scaled(Ragged):
         ("a", "b", "bias?", "sizes?", "scales"),
         False,
     )
-    parse = staticmethod(rows.parse)
+    read_product = staticmethod(rows.parse)
 
     def results(self, arrays: Arrays, spec: Spec) -> list[Result]:
-        return [((arrays[0].shape[0], spec.n), spec.out_dtype or "bfloat16")]
+        return [Result((arrays[0].shape[0], spec.n), spec.out_dtype or "bfloat16")]
 
-    def bind(self, arrays: Arrays, spec: Spec, out: Arrays) -> None:
-        return None
+    def parse(self, arrays: Arrays, spec: Spec, out: Any = None, beta: Any = 0.0) -> CheckedCall:
+        call, product = self.read_product(arrays, spec, out and out[0], beta)
+        return plans.checked_product(call, product, spec, arrays[SIZES])
 
-    def gradients(
-        self,
-        framework: Framework,
-        dys: Arrays,
-        values: Arrays,
-        operands: Sequence[Any],
-        wanted: Sequence[bool],
-        spec: Spec,
-    ) -> list[Any]:
-        return RAGGED.gradients(framework, dys, (*values[:4], None), operands, wanted, spec)
+    def gradients(self, dys: Arrays, saved: Saved) -> list[Any]:
+        *product, _ = saved.arrays
+        return RAGGED.gradients(dys, saved._replace(arrays=(*product, None)))
 
     def tangents(
         self, framework: Framework, arrays: Arrays, tangents: Arrays, spec: Spec

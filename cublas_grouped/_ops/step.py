@@ -1,22 +1,14 @@
 """What a step has to state. A framework traces through it, and takes its word for the gradient."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
+from .._arrays.namespaces import Namespace
+from .._core.dtypes import name_of
 from .._core.spec import Spec
-from .operation import Arrays, Framework, Operation
+from .operation import Arrays, Operation, Saved
 
 Apply = Callable[[Operation, Arrays, Any], Sequence[Any]]
-
-
-class Saved(NamedTuple):
-    """All that a step's gradient has besides `dy`."""
-
-    framework: Framework
-    arrays: Arrays  # the first as it was `kept`
-    operands: Sequence[Any]  # describe them as they were given
-    wanted: Sequence[bool]
-    spec: Spec
 
 
 class Step(Protocol):
@@ -25,15 +17,35 @@ class Step(Protocol):
     Its arrays are those that may have gradients, and then integers.
     """
 
-    def run(self, apply: Apply, arrays: Arrays, spec: Spec) -> Any: ...
+    def forward(self, apply: Apply, arrays: Arrays, spec: Spec) -> Any:
+        """Returns the result, and has `apply` run each operation."""
 
     def kept(self, first: Any) -> Any:
-        """What `gradients` gets in place of the first array, which may be narrower."""
+        """Returns what `gradients` gets in place of the first array, which may be narrower."""
 
     def gradients(self, dy: Any, saved: Saved) -> list[Any]:
-        """Of each array but the integers. They have to be linear in `dy`."""
+        """Returns the gradient of each array but the integers. They have to be linear in `dy`."""
 
 
-def run_plainly(step: Step, arrays: Arrays, spec: Spec) -> Any:
-    """Unseen by any framework."""
-    return step.run(lambda operation, *rest: operation.run(*rest), arrays, spec)
+class Untraced:
+    """Stands for a framework where none is watching. Its arrays are real, and of one library."""
+
+    conjugates = False
+
+    def __init__(self, ns: Namespace) -> None:
+        self._ns, self.xp = ns, ns.xp
+
+    def apply(self, operation: Operation, arrays: Arrays, spec: Any) -> Sequence[Any]:
+        return operation.run(arrays, spec)
+
+    def compose(self, step: Step, arrays: Arrays, spec: Any) -> Any:
+        return step.forward(self.apply, arrays, spec)
+
+    def cast(self, x: Any, dtype: Any) -> Any:
+        return self._ns.cast(x, name_of(dtype))
+
+    def ones(self, shape: tuple[int, int], like: Any) -> Any:
+        return self._ns.ones(shape, like)
+
+    def max(self, first: int, second: int) -> int:
+        return max(first, second)

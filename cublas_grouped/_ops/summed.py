@@ -9,7 +9,7 @@ from .._arguments import sums
 from .._core.dtypes import BY_NAME, accumulator
 from .._core.spec import SumSpec
 from .grouped import GROUPED, Grouped
-from .operation import Arrays, Framework, Result
+from .operation import Arrays, Framework, Result, Saved
 
 
 def _by_result(values: Sequence[Any], spec: SumSpec) -> list[list[Any]]:
@@ -31,18 +31,10 @@ class Summed(Grouped):
         needed, are_differentiable = super().dependencies(wanted, spec)
         return needed, list(map(any, _by_result(are_differentiable, spec)))
 
-    def gradients(
-        self,
-        framework: Framework,
-        dys: Arrays,
-        values: Arrays,
-        operands: Sequence[Any],
-        wanted: Sequence[bool],
-        spec: Any,
-    ) -> list[Any]:
+    def gradients(self, dys: Arrays, saved: Saved) -> list[Any]:
         """Returns the arrays' gradients, for which each product gets the gradient of its sum."""
-        by_pair = [dys[target] for target in spec.sum_into]
-        return GROUPED.gradients(framework, by_pair, values, operands, wanted, spec.unsummed())
+        by_pair = [dys[target] for target in saved.spec.sum_into]
+        return GROUPED.gradients(by_pair, saved._replace(spec=saved.spec.unsummed()))
 
     def tangents(
         self, framework: Framework, arrays: Arrays, tangents: Arrays, spec: Any

@@ -1,131 +1,212 @@
-"""The plan of a whole layer of experts: its sort, its two products and what lies around them."""
+"""The plan of a layer's forward pass: its sort, its two products, its activation and its sum."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from .._arguments.routed import Layer, sorted_products
+from .._arguments.layer import LayerProblem
 from .._arrays.library import Call
-from .._arrays.namespaces import namespace_of
-from .._backends import select
-from .._backends.common import passes
+from .._backends import routed
+from .._backends.common import passes, rows
 from .._backends.common.passes import Routed
-from .._core.activation import Activation
-from .._core.dtypes import BY_NAME, DType, name_of
-from .._core.problem import Form, Product
-from .._cuda import driver
+from .._backends.common.sorting import FEW_SLOTS, Sort
+from .._core.dtypes import INT32, UINT8
+from .._core.layer import LayerArrays, LayerSpec
+from .._core.problem import View
+from .._cuda.device import Device
 from .._cuda.stream import Stream
-from . import cache, fp8_layer, ragged
-from .passes import Kept, can_move, is_sortable, read
+from . import ragged
+from .arena import INDICES, SORT_WORKSPACE, Arena, Buffer, offsets_of
+from .checked import CheckedCall, Input, Output, dense_input
+from .planning import Description, Launches, LaunchPlan, Temporaries
 
-ANY_SLOTS = 2  # a plan serves every number, but an axis of one has no stride of its own
+
+class _Scratch(NamedTuple):
+    """Holds the temporaries of one forward pass."""
+
+    rows: Any  # each slot's row of x, which the slot's result then replaces
+    activated: Any
+    sums: Any  # of the first product, if the activation is a pass of its own
+    order: Any
+    places: Any
+    offsets: Any
+    workspace: Any
 
 
-class LayerPlan:
-    def __init__(
-        self, call: Call, layer: Layer, up: Product, down: Product, ids: DType, weights: DType
-    ) -> None:
-        device, activation, backend = call.gpu(), layer.activation, layer.spec_in.backend
-        assert device and isinstance(activation, Activation)
-        (groups, inner, hidden), dtype, slot = down.b.shape, up.operand, down.out.dtype
-        self.arithmetic, self._top_k = up.arithmetic, layer.ids.shape[1]
-        self.kept = Kept(self._top_k, groups, up.out.shape[1], dtype)
+def _arena(layer: LayerProblem, stores_sums: bool) -> Arena[_Scratch]:
+    up, down = layer.up, layer.down
+    row_bytes, activated_bytes = layer.hidden * down.out.dtype.size, layer.inner * up.operand.size
+    if up.is_fp8:  # whose scales and gaps may outweigh a few columns
+        row_bytes = max(row_bytes, rows.scratch_bytes(1, layer.hidden))
+        activated_bytes = max(activated_bytes, rows.scratch_bytes(1, layer.inner))
+    sums = Buffer(layer.h_columns * up.out.dtype.size if stores_sums else 0)
+    routing = INDICES, INDICES, offsets_of(up.groups), SORT_WORKSPACE
+    return Arena(_Scratch(Buffer(row_bytes), Buffer(activated_bytes), sums, *routing))
 
-        self._sort = passes.Sort(device, ids, groups, hidden * dtype.size)
-        self._activating = self._gathering = None
-        name, self._most_fused = activating(call, layer, up)
-        if self._most_fused >= 0 and (fused := select.GPU_BACKENDS[name].fused):
-            activated = replace(up, activation=activation, top_k=self._top_k)
-            self._activating = fused.prepare(activated, device)
-            if gathers(name, layer, activated):
-                self._gathering = fused.prepare(replace(activated, gathered="a"), device)
-        if self._most_fused < math.inf:
-            self._up = ragged.plan_for(call, up, backend)
-            self._activate = passes.Activate(device, activation, dtype, inner)
-        self._down = ragged.plan_for(call, down, backend)
-        self._sum = passes.Sum(device, slot, weights, dtype, groups, hidden)
 
-        # Of each slot: its row of x, which its result replaces; its activated row; its sums.
-        self._slot_bytes = hidden * slot.size, inner * dtype.size, up.out.strides[0]
-        self._routing_bytes = Routed.nbytes(0, groups)  # and 8 for each slot
+class LayerPlan(LaunchPlan):
+    """Decides what the first product fuses, which may depend on the number of slots."""
 
-    def run(
-        self, stream: Stream, tokens: int, first: int, arrays: Sequence[int], y: int, *kept: int
-    ) -> None:
-        """`arrays` are x, the ids, their weights, w_in, w_out and the two biases. If anything is
-        `kept`, that is h and the routing."""
-        x, ids, weights, w_in, w_out, bias_in, bias_out = arrays
-        slots, (row_bytes, activated_bytes, sum_bytes) = tokens * self._top_k, self._slot_bytes
-        if is_fused := slots <= self._most_fused:
-            sum_bytes = 0
-        padded = slots + 7 & -8  # so that each part starts on a 16-byte boundary
-        nbytes = padded * (row_bytes + activated_bytes + sum_bytes + 8) + self._routing_bytes
-        _memory, rows = stream.owner.intermediate(nbytes, stream)
-        activated = rows + padded * row_bytes
-        sums = activated + padded * activated_bytes
-        order = sums + padded * sum_bytes
-        h, routed = (kept[0], Routed(*kept[1:])) if kept else (0, Routed.at(order, slots))
-        rest = routed.offsets, 0, 1.0, 0.0, stream
+    def __init__(self, layer: LayerProblem, backend: str, device: Device | None) -> None:
+        self._layer, self._device = layer, device
+        self._up = ragged.RaggedPlan(layer.up, backend, device, ("x", "w_in"))
+        self._down = ragged.RaggedPlan(layer.down, backend, device, ("h", "w_out"))
+        self._fusion = routed.Fusion()
+        if device and layer.activation and layer.has_work:
+            self._fusion = routed.for_layer(layer.up, layer.down, layer.activation, device, backend)
 
-        gathering = self._gathering if is_fused and slots > passes.FEW_SLOTS else None
-        self._sort.run(stream, ids, first, slots, routed, x, self._top_k, 0 if gathering else rows)
-        if gathering:
-            gathering.fused(routed.order, h, slots, x, w_in, activated, bias_in, *rest)
-        elif is_fused and self._activating:
-            self._activating.fused(0, h, slots, rows, w_in, activated, bias_in, *rest)
+    def _activates(self, slots: int) -> bool:
+        """Returns whether the first product applies the activation."""
+        return slots <= self._fusion.most_slots
+
+    def _gathers(self, slots: int) -> bool:
+        """Returns whether it also reads the tokens themselves. A few are copied as they are sorted."""
+        return self._fusion.gathers and FEW_SLOTS < slots <= self._fusion.most_slots
+
+    def backends(self, length: int) -> set[str]:
+        first = {self._fusion.backend} if self._activates(length) else self._up.backends(length)
+        return first | self._down.backends(length)
+
+    def describe(self, length: int) -> Description:
+        up, down = self._up.describe(length), self._down.describe(length)
+        before = [] if self._gathers(length) else ["x is copied for each slot, sorted by expert"]
+        how = "a pass of its own" if self._layer.activation else "a function, and so unfused"
+        between = [f"h is stored for the activation, which is {how}"]
+        if self._activates(length):
+            up, between = replace(up, backend=self._fusion.backend), []
+        if self._fusion.quantizes:
+            up, down = replace(up, copies=[]), replace(down, copies=[])
+            before = ["x is quantized to e4m3 for each slot, sorted by expert"]
+
+        after = "each slot's result is stored for the weighted sum"
+        calls = [f"w_in: {call}" for call in up.cublas_calls]
+        calls += [f"w_out: {call}" for call in down.cublas_calls]
+        return Description(
+            up.backend,
+            down.refused | up.refused,
+            [*before, *up.copies, *between, *down.copies, after],
+            up.reads_back or down.reads_back,
+            [f"{down.backend}, for w_out"] * (down.backend != up.backend),
+            calls,
+            frozenset(self.backends(length)),
+        )
+
+    def prepare(self) -> Launches:
+        layer, device, fusion = self._layer, self._device, self._fusion
+        assert device and layer.activation
+        top_k, first_expert, hidden, inner = (
+            layer.top_k,
+            layer.first_expert,
+            layer.hidden,
+            layer.inner,
+        )
+        groups, dtype, slot_type = layer.up.groups, layer.up.operand, layer.down.out.dtype
+        arenas = {activates: _arena(layer, not activates) for activates in (False, True)}
+        activates_at, gathers_at = self._activates, self._gathers
+
+        # Build the kernels that any number of slots may need.
+        sort = Sort(device, layer.ids_type, groups, hidden * dtype.size)
+        quantize = rows.Converter(device, dtype, UINT8) if fusion.quantizes else None
+        activating = replace(layer.up, activation=layer.activation, top_k=top_k)
+        if fusion.most_slots >= 0:
+            up_on_rows = routed.prepare_fused(fusion.backend, activating, device)
+        if fusion.gathers:
+            gathering = replace(activating, gathered="a")
+            up_on_tokens = routed.prepare_fused(fusion.backend, gathering, device)
+        if fusion.most_slots < math.inf:
+            up_alone = self._up.shared_launches()
+            activate = passes.Activate(device, layer.activation, dtype, inner)
+        if fusion.quantizes:
+            down = Launches.always(routed.prepare_fused(fusion.backend, layer.down, device).launch)
         else:
-            self._up.launch_for(slots)(slots, rows, w_in, sums, bias_in, *rest)
-            self._activate.run(stream, sums, slots, activated, h)
-        self._down.launch_for(slots)(slots, activated, w_out, rows, bias_out, *rest)
-        self._sum.run(stream, rows, weights, routed, tokens, self._top_k, y)
+            down = self._down.shared_launches()
+        add_up = passes.SumSlots(device, slot_type, layer.weights_type, dtype, groups, hidden)
+
+        def launch(
+            slots: int, x: int, w_in: int, w_out: int, bias_in: int, bias_out: int, ids: int,
+            weights: int, y: int, h: int, order: int, places: int, offsets: int, stream: Stream,
+        ) -> None:  # fmt: skip
+            tokens, activates, gathers = slots // top_k, activates_at(slots), gathers_at(slots)
+            _memory, scratch = arenas[activates].borrow(stream, slots)
+            if not h:  # nothing is kept for a backward pass
+                order, places, offsets = scratch.order, scratch.places, scratch.offsets
+            routing, rest = Routed(order, places, offsets), (offsets, 0, 1.0, 0.0, stream)
+
+            # Sort the slots, and give each its token's row unless the product fetches that itself.
+            sorted_x, activated = scratch.rows, scratch.activated
+            copies = 0 if gathers or quantize else sorted_x
+            sort.launch(
+                stream, ids, first_expert, slots, routing, scratch.workspace, x, top_k, copies
+            )
+            if quantize:
+                sorted_x = rows.scaled_at(sorted_x, slots, hidden, device.index)
+                activated = rows.scaled_at(activated, slots, inner, device.index)
+                tokens_x = View.contiguous(True, x, (tokens, hidden), dtype, device.index)
+                quantize.launch(stream, tokens_x, sorted_x, places, top_k)
+
+            # Multiply by w_in, and activate.
+            if gathers:
+                up_on_tokens.fused(order, h, slots, x, w_in, activated, bias_in, *rest)
+            elif activates:
+                up_on_rows.fused(0, h, slots, sorted_x, w_in, activated, bias_in, *rest)
+            else:
+                up_alone.for_length(slots)(slots, sorted_x, w_in, scratch.sums, bias_in, *rest)
+                activate.launch(stream, scratch.sums, slots, activated, h)
+
+            # Multiply by w_out, and add up each token's slots.
+            down.for_length(slots)(slots, activated, w_out, scratch.rows, bias_out, *rest)
+            add_up.launch(stream, scratch.rows, weights, routing, tokens, top_k, y)
+
+        return Launches.always(launch)
 
 
-def takes(layer: Layer) -> bool:
-    return (
-        isinstance(layer.activation, Activation)
-        and can_move(namespace_of(layer.x), layer.x)
-        and layer.sum_dtype == "float32"
-        and name_of(layer.weights.dtype) in BY_NAME
-        and is_sortable(layer.ids.shape, layer.w_in.shape[0])
-        and 0 not in layer.w_out.shape
+def _temporaries(layer: LayerProblem) -> Temporaries:
+    assert layer.activation is not None
+    stores_sums = not routed.is_always_activated(layer.up, layer.activation)
+    return Temporaries(_arena(layer, stores_sums), [layer.up, layer.down])
+
+
+def checked_call(
+    call: Call, layer: LayerProblem, views: LayerArrays, spec: LayerSpec
+) -> CheckedCall:
+    """Describes a forward pass. Its length is its number of slots."""
+    up, down, dtype = layer.up, layer.down, layer.up.operand
+    tokens = math.prod(views.x.shape[:-1])
+    slots = tokens * layer.top_k
+
+    def of_bias(given: View | None, used: View | None) -> Input | None:
+        if given is None or used is None:
+            return None
+        copy_as = None if given.dtype is used.dtype else used.dtype.name
+        return Input(given.pointer, alignment=given.dtype.size, copy_as=copy_as)
+
+    inputs = LayerArrays(
+        x=dense_input(views.x, dtype.name),
+        w_in=Input(views.w_in.pointer),
+        w_out=Input(views.w_out.pointer),
+        bias_in=of_bias(views.bias_in, up.bias),
+        bias_out=of_bias(views.bias_out, down.bias),
+        expert_ids=dense_input(views.expert_ids),
+        expert_weights=dense_input(views.expert_weights, layer.weights_type.name),
     )
-
-
-def activating(call: Call, layer: Layer, up: Product) -> tuple[str, float]:
-    """Returns `select.activating` for a layer that the plan `takes`."""
-    device, activation = call.gpu(), layer.activation
-    assert device and isinstance(activation, Activation)
-    return select.activating(up, device, layer.spec_in.backend, activation)
-
-
-def gathers(name: str, layer: Layer, up: Product) -> bool:
-    """Whether that backend reads the tokens themselves, if they are many."""
-    fused, activation = select.GPU_BACKENDS[name].fused, layer.activation
-    assert fused and isinstance(activation, Activation)
-    product = replace(up, gathered="a", activation=activation)
-    return fused.pays_to_gather(Form.ROWS, up.b.shape[2]) and fused.gathers(product)
-
-
-def run(layer: Layer, keeps: bool) -> tuple[LayerPlan, list[Any]]:
-    """Its result, and if it `keeps` them also h and the routing."""
-    call, views = read(layer.x, layer.ids, layer.weights)
-    up, down = sorted_products(call, layer, ANY_SLOTS)
-    biases = [x.bias.pointer if x.bias else 0 for x in (up, down)]
-    arrays = [view.pointer for view in (*views, up.b, down.b)] + biases
-    (tokens, top_k), backend = views[1].shape, layer.spec_in.backend
-    types = views[1].dtype, views[2].dtype
-
-    key = layer.activation, top_k, types, *(ragged.key_of(call, x, backend) for x in (up, down))
-    if (plan := cache.find(key)) is None:
-        kind = fp8_layer.Fp8LayerPlan if fp8_layer.takes(call, layer, up, down) else LayerPlan
-        with driver.context(call.device):
-            cache.add(key, plan := kind(call, layer, up, down, *types))
-
-    kept_shapes, kept_types = plan.kept(tokens) if keeps else ([], [])
-    shapes, dtypes = [views[0].shape, *kept_shapes], [up.operand, *kept_types]
-
-    def work(results: list[int], stream: Stream) -> None:
-        plan.run(stream, tokens, layer.first_expert or 0, arrays, *results)
-
-    return plan, call.run(call.library.results(shapes, dtypes, call.device), work)
+    kept = [
+        Output((slots, layer.h_columns), dtype, is_ragged=True),
+        Output((slots,), INT32, is_ragged=True),
+        Output((tokens, layer.top_k), INT32, is_ragged=True),
+        Output((up.groups + 1,), INT32),
+    ]
+    products = (ragged.key_of(product, spec.backend) for product in (up, down))
+    routing = layer.top_k, layer.first_expert, layer.ids_type, layer.weights_type
+    return CheckedCall(
+        call,
+        (LayerPlan, layer.activation, routing, *products),
+        partial(LayerPlan, layer, spec.backend),
+        slots,
+        inputs,
+        [Output(views.x.shape, dtype, is_ragged=True), *(x if spec.keeps else None for x in kept)],
+        arithmetic=up.arithmetic,
+        precision=spec.precision,
+        shortest=1,
+        temporaries=partial(_temporaries, layer),
+    )

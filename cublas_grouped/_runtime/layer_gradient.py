@@ -1,214 +1,320 @@
-"""The plan of a layer's backward pass, as `Down` and `Up` in _ops/routed.py state it.
+"""The plans of the two halves of a layer's backward pass. See activation_gradient.cu for its terms.
 
-It takes 16-bit layers without biases. The terms are explained in activation_gradient.cu.
+The first half needs h. The second makes the gradient of w_in, which is the largest, and so is best
+allocated once h is gone.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._arguments import operands
-from .._arguments.routed import Layer, sorted_product, stack_shape, temporary
-from .._arrays.library import Call, Work
-from .._arrays.namespaces import namespace_of
-from .._backends import select
+from .._arguments.layer_gradient import FirstGradientProblem, GradientProblem, TokenProduct
+from .._arrays.library import Call
+from .._backends import routed
 from .._backends.common import passes
-from .._backends.common.passes import Routed
-from .._backends.hopper import fused
-from .._core.activation import Activation
-from .._core.dtypes import FLOAT16, FLOAT32, DType, name_of
-from .._core.problem import Form, View
-from .._core.spec import TRANSPOSE, Spec, backend_for_gradients, precision_for_gradients
-from .._cuda import driver
-from .._cuda.device import probe
+from .._backends.common.passes import BiasTiles, Routed
+from .._backends.common.sorting import FEW_SLOTS
+from .._core.layer import (
+    FirstGradientArrays,
+    FirstGradientSpec,
+    GradientArrays,
+    Gradients,
+    GradientSpec,
+)
+from .._core.problem import Product
+from .._cuda.device import Device
 from .._cuda.stream import Stream
-from . import cache, ragged
-from .layer import ANY_SLOTS
-from .passes import among, can_compute, can_move, read
+from . import ragged
+from .arena import Arena, Buffer
+from .checked import CheckedCall, Input, Output, dense_input
+from .planning import Launches, LaunchPlan, Temporaries
 
 
-def _is_by_columns(w: View) -> bool:
-    """Its gradient is then too, or autograd would copy that."""
-    return len(w.shape) == 3 and w.strides[1] == w.dtype.size != w.strides[2]
-
-
-class _Product:
-    """Of sorted rows and another array. With a `top_k`, it may gather them from the tokens."""
+class _TokenProductPlan:
+    """Multiplies each slot's row of some tokens, which are gathered or have been copied."""
 
     def __init__(
-        self,
-        call: Call,
-        rows: View,
-        other: View,
-        spec: Spec,
-        groups: int,
-        top_k: int,
-        side: int = 0,
+        self, of: TokenProduct, top_k: int, h_columns: int, backend: str, device: Device | None
     ) -> None:
-        """The rows are the operand on that `side`."""
-        self._step, device = -1 if side else 1, probe(call.device)
-        a, b = (rows, other)[:: self._step]
-        product = sorted_product(call, a, b, None, spec, groups=groups)
-        self._plan = ragged.plan_for(call, product, spec.backend)
-        product = replace(product, gathered="ab"[side], top_k=top_k)
-        gathers = top_k and select.gathers(product, device, spec.backend)
-        self.gathering = fused.prepare(product, device) if gathers else None
-
-    def run(
-        self, stream: Stream, slots: int, offsets: int, order: int, rows: int, other: int, y: int
-    ) -> None:
-        """With an `order`, the `rows` are the tokens."""
-        arguments: Any = slots, *(rows, other)[:: self._step], y, 0, offsets, 0, 1.0, 0.0, stream
-        if self.gathering and order:
-            self.gathering.fused(order, 0, *arguments)
-        else:
-            self._plan.launch_for(slots)(*arguments)
-
-
-class _Plan:
-    def __init__(
-        self, call: Call, layer: Layer, views: Sequence[View], wanted: Sequence[bool]
-    ) -> None:
-        (x, weights, w_in, w_out), activation = views, layer.activation
-        assert isinstance(activation, Activation)
-        groups, hidden, columns = stack_shape(w_in, "", layer.spec_in)
-        inner, dtype, device = columns // (1 + activation.gated), x.dtype, probe(call.device)
-        self._groups, self._top_k = groups, weights.shape[1]
-        lacks_range = dtype is FLOAT16
-        self._row_bytes, self._a_bytes = hidden * dtype.size, inner * dtype.size
-        self._t_bytes = inner * FLOAT32.size if lacks_range else 0  # otherwise `a` replaces it
-        rows, a, dh = (temporary(call, (ANY_SLOTS, n), dtype) for n in (hidden, inner, columns))
-        top_k = self._top_k if fused.pays_to_gather(Form.K, columns) else 0
-
-        def changed(spec: Spec, result: DType = dtype, **fields: Any) -> Spec:
-            return spec._replace(
-                out_dtype=result.name,
-                precision=precision_for_gradients(spec.precision),
-                backend=backend_for_gradients(spec.backend),
-                **fields,
-            )
-
-        def of_rows(dy: View, w: View, spec: Spec, top_k: int, result: DType) -> _Product:
-            spec = changed(spec, result, op_b=spec.op_b ^ TRANSPOSE)
-            return _Product(call, dy, w, spec, groups, top_k)
-
-        def of_weights(other: View, w: View, spec: Spec, top_k: int, side: int) -> _Product:
-            side ^= spec.op_b & TRANSPOSE ^ _is_by_columns(w)
-            spec = changed(spec, op_a=TRANSPOSE, op_b=0)
-            return _Product(call, rows, other, spec, groups, top_k, side)
-
-        self._t = self._dx = self._dw_in = self._dw_out = self._weigh_dy = None
-        if any(wanted[:3]):
-            self._t = of_rows(rows, w_out, layer.spec_out, top_k, FLOAT32 if lacks_range else dtype)
-        if wanted[0]:
-            self._dx = of_rows(dh, w_in, layer.spec_in, 0, dtype)
-        if wanted[2]:
-            self._dw_in = of_weights(dh, w_in, layer.spec_in, top_k, 0)
-        if wanted[3]:
-            self._dw_out = of_weights(a, w_out, layer.spec_out, 0 if lacks_range else top_k, 1)
-        if wanted[3] and lacks_range:
-            self._weigh_dy = passes.SpreadWeighted(device, dtype, weights.dtype, hidden)
-        of_tokens = self._t, self._dw_in, None if lacks_range else self._dw_out
-        self._gathers = all(product.gathering for product in of_tokens if product)
-        self._spread = passes.Spread(device, hidden * dtype.size)
-        self._middle = passes.ActivationGradient(
-            device, activation, dtype, weights.dtype, weights.dtype, inner
+        self.on_copies = ragged.RaggedPlan(of.product, backend, device)
+        self._gathering = replace(of.product, gathered=of.role, top_k=top_k)
+        self.gathering_backend = device and routed.gathering_backend(
+            self._gathering, h_columns, device, backend
         )
-        self._sum = passes.Sum(device, dtype, dtype, dtype, groups, hidden)
 
-    def up_to_dx(
-        self, inputs: Sequence[int], tokens: int, results: list[int], stream: Stream
-    ) -> None:
-        (dy, h, *routing, _, weights, w_in, w_out), (dx, dweights, dw_out, dh) = inputs, results
-        slots, routed = tokens * self._top_k, Routed(*routing)
-        padded = slots + 7 & -8  # so that each part starts on a 16-byte boundary
-        nbytes = padded * (self._row_bytes + self._a_bytes + self._t_bytes)
-        _memory, rows = stream.owner.intermediate(nbytes, stream)
-        a, sizes = rows + padded * self._row_bytes, (stream, slots, routed.offsets)
-        t = a + padded * self._a_bytes if self._t_bytes else a
+    def prepare(self, device: Device, may_gather: bool) -> Any:
+        """Returns its launch. With an `order` that takes the tokens, and else their sorted rows."""
+        on_copies, are_left = self.on_copies.shared_launches(), self._gathering.gathered == "a"
+        if may_gather and self.gathering_backend:
+            on_tokens = routed.prepare_fused(self.gathering_backend, self._gathering, device)
 
-        if not (order := self._order(routed, slots)):
-            self._spread.run(stream, dy, routed.places, slots, self._top_k, rows)
-        slots_dy = dy if order else rows
-        if self._t:
-            self._t.run(*sizes, order, slots_dy, w_out, t)
-        middle = [h, t if self._t else 0, weights, routed.order, routed.offsets]
-        self._middle.run(stream, middle, self._groups, slots, [dw_out and a, dh, dweights])
-        if self._weigh_dy:
-            self._weigh_dy.run(stream, dy, weights, routed.places, slots, self._top_k, rows)
-            order, slots_dy = 0, rows
-        if self._dw_out:
-            self._dw_out.run(*sizes, order, slots_dy, a, dw_out)
+        def launch(
+            stream: Stream, slots: int, offsets: int, order: int, rows: int, other: int, y: int
+        ) -> None:
+            a, b = (rows, other) if are_left else (other, rows)
+            arguments: Any = slots, a, b, y, 0, offsets, 0, 1.0, 0.0, stream
+            if order:
+                on_tokens.fused(order, 0, *arguments)
+            else:
+                on_copies.for_length(slots)(*arguments)
+
+        return launch
+
+
+def _keys(products: Sequence[Product | None], backend: str) -> tuple[object, ...]:
+    return tuple(product and ragged.key_of(product, backend) for product in products)
+
+
+# ---- The first half
+
+
+class _Scratch(NamedTuple):
+    """Holds the temporaries of the first half."""
+
+    rows: Any  # each slot's row of dy, and later its part of dx
+    activated: Any  # which first holds t, if that has its type
+    wide_t: Any
+    dh: Any  # unless it is a result
+    bias_dots: Any
+
+
+def _arena(problem: GradientProblem) -> Arena[_Scratch]:
+    size, results = problem.dtype.size, problem.results
+    dots = 0
+    if problem.bias_type and results.dweights:
+        dots = 8 * BiasTiles.of(problem.groups, problem.hidden, problem.dtype).tiles
+    return Arena(
+        _Scratch(
+            rows=Buffer(problem.hidden * size),
+            activated=Buffer(problem.inner * size),
+            wide_t=Buffer(problem.inner * 4 if problem.lacks_range else 0),
+            dh=Buffer(problem.h_columns * size if results.dx and not results.dh else 0),
+            bias_dots=Buffer(dots),
+        )
+    )
+
+
+class GradientPlan(LaunchPlan):
+    """Goes from dy back to dh and dx, and makes the gradients of all that the second product has."""
+
+    def __init__(self, problem: GradientProblem, backend: str, device: Device | None) -> None:
+        self._problem, self._device = problem, device
+        settings = problem.top_k, problem.h_columns, backend, device
+        self._t = problem.t and _TokenProductPlan(problem.t, *settings)
+        self._dw = problem.dw and _TokenProductPlan(problem.dw, *settings)
+        self._dx = ragged.RaggedPlan(problem.dx, backend, device) if problem.dx else None
+
+        # One copy of dy serves both of its products, so they gather only if both can.
+        readers = [self._t, None if problem.lacks_range else self._dw]
+        self._may_gather = all(each.gathering_backend for each in readers if each)
+
+    def backends(self, length: int) -> set[str]:
+        plans = [*(x.on_copies for x in (self._t, self._dw) if x), *filter(None, [self._dx])]
+        return {name for plan in plans for name in plan.backends(length)}
+
+    def prepare(self) -> Launches:
+        problem, device, may_gather = self._problem, self._device, self._may_gather
+        assert device is not None
+        dtype, weight, results = problem.dtype, problem.weights_type, problem.results
+        groups, hidden, top_k, arena = (
+            problem.groups,
+            problem.hidden,
+            problem.top_k,
+            _arena(problem),
+        )
+        lacks_range = problem.lacks_range
+
+        # Build the kernels for the gradients that are wanted.
+        spread = passes.Spread(device, hidden * dtype.size)
+        multiply_t = self._t and self._t.prepare(device, may_gather)
+        multiply_dw = self._dw and self._dw.prepare(device, may_gather and not lacks_range)
+        reads_dy = multiply_t or (multiply_dw and not lacks_range)
+        if multiply_dw and lacks_range:
+            spread_weighted = passes.SpreadWeighted(device, dtype, weight, hidden)
+        of_bias, bias_tiles = None, 0
+        if problem.bias_type and (results.dbias_out or results.dweights):
+            shape = results.dbias_out or dtype, groups, hidden
+            of_bias = passes.BiasGradient(device, dtype, *shape, weight, problem.bias_type)
+            bias_tiles = of_bias.cut.tiles if results.dweights else 0
+        through_activation = passes.ActivationGradient(
+            device,
+            problem.activation,
+            dtype,
+            weight,
+            results.dweights or weight,
+            groups,
+            problem.inner,
+        )
         if self._dx:
-            self._dx.run(*sizes, 0, dh, w_in, rows)
-            self._sum.run(stream, rows, 0, routed, tokens, self._top_k, dx)
+            multiply_dx = self._dx.shared_launches()
+            add_up = passes.SumSlots(device, dtype, dtype, results.dx, groups, hidden)
 
-    def dw_in(self, inputs: Sequence[int], tokens: int, results: list[int], stream: Stream) -> None:
-        assert self._dw_in
-        dh, *routing, x = inputs
-        slots, routed = tokens * self._top_k, Routed(*routing)
-        if not (order := self._order(routed, slots)):
-            _memory, rows = stream.owner.intermediate(slots * self._row_bytes, stream)
-            self._spread.run(stream, x, routed.places, slots, self._top_k, rows)
-            x = rows
-        self._dw_in.run(stream, slots, routed.offsets, order, x, dh, *results)
+        def launch(
+            slots: int, dy: int, w_out: int, w_in: int, bias_out: int, weights: int, h: int,
+            order: int, places: int, offsets: int,
+            dx: int, dweights: int, dw_out: int, dbias_out: int, dh: int, stream: Stream,
+        ) -> None:  # fmt: skip
+            _memory, scratch = arena.borrow(stream, slots)
+            routing, sizes = Routed(order, places, offsets), (stream, slots, offsets)
+            dh = dh or (dx and scratch.dh)
 
-    def _order(self, routed: Routed, slots: int) -> int:
-        """Null unless the products gather."""
-        return routed.order if self._gathers and slots > passes.FEW_SLOTS else 0
+            # Give each slot its token's row of dy, unless the products fetch that themselves.
+            gather_by, slots_dy = order, dy
+            if not (may_gather and slots > FEW_SLOTS):
+                gather_by, slots_dy = 0, scratch.rows
+                if reads_dy:
+                    spread.launch(stream, dy, places, slots, top_k, slots_dy)
+
+            # Go back through the second product and its bias, and then through the activation.
+            t, dots = 0, scratch.bias_dots if bias_tiles else 0
+            if of_bias:
+                of_bias.launch(
+                    stream, slots, dy, routing, dbias_out, top_k, weights, bias_out, dots
+                )
+            if multiply_t:
+                t = scratch.wide_t if lacks_range else scratch.activated
+                multiply_t(*sizes, gather_by, slots_dy, w_out, t)
+            if multiply_t or multiply_dw:
+                outputs = dw_out and scratch.activated, dh, dweights
+                inputs = h, t, weights, routing
+                through_activation.launch(stream, slots, *inputs, *outputs, dots, bias_tiles)
+
+            # Make the gradients of w_out and of x.
+            if multiply_dw:
+                if lacks_range:
+                    gather_by, slots_dy = 0, scratch.rows
+                    spread_weighted.launch(stream, dy, weights, places, slots, top_k, slots_dy)
+                multiply_dw(*sizes, gather_by, slots_dy, scratch.activated, dw_out)
+            if dx:
+                rest = 0, offsets, 0, 1.0, 0.0, stream
+                multiply_dx.for_length(slots)(slots, dh, w_in, scratch.rows, *rest)
+                add_up.launch(stream, scratch.rows, 0, routing, slots // top_k, top_k, dx)
+
+        return Launches.always(launch)
 
 
-def takes(layer: Layer, dy: Any, kept: Sequence[Any]) -> bool:
-    ns, specs = namespace_of(dy), ((layer.w_in, layer.spec_in), (layer.w_out, layer.spec_out))
-    return (
-        layer.bias_in is layer.bias_out is None
-        and dy.dtype.itemsize == 2
-        and all(spec.format or name_of(w.dtype) == layer.dtype for w, spec in specs)
-        and can_compute(ns, dy, layer.x, layer.weights)
-        and can_move(ns, layer.w_in, layer.w_out, *kept)
+def _routing_inputs(views: GradientArrays | FirstGradientArrays) -> list[Input]:
+    fixed = dense_input(views.offsets, free_axis=None)
+    return [dense_input(views.order), dense_input(views.places), fixed]
+
+
+def checked_call(
+    call: Call, problem: GradientProblem, views: GradientArrays, spec: GradientSpec
+) -> CheckedCall:
+    """Describes the first half. Its length is its number of slots."""
+    bias = problem.bias_type and dense_input(views.bias_out, problem.bias_type.name, None)
+    inputs = GradientArrays(
+        dense_input(views.dy),
+        Input(views.w_out.pointer),
+        Input(views.w_in.pointer),
+        bias,
+        dense_input(views.expert_weights, problem.weights_type.name),
+        dense_input(views.h),
+        *_routing_inputs(views),
     )
-
-
-def run(layer: Layer, dy: Any, kept: Sequence[Any], wanted: Sequence[bool]) -> tuple[Any, ...]:
-    """`kept` are h and the routing. `wanted` is about x, the slots' weights, w_in and w_out.
-
-    Returns:
-        The gradients of x, the weights and w_out, and a function that gives that of w_in. That is
-        the largest, and so is best allocated once h is gone. Each that is not wanted is None.
-    """
-    call, views = read(dy, *kept, layer.x, layer.weights)
-    views += (operands.read(call, w, "An array") for w in (layer.w_in, layer.w_out))
-    x, weights, *matrices = differentiable = views[-4:]
-    layouts = ((w.shape, w.strides, w.pointer & 15) for w in matrices)
-    key = layer[7:], call.device, weights.dtype, weights.shape[1], tuple(wanted), *layouts
-    if (plan := cache.find(key)) is None:
-        with driver.context(call.device):
-            cache.add(key, plan := _Plan(call, layer, differentiable, wanted))
-
-    likes = x, weights, matrices[1], views[1]
-    needed = wanted[0], wanted[1], wanted[3], wanted[0] or wanted[2]
-    dx, dweights, dw_out, dh = _made(
+    shapes = Gradients(
+        dx=views.dy.shape,
+        dweights=views.expert_weights.shape,
+        dw_out=problem.dw and problem.dw.product.out.shape,
+        dbias_out=(problem.groups, problem.hidden),
+        dh=views.h.shape,
+    )
+    are_ragged = Gradients(dx=True, dweights=True, dw_out=False, dbias_out=False, dh=True)
+    outputs = [
+        dtype and Output(shape, dtype, is_ragged)
+        for shape, dtype, is_ragged in zip(shapes, problem.results, are_ragged, strict=True)
+    ]
+    products = problem.t and problem.t.product, problem.dw and problem.dw.product, problem.dx
+    shape = problem.groups, problem.hidden, problem.inner, problem.top_k
+    types = problem.dtype, problem.weights_type, problem.bias_type
+    return CheckedCall(
         call,
-        [like if is_so else None for like, is_so in zip(likes, needed, strict=True)],
-        partial(plan.up_to_dx, [view.pointer for view in views], x.shape[0]),
+        (GradientPlan, call.device, spec, shape, types, *_keys(products, spec.backend)),
+        partial(GradientPlan, problem, spec.backend),
+        views.h.shape[0],
+        inputs,
+        outputs,
+        arithmetic=call.library.arithmetic(problem.dtype, spec.precision),
+        precision=spec.precision,
+        shortest=1,
+        temporaries=lambda: Temporaries(_arena(problem), list(filter(None, products))),
     )
-    arrays = dh, *(view.array for view in views[2:6])
-    return dx, dweights, dw_out, partial(_last, plan, matrices[0], arrays) if wanted[2] else None
 
 
-def _last(plan: _Plan, w_in: View, arrays: Sequence[Any]) -> Any:
-    call, views = read(*arrays)
-    work = partial(plan.dw_in, [view.pointer for view in views], views[-1].shape[0])
-    return _made(call, [w_in], work)[0]
+# ---- The second half
 
 
-def _made(call: Call, likes: Sequence[View | None], work: Work) -> list[Any]:
-    """New arrays with the layouts of those that are given."""
-    stored = [x.transposed() if _is_by_columns(x) else x for x in likes if x]
-    results = call.library.results(
-        [x.shape for x in stored], [x.dtype for x in stored], call.device
+class _FirstScratch(NamedTuple):
+    """Holds the temporary of the second half."""
+
+    rows: Any  # each slot's row of x
+
+
+def _first_arena(problem: FirstGradientProblem) -> Arena[_FirstScratch]:
+    return Arena(_FirstScratch(Buffer(problem.hidden * problem.dtype.size if problem.dw else 0)))
+
+
+class FirstGradientPlan(LaunchPlan):
+    """Makes the gradients of the first product's weights and bias from dh."""
+
+    def __init__(self, problem: FirstGradientProblem, backend: str, device: Device | None) -> None:
+        self._problem, self._device = problem, device
+        settings = problem.top_k, problem.h_columns, backend, device
+        self._dw = problem.dw and _TokenProductPlan(problem.dw, *settings)
+
+    def backends(self, length: int) -> set[str]:
+        return self._dw.on_copies.backends(length) if self._dw else set()
+
+    def prepare(self) -> Launches:
+        problem, device = self._problem, self._device
+        assert device is not None
+        dtype, top_k, arena = problem.dtype, problem.top_k, _first_arena(problem)
+        if self._dw:
+            may_gather = bool(self._dw.gathering_backend)
+            spread = passes.Spread(device, problem.hidden * dtype.size)
+            multiply = self._dw.prepare(device, may_gather)
+        if problem.dbias_type:
+            shape = problem.dbias_type, problem.groups, problem.h_columns
+            of_bias = passes.BiasGradient(device, dtype, *shape)
+
+        def launch(
+            slots: int, x: int, dh: int, order: int, places: int, offsets: int,
+            dw_in: int, dbias_in: int, stream: Stream,
+        ) -> None:  # fmt: skip
+            if dbias_in:
+                of_bias.launch(stream, slots, dh, Routed(order, places, offsets), dbias_in)
+            if not dw_in:
+                return
+            if may_gather and slots > FEW_SLOTS:
+                return multiply(stream, slots, offsets, order, x, dh, dw_in)  # type: ignore[no-any-return]
+            _memory, scratch = arena.borrow(stream, slots)
+            spread.launch(stream, x, places, slots, top_k, scratch.rows)
+            multiply(stream, slots, offsets, 0, scratch.rows, dh, dw_in)
+
+        return Launches.always(launch)
+
+
+def checked_first_call(
+    call: Call, problem: FirstGradientProblem, views: FirstGradientArrays, spec: FirstGradientSpec
+) -> CheckedCall:
+    """Describes the second half. Its length is its number of slots."""
+    product, dtype = problem.dw and problem.dw.product, problem.dtype
+    bias_shape = problem.groups, problem.h_columns
+    outputs = [
+        Output(product.out.shape, product.out.dtype) if product else None,
+        Output(bias_shape, problem.dbias_type) if problem.dbias_type else None,
+    ]
+    shape = problem.groups, problem.hidden, problem.h_columns, problem.top_k
+    return CheckedCall(
+        call,
+        (FirstGradientPlan, call.device, spec, shape, dtype, *_keys([product], spec.backend)),
+        partial(FirstGradientPlan, problem, spec.backend),
+        views.dh.shape[0],
+        [dense_input(views.x, dtype.name), dense_input(views.dh), *_routing_inputs(views)],
+        outputs,
+        arithmetic=call.library.arithmetic(dtype, spec.precision),
+        precision=spec.precision,
+        shortest=1,
+        temporaries=lambda: Temporaries(_first_arena(problem), [product] if product else []),
     )
-    arrays = call.run(results, lambda pointers, stream: work(among(pointers, likes, 0), stream))
-    pairs = zip(among(arrays, likes, None), likes, strict=True)
-    return [y.mT if like and _is_by_columns(like) else y for y, like in pairs]

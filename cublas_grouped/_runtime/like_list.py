@@ -14,14 +14,14 @@ from .._arguments import list_options, list_overlap, list_results, lists
 from .._arguments.list_options import Settings, are_defaults
 from .._arguments.listing import Listing
 from .._arrays.library import NO_RESULTS, Call, Work
+from .._backends import select
 from .._backends.common import list_staging
-from .._backends.portable.short_lists import ShortLists
 from .._core.columns import Column, are_nonzero, is_ever, sizes_of_products
 from .._core.dtypes import FLOAT32
 from .._core.pairs import BIAS, KINDS, OUT, A, B, Matrices, Pairs, Totals, Values
 from .._core.problem import MAX_EXTENT
 from .._cuda.device import probe
-from . import cache, list_parts
+from . import cache, guard, list_parts
 
 _FORM = slice(Matrices._fields.index("kinds"), None)  # the fields that like lists have in common
 
@@ -70,12 +70,12 @@ class LikeList:
 
     def __init__(self, listing: Listing) -> None:
         (pairs,), self._gpu = listing.parts, probe(listing.call.device)
-        may_be_short = listing.settings.backend in ("auto", "portable")
-        self._short = ShortLists(pairs, self._gpu) if may_be_short else None
+        self._short = select.for_short_lists(pairs, self._gpu, listing.settings.backend)
         self._library, self._device = library, device = listing.call.library, listing.call.device
         self._arithmetic, self._result = pairs.arithmetic, pairs.result
-
-        self._is_float32 = pairs.operand is FLOAT32
+        self._is_same_precision = None
+        if pairs.operand is FLOAT32:
+            self._is_same_precision = guard.same_precision(library, listing.settings.precision)
         read = (x and library.listed(x[:1], device, True) for x in listing.given)
         self._forms = [x[_FORM] if x and x.is_aligned else None for x in read]
 
@@ -85,10 +85,7 @@ class LikeList:
         library, device, count = self._library, self._device, len(lefts)
         if library.binding and library.is_tracing(lefts[:1], ()):
             return None
-        if (
-            self._is_float32
-            and library.arithmetic(FLOAT32, settings.precision) is not self._arithmetic
-        ):
+        if self._is_same_precision and not self._is_same_precision():
             return None
 
         # Read the arrays. A repeated `out` shows before the operands are read in vain.

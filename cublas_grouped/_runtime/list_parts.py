@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from .._backends import select
 from .._backends.common import ListLaunch
-from .._backends.cpu import lists as cpu_lists
-from .._core.columns import Column
-from .._core.pairs import Pairs, Values
+from .._core.columns import Column, places_of
+from .._core.pairs import ROLE_NAMES, Pairs, Values
+from .._core.spec import BACKENDS
 from .._cuda import driver
 from .._cuda.device import Device
 from .._cuda.stream import Recording, Stream
 from . import cache
+from .planning import Description
 
 
 class Part(NamedTuple):
@@ -30,14 +31,10 @@ def prepare(
     if device and not (context := driver.context(device.index)).is_current():
         with context:
             return prepare(by_types, device, backend, is_reused)
-    parts = []
-    for name, pairs in select.for_list(by_types, device, backend, is_reused):
-        if device:
-            launch = select.GPU_BACKENDS[name].lists.prepare(pairs, device, is_reused)
-        else:
-            launch = partial(cpu_lists.run, pairs)
-        parts.append(Part(name, pairs.positions, launch))
-    return parts
+    return [
+        Part(name, pairs.positions, select.prepare_list(name, pairs, device, is_reused))
+        for name, pairs in select.for_list(by_types, device, backend, is_reused)
+    ]
 
 
 def launch_all(parts: list[Part], values: Values, stream: Stream | None) -> None:
@@ -76,3 +73,27 @@ def _joined(parts: list[Part]) -> ListLaunch:
             step(stream)
 
     return with_one_upload
+
+
+def describe(
+    by_types: Sequence[Pairs], device: Device | None, backend: str, is_reused: bool
+) -> Description:
+    """Returns what the parts that `prepare` makes would do."""
+    parts = select.for_list(by_types, device, backend, is_reused)
+    refused = select.refused(list(by_types), device)
+    if device is None or not parts:
+        names = BACKENDS if backend == "auto" else [backend]
+        return Description(next((name for name in names if name not in refused), names[0]), refused)
+
+    main, _ = max(parts, key=lambda part: part[1].totals.work)
+    copies = [
+        f"{ROLE_NAMES[copy.role]}[{pairs.position(place)}] {copy.reason}"
+        for name, pairs in parts
+        for copy in select.GPU_BACKENDS[name].lists.copies(pairs)
+        for place in places_of(copy.where, pairs.length)
+    ]
+    helpers = [f"{name}, for {pairs.length} of the pairs" for name, pairs in parts if name != main]
+    of_cublas = [pairs for name, pairs in parts if name == "cublas"]
+    calls = [call for pairs in of_cublas for call in select.cublas_calls(pairs, device)]
+    used = frozenset(name for name, _ in parts)
+    return Description(main, refused, copies, False, helpers, calls, used)

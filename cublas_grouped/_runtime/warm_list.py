@@ -10,7 +10,7 @@ from .._backends.common import ListLaunch
 from .._core.dtypes import FLOAT32
 from .._core.pairs import OUT, A
 from .._cuda.stream import Stream
-from . import cache
+from . import cache, guard
 
 
 def key_of(given: Sequence[Any], settings: Settings) -> object:
@@ -39,13 +39,11 @@ def remember(listing: Listing, allocation: Results, launch: ListLaunch) -> None:
     if type(listing.settings.sum_into) not in (type(None), tuple, range):  # a tensor may change
         return
     arrays = _flat(given) or []
-    if listing.call.foreign or not library.ordinary_types.issuperset(map(type, arrays)):
-        return
-    if (are_the_same := library.recogniser(arrays)) is None:
-        return
-    lengths, precision = (len(given[A]), len(arrays)), listing.settings.precision
     has_float32 = any(pairs.operand is FLOAT32 for pairs in listing.parts)
-    arithmetic = library.arithmetic(FLOAT32, precision)
+    are_the_same = guard.same_arrays(listing.call, arrays, has_float32, listing.settings.precision)
+    if are_the_same is None:
+        return
+    lengths = len(given[A]), len(arrays)
     new, count = listing.new, len(allocation.shapes)
     latest = (0,) * count, listing.values((0,) * count)
 
@@ -63,8 +61,6 @@ def remember(listing: Listing, allocation: Results, launch: ListLaunch) -> None:
     def run_if_same(now: Sequence[Any]) -> list[Any] | None:
         flat = _flat(now)
         if not (flat and (len(now[A]), len(flat)) == lengths and are_the_same(flat)):
-            return None
-        if has_float32 and library.arithmetic(FLOAT32, precision) is not arithmetic:
             return None
         call = Call(library, device)
         if new:

@@ -90,7 +90,7 @@ def segment_mm(a: _Any, b: _Any, seglen_a: _Any) -> _Any:
 
 def gather_mm(a: _Any, b: _Any, *, idx_b: _Any) -> _Any:
     """`dgl.ops.gather_mm`: `a[i] @ b[idx_b[i]]` for each i. An id outside `b` gives zeros."""
-    return _routed.gather(a, b, idx_b, "idx_b", None, None, 0.0, (1.0, False, None, None, "auto"))
+    return _routed.gather(a, b, None, idx_b, "idx_b")
 
 
 def grouped_mm(

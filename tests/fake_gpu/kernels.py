@@ -25,7 +25,12 @@ def _declaration(name):
 
 def parameters_of(name, macros):
     """The types that the kernel declares."""
-    kinds = {"TensorMap": TensorMap, "u32": ctypes.c_uint32, "Repacked": structs.QuantizedWeights}
+    kinds = {
+        "TensorMap": TensorMap,
+        "u32": ctypes.c_uint32,
+        "double": ctypes.c_double,
+        "Repacked": structs.QuantizedWeights,
+    }
     kinds["AlternatingMap"], kinds["Chunk"] = TensorMap, ctypes.c_ubyte * 3968
     kinds["Weights"], kinds["Right"] = TensorMap, structs.Matrices
     if "FORMAT" in macros:

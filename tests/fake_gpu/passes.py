@@ -1,5 +1,7 @@
 """As `kernels`, for those around a routed product. Their parameters are plain values."""
 
+from types import SimpleNamespace
+
 import fp8
 import numpy as np
 from checker import wide
@@ -55,22 +57,36 @@ class Passes:
         self.array(order, keys.shape, "u4")[:] = ranked
         self.array(places, keys.shape, "u4")[ranked] = np.arange(len(keys))
         starts = np.searchsorted(keys[ranked], np.arange(groups + 1) + 1)
-        self.array(offsets, (groups + 1,), "i8")[:] = starts
+        self.array(offsets, (groups + 1,), "u4")[:] = starts
 
     def copy(self, tokens, places, slots, top_k, width, to):
         piece = _PIECES[self.macros["PIECE"]]
         rows = self.array(tokens, (slots // top_k, width * piece), "u1", piece).repeat(top_k, 0)
         self.array(to, rows.shape, "u1", piece)[self.array(places, (slots,), "u4")] = rows
 
-    def sort_slots(self, ids, first, groups, slots, table, order, *rest):
-        assert groups <= 1024
-        counts = self.array(table, (self.launch.blocks, groups + 2), "u4")
+    def sort_slots(self, ids, by_low_digit, first, groups, slots, digits, table, order, *rest):
+        has_two = self.macros["TWO_DIGITS"]
+        assert digits <= 1026 and digits ** (1 + has_two) >= groups + 2
+        counts = self.array(table, (self.launch.blocks, digits), "u4")
         keys = self.keys(ids, first, groups, slots)
-        if order:
-            assert (counts.sum(0) == np.bincount(keys, minlength=groups + 2)).all()
-            self.place(keys, groups, order, *rest)
-        else:
-            counts[0], counts[1:] = np.bincount(keys, minlength=groups + 2), 0
+        given = self.array(by_low_digit, (slots,), "u4") if by_low_digit else np.arange(slots)
+        own = keys[given] // digits if by_low_digit else keys % digits
+        if not order:
+            counts[0], counts[1:] = np.bincount(own, minlength=digits), 0
+            return
+        assert (counts.sum(0) == np.bincount(own, minlength=digits)).all()
+        if not has_two:
+            return self.place(keys, groups, order, *rest)
+        assert order != by_low_digit
+        self.array(order, (slots,), "u4")[:] = ranked = given[np.argsort(own, kind="stable")]
+        self.array(rest[0], (slots,), "u4")[ranked] = np.arange(slots)
+
+    def find_offsets(self, ids, order, first, groups, slots, offsets):
+        self.expect(groups + 1)
+        keys = self.keys(ids, first, groups, slots)[self.array(order, (slots,), "u4")]
+        self.array(offsets, (groups + 1,), "u4")[:] = np.searchsorted(
+            keys, np.arange(groups + 1) + 1
+        )
 
     def sort_few_rows(self, ids, first, groups, slots, order, places, offsets, tokens, *rest):
         self.expect(32 * (slots + groups + 1))
@@ -123,7 +139,7 @@ class Passes:
         self.expect(tokens * width)
         places, ends = (
             self.array(places, (tokens, top_k), "u4"),
-            self.array(offsets, (groups + 1,), "i8"),
+            self.array(offsets, (groups + 1,), "u4"),
         )
         terms = wide(self.rows(rows, tokens * top_k, width, "ROW"))[places]
         if weights:
@@ -131,10 +147,31 @@ class Passes:
         terms[(places < ends[0]) | (places >= ends[-1])] = 0
         self.rows(sums, tokens, width, "RESULT")[:] = terms.sum(1)
 
-    def activation_gradient(self, h, t, weights, order, offsets, numbers, groups, slots, *rest):
-        (width, *results), activation = rest, activation_of(self.macros, numbers)
+    def bias_gradient(self, rows, weights, bias, order, offsets, groups, slots, top_k, *rest):
+        width, lane_bits, sums, dots = rest
+        tiles, columns = -(-width >> lane_bits), self.macros["COUNT"] << lane_bits
+        assert self.launch.blocks == groups * tiles and lane_bits <= 4
+        terms = wide(self.rows(rows, slots // top_k, width, "ROW"))
+        factors, ends = np.ones((slots, 1)), self.array(offsets, (groups + 1,), "u4")
+        if self.macros["OF_TOKENS"]:
+            order = self.array(order, (slots,), "u4")
+            terms = terms[order // top_k]
+            factors = wide(self.array(weights, (slots, 1), self.macros["WEIGHT"]))[order]
+        for group, own in enumerate(map(slice, ends, ends[1:])):
+            if sums:
+                self.rows(sums, groups, width, "RESULT")[group] = (factors * terms)[own].sum(0)
+            if dots and own.stop > own.start:
+                products = terms[own] * wide(self.rows(bias, groups, width, "BIAS")[group])
+                parts = np.add.reduceat(products, np.arange(tiles) * columns, 1)
+                self.array(dots, (tiles, slots), self.macros["WIDE"])[:, own] = parts.T
+
+    def activation_gradient(self, h, t, weights, order, offsets, bias_dots, *rest):
+        alpha, limit, shift, groups, slots, width, bias_tiles, *results = rest
+        activation = activation_of(
+            self.macros, SimpleNamespace(alpha=alpha, limit=limit, shift=shift)
+        )
         self.expect(32 * slots)
-        order, ends = self.array(order, (slots,), "u4"), self.array(offsets, (groups + 1,), "i8")
+        order, ends = self.array(order, (slots,), "u4"), self.array(offsets, (groups + 1,), "u4")
         counts = (np.arange(slots) >= ends[0]) & (np.arange(slots) < ends[-1])
         weights = wide(self.array(weights, (slots,), self.macros["WEIGHT"]))[order]
         weights, pieces = np.where(counts, weights, 0)[:, None], width * (1 + activation.gated)
@@ -147,13 +184,17 @@ class Passes:
         if results[1]:
             self.rows(results[1], slots, pieces, "ROW")[:] = gradient(weights * t)
         if results[2]:
-            dots = np.where(counts, (t * a).sum(1), 0)
+            of_bias = self.array(bias_dots, (bias_tiles, slots), self.macros["WIDE"]).sum(0)
+            dots = np.where(counts, (t * a).sum(1) + of_bias, 0)
             self.array(results[2], (slots,), self.macros["DOT"])[order] = dots
 
-    def activate_rows(self, h, numbers, rows, width, to, kept):
+    def activate_rows(self, h, alpha, limit, shift, rows, width, to, kept):
         self.expect(rows * width)
-        activation = activation_of(self.macros, numbers)
-        sums = self.rows(h, rows, width * (1 + activation.gated), "float32")
+        activation = activation_of(
+            self.macros, SimpleNamespace(alpha=alpha, limit=limit, shift=shift)
+        )
+        sum_type = "float64" if self.macros["RESULT"] == "float64" else "float32"
+        sums = self.rows(h, rows, width * (1 + activation.gated), sum_type)
         self.rows(to, rows, width, "RESULT")[:] = activate(wide(sums), activation)
         if kept:
             self.rows(kept, rows, width * (1 + activation.gated), "RESULT")[:] = sums

@@ -33,6 +33,12 @@ def _empty(shape, strides, dtype):
     return tensor
 
 
+def _scratch(library, nbytes, stream):
+    """Returns scratch memory that is aligned as a GPU's is."""
+    owner = _empty((nbytes + 512,), (1,), torch.uint8)
+    return owner, owner.data_ptr() + -owner.data_ptr() % 512
+
+
 def _run_at_once(gpu, work):
     with np.errstate(all="ignore"):
         work()
@@ -53,6 +59,7 @@ def tensors_on(gpu):
         patch.setattr(Driver, "enqueue", _run_at_once)
         patch.setattr(torch.Tensor, "get_device", lambda _: 0)
         patch.setattr(adapter.PyTorch, "view", view_and_adopt)
+        patch.setattr(adapter.PyTorch, "scratch", _scratch)
         patch.setattr(adapter, "_pointer", lambda tensor: _adopt(tensor).data_ptr())
         patch.setattr(private, "empty_on_current_gpu", _empty)
         patch.setattr(private, "current_gpu", lambda: 0)

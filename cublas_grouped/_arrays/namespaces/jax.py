@@ -37,6 +37,9 @@ class Jax(Namespace):
     def from_host(self, values: NDArray[Any], like: Any) -> Any:
         return jax.device_put(values, None if self.device(like) is None else like.device)
 
+    def as_result(self, x: Any) -> Any:
+        return x
+
     def from_dlpack(self, x: Any) -> Any:
         """Its own `copy` argument works only on the CPU."""
         return jnp.from_dlpack(x).copy()

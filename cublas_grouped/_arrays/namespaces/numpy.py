@@ -40,16 +40,29 @@ class Namespace:
         """On the device of `like`. The values are C-contiguous, and nobody else's."""
         return values
 
-    def exportable(self, x: Any) -> Any:
-        """In a form that every library's `from_dlpack` takes. Some refuse strides or an offset."""
+    def dense_copy(self, x: Any) -> Any:
+        """Returns a C-contiguous copy with no history, which any kernel or library can take."""
         return x.copy()
+
+    def as_result(self, x: Any) -> Any:
+        """Returns the array as an operation's result has to be, which is C-contiguous."""
+        return self.xp.ascontiguousarray(x)
 
     def from_dlpack(self, x: Any) -> Any:
         """A copy of another library's GPU array."""
         raise NotImplementedError
 
+    def dtype(self, name: str) -> Any:
+        """Returns the library's own type of that name."""
+        return BY_NAME[name].numpy if name in BY_NAME else np.dtype(name)
+
     def cast(self, x: Any, name: str) -> Any:
-        return x.astype(BY_NAME[name].numpy if name in BY_NAME else name, copy=False)
+        """Returns the array in the type of that name. It is copied only if it has another."""
+        return x.astype(self.dtype(name), copy=False)
+
+    def ones(self, shape: tuple[int, ...], like: Any) -> Any:
+        """Returns ones with the type of `like`, and on its device."""
+        return self.xp.ones(shape, like.dtype)
 
     def empty_like(self, x: Any) -> Any:
         """C-contiguous."""

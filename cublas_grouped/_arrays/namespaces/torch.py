@@ -53,11 +53,20 @@ class PyTorch(Namespace):
         bits = torch.from_numpy(values.view(f"int{8 * values.itemsize}"))  # it knows no bfloat16
         return bits.view(dtype).to(like.device)
 
-    def exportable(self, x: Any) -> Any:
+    def dense_copy(self, x: Any) -> Any:
         return x.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
+
+    def as_result(self, x: Any) -> Any:
+        return x.contiguous().detach()  # autograd forbids writing to a view that a node has made
 
     def from_dlpack(self, x: Any) -> Any:
         return torch.from_dlpack(x).clone()
+
+    def dtype(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def ones(self, shape: tuple[int, ...], like: Any) -> Any:
+        return like.new_ones(shape)
 
     def cast(self, x: Any, name: str) -> Any:
         """With a `to` that does nothing, PyTorch 2.11 compiles a step's gradient to zeros."""

@@ -10,7 +10,7 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from ..._core.activation import Activation
-from ..._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from ..._core.dtypes import DType, accumulator
 from ..._core.locks import new_lock
 from ..._core.problem import ceil_div
 from ..._cuda.compiler import Variant
@@ -19,28 +19,31 @@ from ..._cuda.launch import Launcher
 from ..._cuda.stream import Stream
 from . import structs
 
-TYPES = FLOAT16, BFLOAT16, FLOAT32  # that they compute with. Rows of any type can be moved.
-MOST_GROUPS = 1024  # `kMostKeys` in sort_slots.cu
+THREADS, WARP = 256, 32
+PIECES = {16: "uint4", 8: "u64", 4: "u32", 2: "u16"}  # the types that move so many bytes
 
-_THREADS, _WARP = 256, 32
-FEW_SLOTS = 2048  # for sort_few_rows, whose work grows with their square
-_SLOTS_OF_A_BLOCK = 1024  # at least, in sort_slots
-_PIECES = {16: "uint4", 8: "u64", 4: "u32", 2: "u16"}
+# A block of bias_gradient.cu reads at least a sector of each row, and at most `kMostLanes` pieces.
+_LEAST_LANE_BITS, _MOST_LANE_BITS = 1, 4
+_ENOUGH_BLOCKS = 512  # to fill any GPU. The order of a sum must not depend on which one it is.
 
 # Each kernel's parameters, as `struct` spells them.
 _PARAMETERS = {
-    "sort_slots": "P I I I P P P P",
+    "sort_slots": "P P I I I I P P P P",
+    "find_offsets": "P P I I I P",
     "sort_few_rows": "P I I I P P P P I I P",
     "spread_rows": "P P I I I I P",
     "spread_weighted_rows": "P P P I I I P",
     "convert_rows": "56s 56s P I I I",
     "sum_slots": "P P P P I I I I P",
-    "activate_rows": "P 12s I I P P",
-    "activation_gradient": "P P P P P 12s I I I P P P",
+    "activate_rows": "P d d d I I P P",
+    "activation_gradient": "P P P P P P d d d I I I I P P P",
+    "bias_gradient": "P P P P P I I I I I P P",
 }
 
 
 class Pass:
+    """Launches one of these kernels. Threads may share it."""
+
     def __init__(self, variant: Variant, device: Device) -> None:
         codes = _PARAMETERS[variant.name].split()
         ends = [struct.calcsize("".join(codes[: i + 1])) for i in range(len(codes))]
@@ -50,48 +53,54 @@ class Pass:
             (c_char * size).from_buffer(self._packed, end - size)
             for size, end in zip(map(struct.calcsize, codes), ends, strict=True)
         ]
-        self._launcher = Launcher(variant, device, parameters, 0, _THREADS, use_pdl=True)
+        self._launcher = Launcher(variant, device, parameters, 0, THREADS, use_pdl=True)
 
     def launch(self, stream: Stream, threads: int, *arguments: Any) -> None:
+        """Starts at least that many threads, with the kernel's parameters as `arguments`."""
         with self._lock:
             self._pack(self._packed, 0, *arguments)
-            self._launcher.configuration.blocks = ceil_div(threads, _THREADS)
+            self._launcher.configuration.blocks = ceil_div(threads, THREADS)
             self._launcher.launch(stream.handle)
 
 
 @cache
 def kernel(device: Device, name: str, **macros: object) -> Pass:
+    """Returns the kernel of that name, which is built with the `macros` at its first use."""
     return Pass(Variant.of(name, **macros), device)
 
 
 class Routed(NamedTuple):
-    """The addresses of a `Routing`."""
+    """Holds the addresses of a routing, whose int32 arrays _ops/routing.py explains."""
 
     order: int
     places: int
     offsets: int
 
-    @staticmethod
-    def nbytes(slots: int, groups: int) -> int:
-        return 8 * (slots + groups + 1)
-
-    @staticmethod
-    def at(pointer: int, slots: int) -> "Routed":
-        return Routed(pointer, pointer + 4 * slots, pointer + 8 * slots)
-
 
 def id_type(ids: DType) -> str:
+    """Returns the name that the kernels have for a type of integers, such as "i64"."""
     return f"{ids.name[0]}{8 * ids.size}"
 
 
 def activation_macros(activation: Activation) -> dict[str, str]:
+    """Returns the macros with which activation.cuh is built for this activation."""
     gate = "interleaved" if activation.interleaved else "halves" if activation.gated else "none"
     limit = "after" if activation.limit_after else "before" if activation.limit else "none"
     return {"FUNCTION": activation.function, "GATE": gate, "LIMIT": limit}
 
 
+def _numbers_of(activation: Activation) -> tuple[float, float, float]:
+    return activation.alpha, activation.limit or 0.0, activation.shift
+
+
 def activation_parameter(activation: Activation) -> structs.Activation:
-    return structs.Activation(activation.alpha, activation.limit or 0, activation.shift)
+    """Returns the activation's numbers as a product's epilogue takes them."""
+    return structs.Activation(*_numbers_of(activation))
+
+
+def _piece_length(columns: int, dtype: DType) -> int:
+    """Returns how many elements of a row one thread moves at a time."""
+    return gcd(columns, 16 // dtype.size)
 
 
 class Spread:
@@ -99,11 +108,11 @@ class Spread:
 
     def __init__(self, device: Device, row_bytes: int) -> None:
         piece = gcd(row_bytes, 16)
-        self._kernel = kernel(device, "spread_rows", PIECE=_PIECES[piece])
+        self._kernel = kernel(device, "spread_rows", PIECE=PIECES[piece])
         self._width = row_bytes // piece
-        self._lane_bits = min((self._width - 1) // 4, _WARP - 1).bit_length()  # 4 pieces a lane
+        self._lane_bits = min((self._width - 1) // 4, WARP - 1).bit_length()  # 4 pieces a lane
 
-    def run(
+    def launch(
         self, stream: Stream, tokens: int, places: int, slots: int, top_k: int, rows: int
     ) -> None:
         shape = slots, top_k, self._width, self._lane_bits
@@ -114,117 +123,116 @@ class SpreadWeighted:
     """Copies each token's row to the places of its slots, times each slot's weight."""
 
     def __init__(self, device: Device, row: DType, weight: DType, columns: int) -> None:
-        count = gcd(columns, 16 // row.size)
+        count = _piece_length(columns, row)
         self._kernel = kernel(device, "spread_weighted_rows", ROW=row, WEIGHT=weight, COUNT=count)
         self._width = columns // count
 
-    def run(
-        self,
-        stream: Stream,
-        tokens: int,
-        weights: int,
-        places: int,
-        slots: int,
-        top_k: int,
+    def launch(
+        self, stream: Stream, tokens: int, weights: int, places: int, slots: int, top_k: int,
         rows: int,
-    ) -> None:
+    ) -> None:  # fmt: skip
         shape = slots, top_k, self._width
         self._kernel.launch(stream, slots * self._width, tokens, weights, places, *shape, rows)
 
 
-class Sort:
-    """Sorts the slots by their group. Given `row_bytes`, it can also spread the tokens' rows."""
-
-    def __init__(self, device: Device, ids: DType, groups: int, row_bytes: int = 0) -> None:
-        piece, kind = gcd(row_bytes, 16), id_type(ids)
-        self._few = kernel(device, "sort_few_rows", ID=kind, PIECE=_PIECES[piece])
-        self._many = kernel(device, "sort_slots", ID=kind)
-        self._spread = Spread(device, row_bytes) if row_bytes else None
-        self._groups, self._width = groups, row_bytes // piece
-
-    def run(
-        self,
-        stream: Stream,
-        ids: int,
-        first: int,
-        slots: int,
-        routed: Routed,
-        tokens: int = 0,
-        top_k: int = 1,
-        rows: int = 0,
-    ) -> None:
-        keys = ids, first, self._groups, slots
-        if slots <= FEW_SLOTS:
-            threads, width = (slots + self._groups + 1) * _WARP, self._width if rows else 0
-            self._few.launch(stream, threads, *keys, *routed, tokens, top_k, width, rows)
-            return
-        blocks = min(ceil_div(slots, _SLOTS_OF_A_BLOCK), stream.device.multiprocessors)
-        table = stream.scratch(4 * blocks * (self._groups + 2))
-        self._many.launch(stream, blocks * _THREADS, *keys, table, 0, 0, 0)
-        self._many.launch(stream, blocks * _THREADS, *keys, table, *routed)
-        if self._spread and rows:
-            self._spread.run(stream, tokens, routed.places, slots, top_k, rows)
+def _wide_type(row: DType, weight: DType) -> DType:
+    """Returns the type that a pass computes in, which narrows neither rows nor their weights."""
+    return weight if weight.size == 8 else accumulator(row)
 
 
-class Sum:
+class SumSlots:
     """Adds up the sorted rows of each token's slots, each times its weight if it has one."""
 
     def __init__(
         self, device: Device, row: DType, weight: DType, result: DType, groups: int, columns: int
     ) -> None:
-        count = gcd(columns, 16 // row.size)
-        self._kernel = kernel(
-            device, "sum_slots", ROW=row, WEIGHT=weight, RESULT=result, COUNT=count
-        )
+        count = _piece_length(columns, row)
+        types = {"ROW": row, "WEIGHT": weight, "RESULT": result, "WIDE": _wide_type(row, weight)}
+        self._kernel = kernel(device, "sum_slots", **types, COUNT=count)
         self._groups, self._width = groups, columns // count
 
-    def run(
-        self,
-        stream: Stream,
-        rows: int,
-        weights: int,
-        routed: Routed,
-        tokens: int,
-        top_k: int,
+    def launch(
+        self, stream: Stream, rows: int, weights: int, routed: Routed, tokens: int, top_k: int,
         y: int,
-    ) -> None:
+    ) -> None:  # fmt: skip
+        arrays = rows, weights, routed.places, routed.offsets
         shape = self._groups, tokens, top_k, self._width
-        self._kernel.launch(stream, tokens * self._width, rows, weights, *routed[1:], *shape, y)
+        self._kernel.launch(stream, tokens * self._width, *arrays, *shape, y)
 
 
 class Activate:
-    """From float32 sums to activated rows of `columns`. The sums are also `kept`, rounded."""
+    """Turns unrounded sums into activated rows of `columns`. It can also keep the sums, rounded."""
 
     def __init__(self, device: Device, activation: Activation, result: DType, columns: int) -> None:
-        count, macros = gcd(columns, 4), activation_macros(activation)
+        count, macros = _piece_length(columns, accumulator(result)), activation_macros(activation)
         self._kernel = kernel(device, "activate_rows", RESULT=result, COUNT=count, **macros)
-        self._activation, self._width = bytes(activation_parameter(activation)), columns // count
+        self._numbers, self._width = _numbers_of(activation), columns // count
 
-    def run(self, stream: Stream, sums: int, slots: int, activated: int, kept: int) -> None:
-        shape = self._activation, slots, self._width
-        self._kernel.launch(stream, slots * self._width, sums, *shape, activated, kept)
+    def launch(self, stream: Stream, sums: int, slots: int, activated: int, kept: int) -> None:
+        arguments = sums, *self._numbers, slots, self._width, activated, kept
+        self._kernel.launch(stream, slots * self._width, *arguments)
 
 
 class ActivationGradient:
-    """Its arrays are explained in activation_gradient.cu."""
+    """Does what lies between a layer's backward products. See activation_gradient.cu."""
 
     def __init__(
-        self,
-        device: Device,
-        activation: Activation,
-        row: DType,
-        weight: DType,
-        dot: DType,
-        columns: int,
-    ) -> None:
-        count, macros = gcd(columns, 16 // row.size), activation_macros(activation)
-        self._kernel = kernel(
-            device, "activation_gradient", ROW=row, WEIGHT=weight, DOT=dot, COUNT=count, **macros
-        )
-        self._activation, self._width = bytes(activation_parameter(activation)), columns // count
+        self, device: Device, activation: Activation, row: DType, weight: DType, dot: DType,
+        groups: int, columns: int,
+    ) -> None:  # fmt: skip
+        count, macros = _piece_length(columns, row), activation_macros(activation)
+        types = {"ROW": row, "WEIGHT": weight, "DOT": dot, "WIDE": _wide_type(row, weight)}
+        self._kernel = kernel(device, "activation_gradient", **types, COUNT=count, **macros)
+        self._numbers, self._groups, self._width = _numbers_of(activation), groups, columns // count
 
-    def run(
-        self, stream: Stream, inputs: list[int], groups: int, slots: int, results: list[int]
-    ) -> None:
-        shape = self._activation, groups, slots, self._width
-        self._kernel.launch(stream, slots * _WARP, *inputs, *shape, *results)
+    def launch(
+        self, stream: Stream, slots: int, h: int, t: int, weights: int, routed: Routed,
+        activated: int, dh: int, dweights: int, bias_dots: int = 0, bias_tiles: int = 0,
+    ) -> None:  # fmt: skip
+        inputs = h, t, weights, routed.order, routed.offsets, bias_dots, *self._numbers
+        shape = self._groups, slots, self._width, bias_tiles
+        self._kernel.launch(stream, slots * WARP, *inputs, *shape, activated, dh, dweights)
+
+
+class BiasTiles(NamedTuple):
+    """Says how bias_gradient.cu cuts the columns of a bias among its blocks."""
+
+    piece_length: int
+    width: int  # of a row, in pieces
+    lane_bits: int
+    tiles: int
+
+    @classmethod
+    def of(cls, groups: int, columns: int, row: DType) -> "BiasTiles":
+        """Returns the widest tiles that still give enough blocks."""
+        length = _piece_length(columns, row)
+        width = columns // length
+        bits = min((width - 1).bit_length(), _MOST_LANE_BITS)
+        while bits > _LEAST_LANE_BITS and groups * ceil_div(width, 1 << bits) < _ENOUGH_BLOCKS:
+            bits -= 1
+        return cls(length, width, bits, ceil_div(width, 1 << bits))
+
+
+class BiasGradient:
+    """Adds up each group's rows. See bias_gradient.cu.
+
+    Given the types of the slots' `weight` and of the `bias`, it is for a layer's second bias.
+    """
+
+    def __init__(
+        self, device: Device, row: DType, result: DType, groups: int, columns: int,
+        weight: DType | None = None, bias: DType | None = None,
+    ) -> None:  # fmt: skip
+        self._groups, self.cut = groups, BiasTiles.of(groups, columns, row)
+        types = {"ROW": row, "WEIGHT": weight or row, "BIAS": bias or row, "RESULT": result}
+        sizes = {"COUNT": self.cut.piece_length, "OF_TOKENS": int(weight is not None)}
+        wide = _wide_type(row, weight or row)
+        self._kernel = kernel(device, "bias_gradient", **types, WIDE=wide, **sizes)
+
+    def launch(
+        self, stream: Stream, slots: int, rows: int, routed: Routed, sums: int,
+        top_k: int = 1, weights: int = 0, bias: int = 0, dots: int = 0,
+    ) -> None:  # fmt: skip
+        inputs, cut = (rows, weights, bias, routed.order, routed.offsets), self.cut
+        shape = self._groups, slots, top_k, cut.width, cut.lane_bits
+        self._kernel.launch(stream, self._groups * cut.tiles * THREADS, *inputs, *shape, sums, dots)

@@ -153,7 +153,7 @@ class RaggedLaunch(ABC):
     def _set_operands(self, length: int, a: int, b: int) -> Launcher:
         """And whatever of the tiling depends on the ragged length."""
 
-    def fused(self, order: int, kept: int, length: int, a: int, b: int, *rest: Any) -> None:
+    def fused(self, order: int, kept: int, length: int, a: Any, b: int, *rest: Any) -> None:
         """As `launch`. A gathered operand is read in the slots' `order`. Sums that are activated
         are also `kept` rounded, unless that is null."""
         with self._lock:

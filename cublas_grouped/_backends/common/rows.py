@@ -47,7 +47,7 @@ def _parameter(rows: Rows) -> bytes:
     return bytes(structs.Rows(view.pointer, pitch, step, scales, has_vectors))
 
 
-def _type(rows: Rows) -> DType:
+def stored_type(rows: Rows) -> DType:
     return rows.dtype if isinstance(rows, View) else UINT8
 
 
@@ -58,7 +58,7 @@ class Converter:
         types = ("u8" if dtype is UINT8 else dtype for dtype in (source, target))
         self._kernel = passes.kernel(device, "convert_rows", SOURCE=next(types), TARGET=next(types))
 
-    def run(
+    def launch(
         self, stream: Stream, source: Rows, target: Rows, places: int = 0, top_k: int = 1
     ) -> None:
         """With `places`, each row goes to those of its `top_k` slots."""
@@ -71,7 +71,9 @@ class Converter:
 
 def convert(source: Rows, target: Rows, stream: Stream | None) -> None:
     if stream is not None:
-        return Converter(stream.device, _type(source), _type(target)).run(stream, source, target)
+        return Converter(stream.device, stored_type(source), stored_type(target)).launch(
+            stream, source, target
+        )
     if isinstance(source, View):
         codes, scales = reference.quantize(source.numpy())
     else:

@@ -56,7 +56,7 @@ def prepare(product: Product, device: Device) -> Launch:
             stream: Stream = rest[-1]
             _memory, pointer = stream.owner.intermediate(rows.scratch_bytes(length, k), stream)
             given, a = source(length, a), rows.scaled_at(pointer, length, k, device.index)
-            converter.run(stream, given, a)
+            converter.launch(stream, given, a)
         multiply(length, a, *rest)
 
     return launch
@@ -92,13 +92,12 @@ class Fp8Launch(RaggedLaunch):
         self._launcher = SCALED.launcher(kernel, device, parameters)
         self._tiles = ragged.RowTiles(product, SCALED, device, is_whole=True)
 
-    def activating(
-        self, out: ScaledRows, kept: int, length: int, a: Any, b: int, *rest: Any
-    ) -> None:
-        """As `fused`, for a product with an activation, whose rows it quantizes."""
+    def fused(self, order: int, kept: int, length: int, a: Any, b: int, *rest: Any) -> None:
+        """Launches a product with an activation, whose `out` is `ScaledRows` too."""
+        out, *others = rest
         with self._lock:
             _describe(self._out_scales, out.scales)
-            self.fused(0, kept, length, a, b, out.codes.pointer, *rest)
+            super().fused(order, kept, length, a, b, out.codes.pointer, *others)
 
     def _set_operands(self, length: int, a: Any, b: int) -> Launcher:
         codes, tensor = a.codes, self._a

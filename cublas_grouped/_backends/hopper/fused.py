@@ -4,7 +4,7 @@ from ..._core.activation import Activation
 from ..._core.problem import Form, Product
 from ..._cuda.device import Device
 from ..common.ragged_launch import RaggedLaunch, suits_epilogue, tokens_of
-from . import gated, quantized, ragged
+from . import fp8, gated, quantized, ragged
 
 # A gathered operand is read once for each tile of the other, and more slowly than by TMA. Past so
 # many columns of a layer's h, one pass that sorts a copy costs less.
@@ -32,6 +32,8 @@ def gathers(product: Product) -> bool:
 
 
 def prepare(product: Product, device: Device) -> RaggedLaunch:
+    if product.is_fp8:
+        return fp8.Fp8Launch(product, device)
     if product.quantization:
         return quantized.QuantizedLaunch(product, device)
     kind = gated.GatedLaunch if gated.takes(product) else ragged.launch_class(product)

@@ -1,7 +1,7 @@
-"""Products of rows that pick their matrix, and the two that a layer of experts is made of.
+"""The two steps that a layer of experts is made of, in the array library's own functions.
 
-Each step is a ragged product between passes over its rows. It states its own gradient. That
-of a framework would add with atomics, and would keep a row of the input's width for each slot.
+Each is a ragged product between passes over its rows. It states its own gradient. That of a
+framework would add with atomics, and would keep a row of the input's width for each slot.
 """
 
 from typing import Any, NamedTuple
@@ -13,11 +13,11 @@ from .._core.spec import TRANSPOSE, Spec, backend_for_gradients, precision_for_g
 from .._core.tracing import is_compiling
 from .._runtime import passes
 from .activation import activate
-from .operation import Arrays, Operand
+from .operation import Arrays, Operand, Saved
 from .ragged import RAGGED
 from .routing import Routing
 from .rule import ADDEND, LEFT, RIGHT
-from .step import Apply, Saved
+from .step import Apply
 
 _WEIGHTS = 3  # of the slots, among the arrays of `Down`
 
@@ -25,7 +25,7 @@ _WEIGHTS = 3  # of the slots, among the arrays of `Down`
 class Up:
     """From each token's row to its slots' products, sorted. Its arrays are a, b and the bias."""
 
-    def run(self, apply: Apply, arrays: Arrays, spec: Spec) -> Any:
+    def forward(self, apply: Apply, arrays: Arrays, spec: Spec) -> Any:
         (a, b, bias), routing = arrays[:3], Routing(*arrays[3:])
         rows = routing.spread(namespace_of(a), a)
         return apply(RAGGED, (rows, b, bias, routing.offsets, None), spec)[0]
@@ -34,27 +34,20 @@ class Up:
         return a
 
     def gradients(self, dy: Any, saved: Saved) -> list[Any]:
-        a, routing, cast = saved.arrays[LEFT], Routing(*saved.arrays[3:]), saved.framework.cast
-        ns = namespace_of(a)
-        da, db = _spread_gradients(cast(dy, a.dtype), saved)  # float32 would slow them down
-        if da is not None:
-            da = routing.summed(ns, da, None, _accumulator(a), name_of(a.dtype))
-        return [da, db, _sums(dy, routing, saved) if saved.wanted[ADDEND] else None]
-
-
-class Gather(Up):
-    """`gather_matmul`: each row has one slot, and the results are in the rows' order."""
-
-    def run(self, apply: Apply, arrays: Arrays, spec: Spec) -> Any:
-        y = super().run(apply, arrays, spec)
-        return Routing(*arrays[3:]).restored(namespace_of(y), y)
-
-    def gradients(self, dy: Any, saved: Saved) -> list[Any]:
-        ns, routing = namespace_of(dy), Routing(*saved.arrays[3:])
-        dy = routing.spread(ns, dy)
-        da, db = _spread_gradients(dy, saved)
-        dbias = _sums(dy, routing, saved) if saved.wanted[ADDEND] else None
-        return [da if da is None else routing.restored(ns, da), db, dbias]
+        a, routing, wanted = saved.arrays[LEFT], Routing(*saved.arrays[3:]), saved.wanted
+        ns, narrow_dy = namespace_of(a), saved.framework.cast(dy, a.dtype)  # float32 is slower
+        da = db = None
+        if wanted[RIGHT]:  # The sorted rows are made again, and freed at once.
+            if is_compiling():  # abs changes no value, but the forward pass's rows would be kept
+                routing = routing._replace(order=abs(routing.order))
+            db = _gradient(RIGHT, narrow_dy, routing.spread(ns, a), routing, saved)
+        if wanted[LEFT]:
+            slots, dtype = (
+                _gradient(LEFT, narrow_dy, a, routing, saved),
+                saved.operands[LEFT].gradient_dtype,
+            )
+            da = routing.summed(ns, slots, None, _accumulator(a), name_of(dtype))
+        return [da, db, _sums(dy, routing, saved) if wanted[ADDEND] else None]
 
 
 class Down(NamedTuple):
@@ -64,7 +57,7 @@ class Down(NamedTuple):
     dtype: str  # of the product's operands, and of the result
     sum_dtype: str
 
-    def run(self, apply: Apply, arrays: Arrays, spec: Spec) -> Any:
+    def forward(self, apply: Apply, arrays: Arrays, spec: Spec) -> Any:
         (h, b, bias, weights), routing = arrays[:4], Routing(*arrays[4:])
         ns = namespace_of(h)
         rows = ns.cast(activate(ns, self.activation, h)[0], self.dtype)
@@ -77,7 +70,12 @@ class Down(NamedTuple):
     def gradients(self, dy: Any, saved: Saved) -> list[Any]:
         """A slot adds `weight * (a @ b + bias)`. With `t = dy @ b.T`, the weight's gradient is
         `t · a + dy · bias`, so the slots' products are not needed again."""
-        framework, arrays, operands, wanted, _ = saved
+        framework, arrays, operands, wanted = (
+            saved.framework,
+            saved.arrays,
+            saved.operands,
+            saved.wanted,
+        )
         (h, _, bias, weights), routing = arrays[:4], Routing(*arrays[4:])
         ns, wide = namespace_of(h), self.sum_dtype
         dy = routing.spread(ns, dy)
@@ -128,7 +126,8 @@ class Down(NamedTuple):
     ) -> list[Any]:
         """Returns those that are `needed` of the three results of activation_gradient.cu."""
         if any(needed) and passes.can_compute(ns, h, weights, h if t is None else t):
-            return passes.activation_gradient(self.activation, h, t, weights, routing, needed)
+            arrays = h, t, weights, routing
+            return passes.activation_gradient(self.activation, *arrays, self.sum_dtype, needed)
         column = self._column(ns, weights, routing)
         a, gradient_of_h = activate(ns, self.activation, ns.cast(h, self.sum_dtype))
         dots = None
@@ -150,23 +149,16 @@ def _gradient(side: int, dy: Any, rows: Any, routing: Routing, saved: Saved) -> 
     values = rows, saved.arrays[RIGHT], None, routing.offsets, None
     described = Operand(rows.shape, rows.dtype), saved.operands[RIGHT]
     sides = side == LEFT, side == RIGHT, False
-    return RAGGED.gradients(saved.framework, [dy], values, described, sides, saved.spec)[side]
-
-
-def _spread_gradients(dy: Any, saved: Saved) -> list[Any]:
-    """Of the sorted rows, and of the matrices. The rows are made again, and freed at once."""
-    a, routing, db = saved.arrays[LEFT], Routing(*saved.arrays[3:]), None
-    if is_compiling():  # abs changes no value, but the forward pass's rows would be kept
-        routing = routing._replace(order=abs(routing.order))
-    if saved.wanted[RIGHT]:
-        db = _gradient(RIGHT, dy, routing.spread(namespace_of(a), a), routing, saved)
-    return [_gradient(LEFT, dy, a, routing, saved) if saved.wanted[LEFT] else None, db]
+    return RAGGED.gradients([dy], Saved(saved.framework, values, described, sides, saved.spec))[
+        side
+    ]
 
 
 def _sums(rows: Any, routing: Routing, saved: Saved) -> Any:
     """Of each group's sorted rows, as the bias's gradient."""
-    values, bias = (None, None, None, routing.offsets, None), saved.operands[ADDEND]
-    return RAGGED.bias_gradient(saved.framework, rows, values, (2, 3), bias, saved.spec)
+    return RAGGED.bias_gradient(
+        rows, saved._replace(arrays=(None, None, None, routing.offsets, None)), (2, 3)
+    )
 
 
 def _dots(rows: Any, vectors: Any, routing: Routing, saved: Saved) -> Any:

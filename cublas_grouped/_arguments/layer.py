@@ -1,0 +1,321 @@
+"""The arguments of `moe`. All but `parse` read only shapes and types, so that tracers pass."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+from .._arrays.library import Call
+from .._arrays.namespaces import namespace_of
+from .._core.activation import NAMED, Activation
+from .._core.dtypes import BY_NAME, FLOAT32, REAL_NAMES, DType, accumulator, name_of, promote
+from .._core.layer import LayerArrays, LayerSpec, activation_fields, activation_of, product_specs
+from .._core.problem import MAX_EXTENT, Product, View
+from .._core.spec import Spec
+from .._core.tracing import is_compiling
+from .._quant.formats import Quantization
+from . import companions, operands, options, ragged, routed
+
+_MOST_AXES = 4  # of an array that XLA hands to us
+
+
+class LayerOptions(NamedTuple):
+    """Holds all of a call of `moe` but its arrays, as the caller has spelled it."""
+
+    trans_b: Any
+    activation: Any
+    first_expert: Any
+    precision: Any
+    backend: Any
+    layout_in: Quantization | None  # of weights that are quantized
+    layout_out: Quantization | None
+
+
+class Layer(NamedTuple):
+    """Holds a call whose options and shapes have been checked."""
+
+    arrays: LayerArrays
+    spec: LayerSpec
+    function: Callable[[Any], Any] | None  # the caller's own activation, in place of the spec's
+    first_expert: Any  # an array of one id, in place of the spec's, or None
+
+    def beside_tokens(self) -> LayerArrays:
+        """Returns the arrays with all but the experts' weights in the library of `x`, and with it.
+
+        An array as `first_expert` has been taken off the ids.
+        """
+        x, w_in, w_out, *small = self.arrays
+        ns, names = namespace_of(x), LayerArrays._fields[3:]
+        bias_in, bias_out, ids, weights = [
+            None if array is None else companions.beside(x, array, name)
+            for array, name in zip(small, names, strict=True)
+        ]
+        if self.first_expert is not None:
+            first = companions.beside(x, self.first_expert, "first_expert")
+            ids = ns.cast(ids, ns.index_type) - ns.cast(first, ns.index_type)
+        if not 2 <= x.ndim <= _MOST_AXES:
+            x, ids, weights = by_token(x), by_token(ids), by_token(weights)
+        return LayerArrays(x, w_in, w_out, bias_in, bias_out, ids, weights)
+
+
+def count_tokens(array: Any) -> Any:
+    """Returns how many tokens an array has along all its axes but the last. It may be a symbol."""
+    count = 1
+    for extent in array.shape[:-1]:  # torch.compile cannot read `prod` in every release
+        count *= extent
+    return count
+
+
+def by_token(array: Any) -> Any:
+    """Returns the array as a matrix with a row for each token."""
+    return array.reshape(count_tokens(array), array.shape[-1])
+
+
+def check_slots(x: Any, ids: Any) -> None:
+    """Refuses too many tokens or slots, before autocast or a reshape can copy a broadcast view."""
+    if is_compiling() or not (operands.has_shape(x) and operands.has_shape(ids)):
+        return
+    for count, what in (prod(x.shape[:-1]), "tokens"), (prod(ids.shape), "slots"):
+        if type(count) is int and count > MAX_EXTENT:
+            raise ValueError(
+                f"x has shape {tuple(x.shape)} and expert_ids has shape {tuple(ids.shape)}, which "
+                f"makes {count} {what}, but there must be fewer than 2^31. Split the call."
+            )
+
+
+def normalized(given: LayerArrays, chosen: LayerOptions) -> Layer:
+    """Checks the options and the shapes. The types wait for autocast, and `types_of` checks them."""
+    check_slots(given.x, given.expert_ids)
+    x = companions.leader(given.x, "x")
+    arrays = LayerArrays(
+        x,
+        companions.matrix(given.w_in, "w_in", x),
+        companions.matrix(given.w_out, "w_out", x),
+        routed.optional_matrix(given.bias_in, "bias_in", x),
+        routed.optional_matrix(given.bias_out, "bias_out", x),
+        companions.integers(given.expert_ids, "expert_ids", x),
+        companions.matrix(given.expert_weights, "expert_weights", x),
+    )
+    activation, first = _activation(chosen.activation), companions.first_id(chosen.first_expert, x)
+    is_named, is_first_an_array = isinstance(activation, Activation), operands.has_shape(first)
+    layout_in, layout_out = chosen.layout_in, chosen.layout_out
+    spec = LayerSpec(
+        0 if is_first_an_array else first,
+        *activation_fields(activation if is_named else NAMED["identity"]),
+        trans_b=bool(options.matrix_op(chosen.trans_b, "trans_b")),
+        precision=chosen.precision,
+        backend=chosen.backend,
+        format_in=layout_in.name if layout_in else None,
+        format_out=layout_out.name if layout_out else None,
+        extents=(*_extents(layout_in), *_extents(layout_out)),
+    )  # type: ignore[misc]
+    _check_shapes(arrays, spec, has_function=not is_named)
+    return Layer(
+        arrays, spec, None if is_named else activation, first if is_first_an_array else None
+    )
+
+
+def _extents(layout: Quantization | None) -> tuple[int, int]:
+    return (layout.k, layout.n) if layout else (0, 0)
+
+
+def _activation(value: Any) -> Any:
+    if isinstance(value, str):
+        if value not in NAMED:
+            raise ValueError(f"activation is {value!r}, but the names are {tuple(NAMED)}.")
+        return NAMED[value]
+    if isinstance(value, type) or not (isinstance(value, Activation) or callable(value)):
+        raise TypeError(
+            f"activation is {value!r}, but must be a name, an Activation or a function."
+        )
+    return value
+
+
+def _check_shapes(arrays: LayerArrays, spec: LayerSpec, has_function: bool) -> None:
+    options.check_settings(spec.precision, spec.backend, has_fp8=True)
+    x, ids, (spec_in, spec_out) = arrays.x, arrays.expert_ids, product_specs(spec)
+    ragged.check_fp8(spec_in, "w_in")
+    ragged.check_fp8(spec_out, "w_out")
+    if len(x.shape) < 1:
+        raise ValueError("x has no axes, but must have shape (..., H).")
+    groups, hidden, columns = routed.stack_shape(arrays.w_in, "w_in", spec_in)
+    experts, inner, width = routed.stack_shape(arrays.w_out, "w_out", spec_out)
+    if experts != groups:
+        raise ValueError(f"w_out has {experts} experts but w_in has {groups}.")
+    hint = " Dense weights stored as nn.Linear does need trans_b=True, and others must not have it."
+    if hidden != x.shape[-1]:
+        raise ValueError(f"w_in has {hidden} rows but x has {x.shape[-1]} columns.{hint}")
+    if width != hidden:
+        raise ValueError(f"w_out has {width} columns but x has {hidden}.{hint}")
+    if not has_function and columns != inner * (2 if spec.gated else 1):
+        needs = "a gated activation needs twice" if spec.gated else "this activation needs"
+        raise ValueError(
+            f"w_in has {columns} columns, but {needs} as many as the {inner} rows of w_out."
+        )
+    routed.require_shape(arrays.bias_in, "bias_in", (groups, columns), "each expert has a row")
+    routed.require_shape(arrays.bias_out, "bias_out", (groups, width), "each expert has a row")
+    if len(ids.shape) != len(x.shape) or tuple(ids.shape[:-1]) != tuple(x.shape[:-1]):
+        raise ValueError(
+            f"expert_ids has shape {tuple(ids.shape)} and x has shape {tuple(x.shape)}, but they "
+            "must be (..., top_k) and (..., H)."
+        )
+    reason = "each of expert_ids has one"
+    routed.require_shape(arrays.expert_weights, "expert_weights", ids.shape, reason)
+
+
+# ---- Types
+
+
+class LayerTypes(NamedTuple):
+    """Names the types that a layer computes in."""
+
+    operand: str  # of both products, and of the result
+    bias_in: str
+    bias_out: str  # and of each slot's result
+    weights: str  # of the slots
+
+    @property
+    def sum(self) -> str:
+        """The type in which a token's slots are added up."""
+        return sum_type(self.operand, self.weights)
+
+
+def sum_type(operand: str, weights: str) -> str:
+    """Returns the narrowest type that holds both the operands' sums and the slots' weights."""
+    return "float64" if weights == "float64" else accumulator(BY_NAME[operand]).name
+
+
+def _factors(arrays: LayerArrays, spec: LayerSpec) -> list[tuple[str, Any]]:
+    """Returns the arrays that decide the operands' type, each with its name."""
+    first = [] if spec.format_in else [("w_in", arrays.w_in)]
+    return [("x", arrays.x), *first, *([] if spec.format_out else [("w_out", arrays.w_out)])]
+
+
+def operand_type(arrays: LayerArrays, spec: LayerSpec) -> str:
+    """Returns what `x` and the dense weights promote to. It checks nothing."""
+    dtype, *others = [BY_NAME.get(name_of(x.dtype), FLOAT32) for _, x in _factors(arrays, spec)]
+    for other in others:
+        dtype = promote(dtype, other)
+    return dtype.name
+
+
+def weights_type(weights: Any) -> str:
+    """Checks the slots' weights, and returns their type, or float32 for one of 8 bits."""
+    name = name_of(weights.dtype)
+    if not name.startswith(("float", "bfloat")) or name in ("float96", "float128"):
+        raise TypeError(
+            f"expert_weights has type {name}, but must have a real floating type of up to 64 bits. "
+            "Cast it to float32."
+        )
+    return name if name in REAL_NAMES else "float32"
+
+
+def types_of(arrays: LayerArrays, spec: LayerSpec) -> LayerTypes:
+    """Checks the arrays' types, and returns those that the layer computes in."""
+    given = [real_type(x, name) for name, x in _factors(arrays, spec)]
+    operand = operand_type(arrays, spec)
+
+    def of_bias(bias: Any, name: str) -> str:
+        """Returns the narrowest type that the product takes, and that holds the bias."""
+        own = operand if bias is None else name_of(bias.dtype)
+        if own not in (*given, operand, "float32"):
+            raise TypeError(
+                f"{name} has type {own}, but must have the operands' or float32. "
+                f"Cast it to {operand}."
+            )
+        return "float32" if own == "float32" and operand != "float64" else operand
+
+    biases = of_bias(arrays.bias_in, "bias_in"), of_bias(arrays.bias_out, "bias_out")
+    return LayerTypes(operand, *biases, weights_type(arrays.expert_weights))
+
+
+def real_type(x: Any, name: str) -> str:
+    """Checks that an array has one of the four real types, and returns its name."""
+    operands.check_type_among(dtype := name_of(x.dtype), name, REAL_NAMES)
+    return dtype
+
+
+def typed_specs(spec: LayerSpec, types: LayerTypes, has_function: bool) -> tuple[Spec, Spec]:
+    """Returns the specs of the two products. An activation of ours gets its sums unrounded."""
+    spec_in, spec_out = product_specs(spec)
+    is_wide = not has_function or types.bias_in != types.operand
+    sums = accumulator(BY_NAME[types.operand]).name if is_wide else None
+    return spec_in._replace(out_dtype=sums), spec_out._replace(out_dtype=types.bias_out)
+
+
+def checked_activation(function: Callable[[Any], Any], h: Any, inner: int) -> Any:
+    """Returns what the caller's own function makes of h, in the type and the library of h."""
+    name = "What activation returned"
+    a = companions.matrix(function(h), name, h)
+    real_type(a, name)
+    routed.require_shape(a, name, (h.shape[0], inner), "w_out has as many rows as that has columns")
+    return namespace_of(h).cast(companions.beside(h, a, name), name_of(h.dtype))
+
+
+# ---- A call on arrays that have memory
+
+
+@dataclass(frozen=True)
+class LayerProblem:
+    """Describes a checked forward pass to its plan, and keeps no array alive."""
+
+    up: Product  # from each slot's row of x to h
+    down: Product  # from the activated rows to each slot's result
+    activation: Activation | None  # None for a function of the caller's
+    top_k: int
+    first_expert: int
+    ids_type: DType
+    weights_type: DType
+
+    @property
+    def hidden(self) -> int:
+        return self.down.b.shape[2]
+
+    @property
+    def inner(self) -> int:
+        return self.down.b.shape[1]
+
+    @property
+    def h_columns(self) -> int:
+        return self.up.b.shape[2]
+
+    @property
+    def has_work(self) -> bool:
+        return self.up.has_sums and self.down.has_sums
+
+
+def read_all(arrays: Sequence[Any], names: Sequence[str]) -> tuple[Call, list[Any]]:
+    """Begins a call with the first array, and returns a view of each that is present."""
+    call, first = operands.begin_with(arrays[0], names[0])
+    others = zip(arrays[1:], names[1:], strict=True)
+    return call, [first, *(x if x is None else operands.read(call, x, name) for x, name in others)]
+
+
+def parse(
+    arrays: Sequence[Any], spec: LayerSpec, has_function: bool = False
+) -> tuple[Call, LayerProblem, LayerArrays]:
+    """Checks all of a forward pass, and returns it with the views of its arrays."""
+    call, found = read_all(arrays, LayerArrays._fields)
+    views = LayerArrays(*found)
+    _check_shapes(views, spec, has_function)
+    routed.require_integers(views.expert_ids, "expert_ids")
+    types, slots = types_of(views, spec), prod(views.expert_ids.shape)
+
+    def product(own: Spec, weights: View, bias: View | None, bias_type: str) -> Product:
+        groups, k, _ = routed.stack_shape(weights, "", own)
+        if bias and bias.dtype.name != bias_type:
+            bias = routed.temporary(call, bias.shape, BY_NAME[bias_type])
+        rows = routed.sorted_rows(call, slots, k, BY_NAME[types.operand])
+        return routed.sorted_product(call, groups, own, rows, weights, bias)
+
+    spec_in, spec_out = typed_specs(spec, types, has_function)
+    problem = LayerProblem(
+        product(spec_in, views.w_in, views.bias_in, types.bias_in),
+        product(spec_out, views.w_out, views.bias_out, types.bias_out),
+        None if has_function else activation_of(spec),
+        views.expert_ids.shape[-1],
+        companions.first_id(spec.first_expert, None),
+        views.expert_ids.dtype,
+        BY_NAME[types.weights],
+    )
+    return call, problem, views

@@ -1,0 +1,117 @@
+"""Says which backend fuses what into a product whose rows pick their matrix.
+
+It may apply a layer's activation, read its rows through their sorted order, or need no order.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from .._core.activation import Activation
+from .._core.dtypes import DType
+from .._core.problem import Form, Product, View
+from .._cuda.device import Device
+from . import select
+from .common import FusedMethod, Launch
+from .common.ragged_launch import RaggedLaunch, epilogue_copies, suits_epilogue
+from .common.sorting import FEW_SLOTS
+from .cpu import picked_rows
+from .hopper import fp8
+from .portable import few_rows
+from .portable import ragged as portable
+
+
+def _fusing(name: str) -> FusedMethod:
+    method = select.GPU_BACKENDS[name].fused
+    assert method is not None
+    return method
+
+
+def prepare_fused(name: str, product: Product, device: Device) -> RaggedLaunch:
+    """Returns that backend's launch of a product with an `activation` or a `gathered` operand."""
+    return _fusing(name).prepare(product, device)  # type: ignore[no-any-return]
+
+
+# ---- Layers
+
+
+class Fusion(NamedTuple):
+    """Says what a backend does in a layer's first product, besides multiplying."""
+
+    backend: str = ""
+    most_slots: float = -1  # for which it applies the activation
+    gathers: bool = False  # it reads the tokens themselves, once the slots are many
+    quantizes: bool = False  # its rows come in e4m3, and it leaves the activated ones so
+
+
+def for_layer(
+    up: Product, down: Product, activation: Activation, device: Device, backend: str
+) -> Fusion:
+    """Returns what is fused into the first of a layer's two products."""
+    if fp8.activates(up, activation) and all(_is_fp8_alone(x, device, backend) for x in (up, down)):
+        return Fusion("hopper", float("inf"), quantizes=True)
+    name, most_slots = select.for_ragged(up, device, backend).of_own_kernels()
+    if most_slots < 0 or not (method := _fusing(name)).activates(up, activation):
+        return Fusion()
+    gathering = replace(up, gathered="a", activation=activation)
+    gathers = method.pays_to_gather(Form.ROWS, up.b.shape[2]) and method.gathers(gathering)
+    return Fusion(name, most_slots, gathers)
+
+
+def _is_fp8_alone(product: Product, device: Device, backend: str) -> bool:
+    """Returns whether one kernel with FP8 arithmetic runs the product, with no copy after it."""
+    is_hopper = select.for_ragged(product, device, backend).backend == "hopper"
+    return is_hopper and fp8.multiplies(product) and not epilogue_copies(product)
+
+
+def is_always_activated(up: Product, activation: Activation) -> bool:
+    """Returns whether our kernels apply the activation on every GPU, if all arrays are dense."""
+    is_plain = up.operand.size == 2 and not up.is_fp8 and up.a.shape[1] % 8 == 0
+    return is_plain and suits_epilogue(up, activation)
+
+
+def gathering_backend(product: Product, h_columns: int, device: Device, backend: str) -> str | None:
+    """Returns the backend that reads the `gathered` operand of a backward product, if that pays."""
+    if select.for_ragged(product, device, backend).at(FEW_SLOTS) != "hopper":
+        return None
+    method = _fusing("hopper")
+    return (
+        "hopper" if method.pays_to_gather(Form.K, h_columns) and method.gathers(product) else None
+    )
+
+
+# ---- gather_matmul
+
+
+class InPlace(NamedTuple):
+    """Says for how many rows at most `gather_matmul` needs no sorted copy of them."""
+
+    most_unsorted: float = -1  # are multiplied as they lie, one by one
+    most_ordered: float = -1  # are read and written through their sorted order
+    backend: str = "portable"
+
+
+def for_picked_rows(product: Product, device: Device, backend: str) -> InPlace:
+    """Returns how far the product's rows, which are contiguous, can stay where they are."""
+    if product.form is not Form.ROWS or not product.has_sums:
+        return InPlace()
+    may_skip_sort = select.allows_portable(device, backend)
+    name, most_rows = select.for_ragged(product, device, backend).of_own_kernels()
+    may_follow_order = (
+        name == "portable"
+        and not (product.quantization or portable.copies(product))
+        and portable.readings(product)[0].k_major
+    )
+    return InPlace(
+        few_rows.most_rows(product, device) if may_skip_sort else -1,
+        most_rows if may_follow_order else -1,
+    )
+
+
+def prepare_unsorted(product: Product, ids: DType, device: Device) -> Launch:
+    """Returns the launch for a few rows, which takes the address of their ids in place of sizes."""
+    return few_rows.FewRows(product, device, ids).launch
+
+
+def prepare_on_host(product: Product, ids: View) -> Launch:
+    """Returns the `cpu` backend's launch, which takes the address of the ids in place of sizes."""
+    return picked_rows.prepare(product, ids)

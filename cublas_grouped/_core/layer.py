@@ -1,0 +1,154 @@
+"""Describes a layer of experts, and its backward pass, in plain values that frameworks can trace.
+
+PyTorch's operators take the fields of each spec as their arguments, and JAX programs store them. So
+a field keeps its name and its meaning for good.
+"""
+
+from typing import Any, NamedTuple
+
+from .activation import Activation
+from .problem import Encoding
+from .spec import TRANSPOSE, Spec
+
+
+class LayerArrays(NamedTuple):
+    """Holds the arrays of `moe`, or something about each of them."""
+
+    x: Any
+    w_in: Any
+    w_out: Any
+    bias_in: Any
+    bias_out: Any
+    expert_ids: Any
+    expert_weights: Any
+
+
+class GradientArrays(NamedTuple):
+    """Holds the arrays that the first half of the backward pass reads."""
+
+    dy: Any
+    w_out: Any
+    w_in: Any
+    bias_out: Any
+    expert_weights: Any
+    h: Any
+    order: Any
+    places: Any
+    offsets: Any
+
+
+class Gradients(NamedTuple):
+    """Holds the results of the first half of the backward pass, with None for those not wanted."""
+
+    dx: Any
+    dweights: Any  # of the slots' weights
+    dw_out: Any
+    dbias_out: Any
+    dh: Any
+
+
+class FirstGradientArrays(NamedTuple):
+    """Holds the arrays from which the second half makes the gradients of `w_in` and `bias_in`."""
+
+    x: Any
+    dh: Any
+    order: Any
+    places: Any
+    offsets: Any
+
+
+class LayerSpec(NamedTuple):
+    """Holds all of a call of `moe` but its arrays."""
+
+    first_expert: int
+
+    # The fields of its `Activation`.
+    function: str
+    gated: bool
+    interleaved: bool
+    alpha: float
+    limit: float | None
+    limit_after: bool
+    shift: float
+
+    trans_b: bool
+    precision: str | None
+    backend: str
+
+    # With a format, the array of those weights is their quantized memory.
+    format_in: str | None
+    format_out: str | None
+    extents: tuple[int, ...]  # k and n of quantized `w_in`, and then of `w_out`, or zeros
+
+    keeps: bool = False  # h and the routing are results too, for the backward pass
+
+
+class GradientSpec(NamedTuple):
+    """Holds all of the first half of the backward pass but its arrays."""
+
+    # As in the `LayerSpec`.
+    function: str
+    gated: bool
+    interleaved: bool
+    alpha: float
+    limit: float | None
+    limit_after: bool
+    shift: float
+    trans_b: bool
+    precision: str | None
+    backend: str
+    format_in: str | None
+    format_out: str | None
+    extents: tuple[int, ...]
+
+    # The type of each of the `Gradients`, or None if it is not wanted.
+    dx_dtype: str | None
+    dweights_dtype: str | None
+    dw_dtype: str | None
+    dbias_dtype: str | None
+    wants_dh: bool  # which has the type of h
+    is_dw_transposed: bool  # it is (G, H, I), and not (G, I, H)
+
+
+class FirstGradientSpec(NamedTuple):
+    """Holds all of the second half of the backward pass but its arrays."""
+
+    precision: str | None
+    backend: str
+    dw_dtype: str | None  # None if it is not wanted
+    dbias_dtype: str | None
+    is_dw_transposed: bool  # it is (G, 2I, H), and not (G, H, 2I)
+
+
+AnyLayerSpec = LayerSpec | GradientSpec
+
+
+def activation_fields(source: Activation | AnyLayerSpec) -> tuple[Any, ...]:
+    """Returns the fields of an activation, in the order that its class and both specs have them."""
+    shape = source.function, source.gated, source.interleaved
+    return *shape, source.alpha, source.limit, source.limit_after, source.shift
+
+
+def activation_of(spec: AnyLayerSpec) -> Activation:
+    """Returns the layer's activation, and so checks its fields."""
+    return Activation(*activation_fields(spec))
+
+
+def product_specs(spec: AnyLayerSpec) -> tuple[Spec, Spec]:
+    """Returns the specs of the layer's first and second product, over the offsets of its sort."""
+    k_in, n_in, k_out, n_out = spec.extents
+
+    def product(names: str, format: str | None, k: int, n: int) -> Spec:
+        op_b = TRANSPOSE if spec.trans_b and not format else 0
+        own = sorted_spec(names, spec.precision, spec.backend)
+        return own._replace(op_b=op_b, format=format, k=k, n=n)
+
+    return (
+        product("x w_in out bias_in expert_ids", spec.format_in, k_in, n_in),
+        product("h w_out out bias_out expert_ids", spec.format_out, k_out, n_out),
+    )
+
+
+def sorted_spec(names: str, precision: str | None, backend: str) -> Spec:
+    """Returns the spec of a product over offsets that our sort has made, and so need no check."""
+    return Spec(names, Encoding.OFFSETS, precision=precision, backend=backend, clamps=True)
