@@ -321,7 +321,8 @@ def test_the_passes_and_the_gated_epilogue():
     assert_clean_builds(pass_variants(ACTIVATIONS.values()), "sm_90a")
     assert_clean_builds(pass_variants([SWIGLU], FLOAT32, 1), "sm_75")
     assert_clean_builds(pass_variants([SWIGLU], FLOAT16), "sm_90a")
-    assert_clean_builds(pass_variants([SWIGLU, ACTIVATIONS["limit"]], FLOAT64, 2), "sm_90a")
+    in_float64 = pass_variants([SWIGLU, ACTIVATIONS["limit"]], FLOAT64, 2)
+    assert_clean_builds(in_float64, "sm_90a", 16)  # around a call of the slow division
     assert_clean_builds([gated_variant(half) for half in (BFLOAT16, FLOAT16)], "sm_90a")
     assert_clean_builds([gated_variant(BFLOAT16, "limit")], "sm_90a", PORTABLE_SPILL)
 

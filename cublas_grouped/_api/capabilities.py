@@ -13,13 +13,15 @@ from .._cuda.device import current_device, device_count, probe
 
 @dataclass(frozen=True)
 class Capabilities:
+    """Holds what `capabilities` has found out about a device."""
+
     compute_capability: tuple[int, int] | None
     cublas_version: tuple[int, ...] | None
     backends: tuple[str, ...]
 
 
 def capabilities(device: Any = None) -> Capabilities:
-    """What a device offers. The GPU is asked once.
+    """Returns what a device offers. The GPU is asked once.
 
     Args:
         device: A GPU's number, "cpu", "cuda:1", or a device of CuPy, PyTorch or JAX. None is the
@@ -48,6 +50,7 @@ def _capabilities(index: int) -> Capabilities:
 
 
 def _device_index(device: Any) -> int:
+    """Returns the number of the GPU that a value names in any library's spelling, or `HOST`."""
     if device is None:
         return HOST if install.driver().error else current_device()
     kind, _, number = str(device).partition(":")  # as PyTorch and JAX print theirs

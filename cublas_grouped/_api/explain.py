@@ -28,6 +28,8 @@ _NO_AUTOCAST = "float64"  # as an `out_dtype`, which no cast to 16 bits could gi
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
+    """Holds what `explain` has found. Printed, it has a line for each finding."""
+
     backend: str
     refused: dict[str, str]
     copies: list[str]
@@ -67,7 +69,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 
 
 def _as_run(given: list[Any], out_dtype: Any) -> list[Any]:
-    """The matrices, or their lists, as a framework would pass them on."""
+    """Returns the matrices, or their lists, as a framework would pass them on."""
     arrays = [x for some in given for x in list_arrays.arrays_in(some)]
     if given[OUT] is not None or not (binding := binding_for(arrays)):
         return given
@@ -76,7 +78,7 @@ def _as_run(given: list[Any], out_dtype: Any) -> list[Any]:
 
     def replaced(x: Any) -> Any:
         if isinstance(x, blocks.Blocks):
-            return blocks.like(x, stand_in(x.buffer))
+            return blocks.with_buffer(x, stand_in(x.buffer))
         return list(map(stand_in, x)) if isinstance(x, list) else stand_in(x)
 
     return list(map(replaced, given))
@@ -111,7 +113,7 @@ def _explain_ragged(a: Any, b: Any, out: Any, bias: Any, beta: Any, **rest: Any)
     spec, outs = ragged.specify(**rest, quantization=layout), None if out is None else [out]
     sizes = rest["offsets"] if rest["group_sizes"] is None else rest["group_sizes"]
     if isinstance(a, QuantizedRows):
-        spec, scales = rows.specified(spec, out is None), a.scales.T
+        spec, scales = rows.spec_for_scaled(spec, out is None), a.scales.T
         a, b, _, bias = _as_run([a.data, b, out, bias], _NO_AUTOCAST)
         return _read_plan(SCALED.parse((a, b, bias, sizes, scales), spec, outs, beta))
     a, b, _, bias = _as_run([a, b, out, bias], spec.out_dtype)

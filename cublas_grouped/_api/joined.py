@@ -13,13 +13,15 @@ from .._runtime import convert
 
 
 class Part(NamedTuple):
+    """Holds the insides of one `QuantizedWeights`."""
+
     memory: Any
     layout: Quantization
     block: Block
 
 
 def matrices_of(memory: Any, layout: Quantization) -> Iterator[Coded]:
-    """On the host, one at a time."""
+    """Yields each group's codes and scales on the host, one at a time."""
     for group in range(memory.shape[0] if layout.n else 0):
         yield convert.disassemble(
             layout, quantized.on_host(memory[group], "The array in these weights")
@@ -27,6 +29,7 @@ def matrices_of(memory: Any, layout: Quantization) -> Iterator[Coded]:
 
 
 def join(parts: Sequence[Part]) -> Part:
+    """Returns the parts side by side. Their memory is only concatenated if each starts a slice."""
     first, (call, _) = parts[0], quantized.begin(parts[0].memory, "weights[0]")
     for i, part in enumerate(parts):
         quantized.check_memory(
@@ -69,7 +72,7 @@ def _kind(part: Part) -> str:
 
 
 def _side_by_side(matrices: Sequence[Coded], parts: Sequence[Part], layout: Quantization) -> Coded:
-    """With scales for each column."""
+    """Joins one group's matrices along N, and gives every column scales of its own."""
     format, columns = layout.format, []
     for matrix, (_, own, _) in zip(matrices, parts, strict=True):
         codes, scales, zeros, factors = matrix.regridded(

@@ -16,7 +16,10 @@ from .._runtime import lists as plans
 
 
 def multiply(given: Sequence[Any], settings: Settings, kept: Sequence[str] = ()) -> Any:
-    """`given` are A_list, B_list, out and bias. Autocast leaves the `kept` types alone."""
+    """Runs a list, whose `given` arrays are A_list, B_list, out and bias.
+
+    Autocast leaves the `kept` types alone.
+    """
     if not (type(given[A]) is type(given[B]) is list and given[OUT] is given[BIAS] is None):
         given = list_arrays.gather(given)
         if any([isinstance(x, Blocks) for x in given if x is not None and type(x) is not list]):
@@ -27,11 +30,11 @@ def multiply(given: Sequence[Any], settings: Settings, kept: Sequence[str] = ())
 def _run_or_trace(given: Sequence[Any], settings: Settings, kept: Sequence[str]) -> Any:
     if is_compiling():
         return _in_framework(given, settings, kept)
-    if (results := plans.run_warm(given, settings)) is not None:
+    if (results := plans.multiply_if_warm(given, settings)) is not None:
         return results
     if (given[OUT] is None or _frameworks.is_counting_flops()) and binding_for(given):
         return _in_framework(given, settings, kept)
-    return plans.run(given, settings)
+    return plans.check_and_multiply(given, settings)
 
 
 _uncompiled = never_compiled(_run_or_trace)
@@ -60,7 +63,7 @@ def _in_framework(given: Sequence[Any], settings: Settings, kept: Sequence[str])
         if is_tensor(wholes[0]) and not is_compiling():
             from .._frameworks import torch_blocks
 
-            if torch_blocks.takes(wholes, count, settings):
+            if torch_blocks.are_differentiated_whole(wholes, count, settings):
                 product = torch_blocks.product if are_blocks else torch_blocks.product_of_stacks
                 return product(multiply, a, b, settings)
 
@@ -86,7 +89,8 @@ def _is_batch(given: Sequence[Any], settings: Settings) -> bool:
     """Returns whether it is one batched product, whose matrices a framework need not take apart."""
     if not stacks.are_given(given) or given[OUT] is not None or isinstance(given[BIAS], list):
         return False
-    if settings.sum_into is not None or any([options.is_for_each(x) for x in settings[:4]]):
+    may_vary = settings.alpha, settings.beta, settings.trans_a, settings.trans_b
+    if settings.sum_into is not None or any([options.is_for_each(x) for x in may_vary]):
         return False
     return not options.number(settings.beta, "beta")
 

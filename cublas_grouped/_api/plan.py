@@ -16,7 +16,7 @@ from .replacing import Replacing
 
 
 class Plan:
-    """What `plan` returns. It keeps its operands alive."""
+    """Holds a list of products that `plan` has prepared. It keeps its operands alive."""
 
     def __init__(self, given: Sequence[Any], settings: Settings) -> None:
         given = [list(x) if type(x) is list else x for x in list_arrays.gather(given)]
@@ -37,10 +37,10 @@ class Plan:
             self._recorded = RecordedList(parts, listing.values(pointers), addresses, stream)
 
         allocation = new.allocation(self._call) if new else NO_RESULTS
-        if arrays := self._call.library.run(self._call, allocation, record):
+        if arrays := self._call.library.allocate_and_run(self._call, allocation, record):
             self._call.outputs.append((self._call.library, arrays))
         self._results = new.returned(arrays) if new else lists.returned_out(given)
-        self._work = lambda _, stream, run=self._recorded.run: run(addresses, stream)
+        self._work = lambda _, stream, replay=self._recorded.replay: replay(addresses, stream)
         self._replacing = Replacing(given, settings, listing, self._results, self._recorded)
 
         # Watch the arrays, since a tensor's memory can change under it.
@@ -81,6 +81,6 @@ class Plan:
         except UnusableArray as reason:
             raise TypeError(f"An array of this plan {reason} Then plan again.") from None
         if not (A is B is out is None):
-            return self._replacing.run((A, B, out))
+            return self._replacing.run_on((A, B, out))
         self._call.run(NO_RESULTS, self._work)
         return list(self._results) if type(self._results) is list else self._results

@@ -166,5 +166,5 @@ def ragged_matmul(
     outs, beta = None if out is None else [out], options.number(beta, "beta")
     if isinstance(a, QuantizedRows):
         arrays = a.data, b, bias, sizes, a.scales.T
-        return call(SCALED, arrays, rows.specified(spec, out is None), outs, beta)[0]
+        return call(SCALED, arrays, rows.spec_for_scaled(spec, out is None), outs, beta)[0]
     return call(RAGGED, (a, b, bias, sizes, None), spec, outs, beta, miss)[0]

@@ -24,7 +24,7 @@ _FIELDS = {1: ("format", "data", "scales", "dtype"), 2: ("format", "block", "k",
 
 
 class QuantizedWeights:
-    """Frozen weights for `ragged_matmul`, `gather_matmul` and `moe`. See `quantize`."""
+    """Holds frozen weights for `ragged_matmul`, `gather_matmul` and `moe`. See `quantize`."""
 
     __slots__ = ("_block", "_dtype", "_layout", "_memory")
 
@@ -40,7 +40,7 @@ class QuantizedWeights:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """(G, K, N)"""
+        """The shape of the weights that they stand for, which is (G, K, N)."""
         return *self._memory.shape[:-2], self._layout.k, self._layout.n
 
     @property
@@ -54,16 +54,20 @@ class QuantizedWeights:
 
     @property
     def nbytes(self) -> int:
-        """In memory, with the scales and with K and N padded to multiples of 64."""
+        """The bytes that they take in memory, with the scales and with K and N padded to multiples
+        of 64.
+        """
         return int(self._memory.nbytes)
 
     def __repr__(self) -> str:
         groups = getattr(self._memory, "shape", ())[:-2]  # JAX prints trees with any leaves
-        return f"QuantizedWeights(shape={(*groups, *self._layout[1:])}, format={self.format!r})"
+        shape = *groups, self._layout.k, self._layout.n
+        return f"QuantizedWeights(shape={shape}, format={self.format!r})"
 
     @never_compiled
     def dequantize(self, dtype: Any = None) -> Any:
-        """A new (G, K, N) array of each code times its scale, in float32 and then in `dtype`.
+        """Returns a new (G, K, N) array of each code times its scale, in float32 and then in
+        `dtype`.
 
         Args:
             dtype: A real type. By default it is the source's. After loading it is bfloat16, or
@@ -76,7 +80,7 @@ class QuantizedWeights:
 
     @never_compiled
     def to_packed(self) -> tuple[Any, Any]:
-        """New arrays `(data, scales)` in the layout of a checkpoint. `data` is of uint8."""
+        """Returns new arrays `(data, scales)` in the layout of a checkpoint. `data` is of uint8."""
         if self._layout.format not in PACKED:
             raise ValueError(
                 f"{self.format} with blocks of {self.block} has no packed layout. Pickle the "
@@ -99,8 +103,10 @@ class QuantizedWeights:
         Raises:
             TypeError, ValueError: For a wrong type or shape, or NaN or Inf in codes or scales.
         """
-        call, layout, source = quantized.checkpoint(data, scales, format)
-        return _made(layout, layout.format.block, "bfloat16", convert.repack(call, layout, source))
+        call, layout, source = quantized.read_packed(data, scales, format)
+        return _new_weights(
+            layout, layout.format.block, "bfloat16", convert.repack(call, layout, source)
+        )
 
     @staticmethod
     @never_compiled
@@ -120,7 +126,9 @@ class QuantizedWeights:
                 has no use for, or weights that we cannot represent.
         """
         call, own, block, dtype, matrices = checkpoints.parse(tensors, layout)
-        return _made(own, block, dtype, convert.assemble(call, own, block, len(matrices), matrices))
+        return _new_weights(
+            own, block, dtype, convert.assemble(call, own, block, len(matrices), matrices)
+        )
 
     @staticmethod
     @never_compiled
@@ -135,12 +143,12 @@ class QuantizedWeights:
         memory, layout, block = joined.join(
             [joined.Part(x._memory, x._layout, x._block) for x in given]
         )
-        return _made(layout, block, given[0]._dtype, memory)
+        return _new_weights(layout, block, given[0]._dtype, memory)
 
     def _convert(self, kind: Any, shapes: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
         call, memory = quantized.begin(self._memory, "The array in these weights")
         quantized.check_memory(memory, self._layout, "these weights")
-        return convert.run(call, self._layout, Repacked(memory), kind, shapes, dtypes)
+        return convert.into_new(call, self._layout, Repacked(memory), kind, shapes, dtypes)
 
     # What pickle stores has to open in every later release.
 
@@ -170,7 +178,7 @@ class QuantizedWeights:
             weights = self.from_packed(state["data"], state["scales"], state["format"])
         else:
             memory, layout, block = stored.restore(state)
-            weights = _made(layout, block, "", memory)
+            weights = _new_weights(layout, block, "", memory)
         self._memory, self._layout, self._block = weights._memory, weights._layout, weights._block
         self._dtype = quantized.value_type(state["dtype"]).name
 
@@ -191,18 +199,18 @@ def quantize(
     Raises:
         TypeError, ValueError: For a bad argument, or NaN or Inf in `b`.
     """
-    call, layout, source, block = quantized.values(b, format, block)
-    return _made(
+    call, layout, source, block = quantized.read_values(b, format, block)
+    return _new_weights(
         layout, block, source.values.dtype.name, convert.repack(call, layout, source, block)
     )
 
 
 def unpacked(b: Any) -> tuple[Any, Quantization | None]:
-    """The array in `b`, and its layout if it is quantized."""
+    """Returns the array in `b`, and its layout if it is quantized."""
     return (b._memory, b._layout) if isinstance(b, QuantizedWeights) else (b, None)
 
 
-def _made(layout: Quantization, block: Block, dtype: str, memory: Any) -> QuantizedWeights:
+def _new_weights(layout: Quantization, block: Block, dtype: str, memory: Any) -> QuantizedWeights:
     if "jax" in sys.modules:
         _register_pytree()
     weights = object.__new__(QuantizedWeights)
@@ -225,4 +233,4 @@ def _of_leaves(fixed: Any, leaves: Any) -> QuantizedWeights:
     (layout, block, dtype), (memory,) = fixed, leaves
     if first_leaf.is_first_leaf(memory, layout) and library_for(memory):
         memory = first_leaf.converted(memory, layout, namespace_of(memory).xp)
-    return _made(layout, block, dtype, memory)
+    return _new_weights(layout, block, dtype, memory)

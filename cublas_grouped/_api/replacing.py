@@ -71,7 +71,7 @@ class Replacing:
         self._settings = kept._replace(precision="tf32" if is_tf32 else "highest", sum_into=targets)
         self._has_tables = select.allows_portable(self._call.gpu(), settings.backend)
 
-    def run(self, replacements: Sequence[Any]) -> Any:
+    def run_on(self, replacements: Sequence[Any]) -> Any:
         """Returns the results for these buffers of A, B and `out`. None keeps the plan's own."""
         given = {role: x for role, x in enumerate(replacements) if x is not None}
         for role in given:
@@ -93,7 +93,7 @@ class Replacing:
         for role, buffer in given.items():
             views[role] = self._planned[role].read(call, buffer)
         if not (self._has_tables and self._listing.parts) or (is_new and OUT not in views):
-            return plans.run(self._arguments(given, is_new), self._settings)
+            return plans.check_and_multiply(self._arguments(given, is_new), self._settings)
         if not is_new and self._may_overlap(views, given):
             lists.parse(self._arguments(given, is_new), self._settings)  # which raises if they do
 
@@ -106,11 +106,11 @@ class Replacing:
         def work(pointers: Sequence[int], stream: Stream) -> None:
             if is_new:
                 addresses[OUT] = pointers[0]
-            recorded.run(addresses, stream)
+            recorded.replay(addresses, stream)
 
         arrays = call.run(allocation, work)
         if is_new or OUT in given:
-            return blocks.like(
+            return blocks.with_buffer(
                 self._results, arrays[0] if is_new else self._native(given[OUT], OUT)
             )
         return list(self._results) if type(self._results) is list else self._results
@@ -128,7 +128,7 @@ class Replacing:
         """Returns the arrays of the call of `grouped_gemm` that a run stands for."""
         arguments = self._given.copy()
         for role, buffer in given.items():
-            arguments[role] = blocks.like(arguments[role], self._native(buffer, role))
+            arguments[role] = blocks.with_buffer(arguments[role], self._native(buffer, role))
         if is_new:
             arguments[OUT] = None
         return arguments
@@ -159,7 +159,7 @@ class Replacing:
             def record(_: Sequence[int], stream: Stream) -> None:
                 self._recorded[key] = RecordedList(parts, values, addresses, stream)
 
-            self._call.library.run(self._call, NO_RESULTS, record)
+            self._call.library.allocate_and_run(self._call, NO_RESULTS, record)
         return self._recorded[key]
 
     def _may_overlap(self, views: dict[int, View], given: dict[int, Any]) -> bool:

@@ -36,7 +36,9 @@ def gather_matmul(
     precision: RowsPrecision = None,
     backend: Backend = "auto",
 ) -> Array:
-    """Row i is `alpha * a[i] @ b[ids[i]] + beta * out[i] + bias[ids[i]]`.
+    """Multiplies each row by the matrix that its id picks.
+
+    Row i of the result is `alpha * a[i] @ b[ids[i]] + beta * out[i] + bias[ids[i]]`.
 
     Args:
         a: Rows of shape (M, K).
@@ -81,7 +83,7 @@ def moe(
     precision: RowsPrecision = None,
     backend: Backend = "auto",
 ) -> Array:
-    """A mixture-of-experts layer. With `e = expert_ids[t, j] - first_expert`, token t gets
+    """Computes a mixture-of-experts layer. With `e = expert_ids[t, j] - first_expert`, token t gets
 
         the sum over j of
         expert_weights[t, j] * (activation(x[t] @ w_in[e] + bias_in[e]) @ w_out[e] + bias_out[e])
@@ -161,7 +163,7 @@ def gather(
 
 
 def _breaks_the_graph(*arrays: Any) -> bool:
-    """Returns whether torch.compile, which is reading the call, has to leave it out of its graph."""
+    """Returns whether torch.compile, which is reading the call, has to leave it out."""
     from .._frameworks.torch_steps import can_compile
 
     return not can_compile(arrays)

@@ -5,6 +5,7 @@ from typing import Any
 
 from .._arguments import operands, quantized, rows
 from .._core.locks import once
+from .._core.problem import Encoding
 from .._core.spec import NAMES, Spec
 from .._core.tracing import is_compiling
 from .._frameworks import call
@@ -12,7 +13,7 @@ from .._ops.scaled import DEQUANTIZE_ROWS, QUANTIZE_ROWS
 
 
 class QuantizedRows:
-    """Rows in e4m3 with a scale for each 128 columns, as the `a` of `ragged_matmul`.
+    """Holds rows in e4m3 with a scale for each 128 columns, as the `a` of `ragged_matmul`.
 
     Args:
         data: The codes, of shape (M, K), as bytes or as `float8_e4m3fn`. They are not copied.
@@ -25,7 +26,7 @@ class QuantizedRows:
     __slots__ = ("_data", "_scales")
 
     def __init__(self, data: Any, scales: Any) -> None:
-        self._data, self._scales = rows.given(data, scales)
+        self._data, self._scales = rows.checked_parts(data, scales)
         if not is_compiling() and "jax" in sys.modules:
             _register_pytree()
 
@@ -40,7 +41,7 @@ class QuantizedRows:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """(M, K)"""
+        """The shape of the rows, which is (M, K)."""
         return tuple(self._data.shape)
 
     def __repr__(self) -> str:
@@ -50,13 +51,14 @@ class QuantizedRows:
         return QuantizedRows, (self._data, self._scales)
 
     def dequantize(self, dtype: Any = None) -> Any:
-        """A new (M, K) array of each code times its scale, in float32 and then in `dtype`.
+        """Returns a new (M, K) array of each code times its scale, in float32 and then in `dtype`.
 
         Args:
             dtype: A real type, by default bfloat16.
         """
         spec = Spec(
-            NAMES[0], out_dtype=quantized.value_type("bfloat16" if dtype is None else dtype).name
+            NAMES[Encoding.SIZES],
+            out_dtype=quantized.value_type("bfloat16" if dtype is None else dtype).name,
         )
         return call(DEQUANTIZE_ROWS, (self._data, self._scales.T), spec)[0]
 
@@ -73,9 +75,9 @@ def quantize_rows(a: Any) -> QuantizedRows:
     Raises:
         TypeError, ValueError: For a wrong type or shape.
     """
-    a = rows.frozen(a, "a")
+    a = rows.without_history(a, "a")
     operands.check_rank(a, "a", 2)
-    data, scales = call(QUANTIZE_ROWS, (a,), Spec(NAMES[0]))
+    data, scales = call(QUANTIZE_ROWS, (a,), Spec(NAMES[Encoding.SIZES]))
     return QuantizedRows(data, scales.T)
 
 

@@ -19,8 +19,8 @@ _ARRAYS = "data", "scales", "zeros", "factors"
 
 
 def _arrays(layout: Quantization, block: Block) -> dict[str, tuple[tuple[int, ...], str]]:
-    """The shape in one group, and the type, of each that the weights have."""
-    format, (k, n) = layout.format, layout[1:]
+    """Returns the shape in one group, and the type, of each array that stores such weights."""
+    format, k, n = layout.format, layout.k, layout.n
     grid = tuple(
         1 if step < 0 else ceil_div(size, step)
         for size, step in zip((n, k), block[::-1], strict=True)
@@ -39,7 +39,10 @@ def _arrays(layout: Quantization, block: Block) -> dict[str, tuple[tuple[int, ..
 def state_of(
     memory: Any, layout: Quantization, block: Block, matrices: Iterable[Coded]
 ) -> dict[str, Any]:
-    """The arrays are of the library of `memory`, and on its device."""
+    """Returns what a pickle stores.
+
+    Its arrays are of the library of `memory`, and on its device.
+    """
     ns, kinds = namespace_of(memory), _arrays(layout, block)
     parts: dict[str, list[Any]] = {name: [] for name in kinds}
     with ns.working_on(memory):
@@ -64,7 +67,9 @@ def state_of(
 
 
 def restore(state: dict[str, Any]) -> tuple[Any, Quantization, Block]:
-    """The memory, its layout and its block."""
+    """Checks what a pickle has stored, and returns the weights' memory, their layout and their
+    block.
+    """
     arrays = {name: state[name] for name in _ARRAYS if name in state}
     operands.check_rank(arrays["data"], "data", 3)
     name, block = (

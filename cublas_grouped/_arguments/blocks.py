@@ -76,7 +76,10 @@ class Blocks(Sequence[Any]):
         self._check_within("")
 
     def _check_within(self, owner: str) -> None:
-        """Against `_length`, which all blocks are known to fit in. A tensor may have shrunk."""
+        """Raises unless all blocks lie within the buffer.
+
+        They are known to fit in `_length` elements, but a tensor may have shrunk since.
+        """
         if len(shape := tuple(self._buffer.shape)) != 1:
             raise ValueError(f"The buffer{owner} has shape {shape}, but must have one axis.")
         if (length := shape[0]) >= self._length:
@@ -120,12 +123,12 @@ class Blocks(Sequence[Any]):
 
     @property
     def shapes(self) -> Integers:
-        """A read-only copy."""
+        """The rows and columns of each block, as a read-only copy."""
         return _read_only(self._shapes)
 
     @property
     def offsets(self) -> Integers:
-        """A read-only copy."""
+        """Where each block starts, as a read-only copy."""
         return _read_only(self._offsets)
 
     @property
@@ -134,7 +137,9 @@ class Blocks(Sequence[Any]):
 
     @property
     def ld(self) -> Integers | None:
-        """A read-only copy, with an entry for each block, or None if none was given."""
+        """The distance between each block's stored rows, as a read-only copy, or None if none was
+        given.
+        """
         return None if self._ld is None else _read_only(self._ld)
 
     @property
@@ -144,7 +149,7 @@ class Blocks(Sequence[Any]):
     @property
     @never_compiled
     def mT(self) -> "Blocks":
-        """Every block transposed, over the same buffer."""
+        """The same blocks, each transposed, over the same buffer."""
         return self._with(self._shapes[:, ::-1], self._offsets, not self._transposed, self._ld)
 
     def __len__(self) -> int:
@@ -171,7 +176,7 @@ class Blocks(Sequence[Any]):
     def _with(
         self, shapes: Integers, offsets: Integers, transposed: bool, ld: Integers | None
     ) -> "Blocks":
-        return made(self._buffer, self._length, shapes, offsets, transposed, ld)
+        return unchecked(self._buffer, self._length, shapes, offsets, transposed, ld)
 
     def _block(self, offset: int, shape: list[int], ld: int | None) -> Any:
         count, length = shape[::-1] if self._transposed else shape
@@ -186,12 +191,14 @@ class Blocks(Sequence[Any]):
         return f"Blocks({len(self)} blocks, in {self._buffer.shape[0]} elements of {self.dtype})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """By the public constructor, so that every later release opens it."""
+        """Pickles the blocks as a call of the public constructor, so that every later release opens
+        them.
+        """
         arguments = self._buffer, self.shapes, self.offsets
         return partial(Blocks, transposed=self._transposed, ld=self.ld), arguments
 
 
-def made(
+def unchecked(
     buffer: Any,
     length: float,
     shapes: Any,
@@ -199,16 +206,20 @@ def made(
     transposed: bool = False,
     ld: Integers | None = None,
 ) -> Blocks:
-    """From a description that is known to fit in `length`, and that nobody else can change."""
+    """Returns `Blocks` without checking them.
+
+    The description has to fit in `length` elements, and nobody else may be able to change it.
+    """
     blocks = object.__new__(Blocks)
     blocks._buffer, blocks._length, blocks._transposed = buffer, length, transposed
     blocks._shapes, blocks._offsets, blocks._ld = shapes, offsets, ld
     return blocks
 
 
-def like(blocks: Blocks, buffer: Any) -> Blocks:
+def with_buffer(blocks: Blocks, buffer: Any) -> Blocks:
+    """Returns the same blocks in another buffer, which is not checked."""
     layout = blocks._shapes, blocks._offsets, blocks._transposed, blocks._ld
-    return made(buffer, blocks._length, *layout)
+    return unchecked(buffer, blocks._length, *layout)
 
 
 def fields(blocks: Blocks, buffer: View, name: str) -> list[Column]:
@@ -263,6 +274,7 @@ def _leading_dimensions(ld: Any, line_lengths: Integers, transposed: bool | np.b
 
 
 def host_integers(values: Any, name: str) -> Integers:
+    """Returns integers on the host, in any spelling, as a new int64 array."""
     try:
         array = np.asarray(values)
     except (TypeError, ValueError, RuntimeError) as error:

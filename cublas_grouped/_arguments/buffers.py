@@ -12,7 +12,7 @@ NAMES = "A", "B", "out"  # as `Plan.run` calls them
 
 
 class Replaceable:
-    """An argument of a plan that is `Blocks`, and what a buffer must be like to stand for it."""
+    """Holds an argument of a plan that is `Blocks`, and checks the buffers that stand in for it."""
 
     def __init__(self, planned: Blocks, role: int) -> None:
         self._role, self._name = role, NAMES[role]

@@ -18,8 +18,10 @@ from . import operands, sizes
 _LAST_FIRST_ID = 1 << 30  # so that no group's id is near the end of int32
 
 
-def leader(array: Any, name: str) -> Any:
-    """As one of the four libraries that have a namespace."""
+def computable(array: Any, name: str) -> Any:
+    """Returns the array as one of NumPy, CuPy, PyTorch or JAX, which have functions that we can
+    compute with.
+    """
     array = operands.native(array, name)
     operands.check_extents(array.shape, name)
     if not is_tensor(array) and library_for(array) is numpy.LIBRARY:
@@ -30,9 +32,9 @@ def leader(array: Any, name: str) -> Any:
         raise TypeError(f"{name} {reason}") from None
 
 
-def matrix(array: Any, name: str, first: Any, may_be_on_host: bool = False) -> Any:
-    """It has to be on the device of `first`."""
-    array = leader(array, name)
+def on_same_device(array: Any, name: str, first: Any, may_be_on_host: bool = False) -> Any:
+    """Returns the array as `computable` does, and checks that it is on the device of `first`."""
+    array = computable(array, name)
     device, wanted = namespace_of(array).device(array), namespace_of(first).device(first)
     if device is None or wanted is None or (may_be_on_host and device == HOST):
         return array
@@ -41,13 +43,16 @@ def matrix(array: Any, name: str, first: Any, may_be_on_host: bool = False) -> A
 
 
 def integers(value: Any, name: str, first: Any) -> Any:
-    """An array of any integer type, on the host or beside `first`, or nested sequences."""
+    """Returns integers as an array.
+
+    They may be nested sequences, or of any integer type and on the host or beside `first`.
+    """
     if not is_tensor(value) and library_for(value) is None and isinstance(value, Sequence):
         if isinstance(value, range) and value[MAX_EXTENT:]:
             raise ValueError(f"{name} has too many entries: each axis must be below 2^31.")
         entries = np.array(value, dtype=object)
         return _narrow(sizes.integers(entries.ravel().tolist(), name).reshape(entries.shape))
-    array = matrix(value, name, first, may_be_on_host=True)
+    array = on_same_device(value, name, first, may_be_on_host=True)
     if not name_of(array.dtype).startswith(("int", "uint")):
         raise TypeError(
             f"{name} has type {name_of(array.dtype)}, but must be integers. Cast it to int32."
@@ -72,7 +77,10 @@ def first_id(value: Any, first: Any) -> Any:
 
 
 def beside(first: Any, array: Any, name: str) -> Any:
-    """In the library of `first` and on its device. It is copied only if it is not."""
+    """Returns the array in the library of `first` and on its device.
+
+    It is copied only if it is not there.
+    """
     ns, own = namespace_of(first), namespace_of(array)
     if own is ns:
         if ns.device(first) is None or ns.device(array) != HOST or ns.device(first) == HOST:
@@ -99,6 +107,6 @@ def beside(first: Any, array: Any, name: str) -> Any:
 
 
 def _narrow(ids: Any) -> Any:
-    """To int32, in which an id that does not fit still names no group."""
+    """Returns the ids as int32. One that does not fit is clamped, and so still names no group."""
     wide = ids if ids.dtype == object else ids.astype(np.int64)
     return np.asarray(np.clip(wide, -1, MAX_EXTENT), np.int32, order="C")

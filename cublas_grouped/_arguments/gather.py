@@ -22,7 +22,9 @@ class GatherArrays(NamedTuple):
 
 
 class GatherOptions(NamedTuple):
-    """Holds the options of `gather_matmul` but `out` and the scalars, as the caller has spelled them."""
+    """Holds the options of `gather_matmul` but `out` and the scalars, as the caller has spelled
+    them.
+    """
 
     trans_b: Any = False
     out_dtype: Any = None
@@ -46,8 +48,11 @@ def normalized(
         None, (), alpha, False, trans_b, out_dtype, precision, backend, quantization
     )._replace(names=f"a b out bias {ids_name}", clamps=True)
     ragged.check_fp8(spec, "b")
-    a = companions.leader(given.a, "a")
-    b, bias = companions.matrix(given.b, "b", a), routed.optional_matrix(given.bias, "bias", a)
+    a = companions.computable(given.a, "a")
+    b, bias = (
+        companions.on_same_device(given.b, "b", a),
+        routed.on_same_device_if_given(given.bias, "bias", a),
+    )
     operands.check_rank(a, "a", 2)
     if name_of(a.dtype) not in BY_NAME:
         operands.check_type(named(name_of(a.dtype), a.dtype.itemsize), "a")

@@ -84,17 +84,20 @@ def check_slots(x: Any, ids: Any) -> None:
 
 
 def normalized(given: LayerArrays, chosen: LayerOptions) -> Layer:
-    """Checks the options and the shapes. The types wait for autocast, and `types_of` checks them."""
+    """Checks the options and the shapes.
+
+    The types wait for autocast, and `types_of` checks them.
+    """
     check_slots(given.x, given.expert_ids)
-    x = companions.leader(given.x, "x")
+    x = companions.computable(given.x, "x")
     arrays = LayerArrays(
         x,
-        companions.matrix(given.w_in, "w_in", x),
-        companions.matrix(given.w_out, "w_out", x),
-        routed.optional_matrix(given.bias_in, "bias_in", x),
-        routed.optional_matrix(given.bias_out, "bias_out", x),
+        companions.on_same_device(given.w_in, "w_in", x),
+        companions.on_same_device(given.w_out, "w_out", x),
+        routed.on_same_device_if_given(given.bias_in, "bias_in", x),
+        routed.on_same_device_if_given(given.bias_out, "bias_out", x),
         companions.integers(given.expert_ids, "expert_ids", x),
-        companions.matrix(given.expert_weights, "expert_weights", x),
+        companions.on_same_device(given.expert_weights, "expert_weights", x),
     )
     activation, first = _activation(chosen.activation), companions.first_id(chosen.first_expert, x)
     is_named, is_first_an_array = isinstance(activation, Activation), operands.has_shape(first)
@@ -120,6 +123,7 @@ def _extents(layout: Quantization | None) -> tuple[int, int]:
 
 
 def _activation(value: Any) -> Any:
+    """Returns the `Activation` or the function that the caller's value stands for."""
     if isinstance(value, str):
         if value not in NAMED:
             raise ValueError(f"activation is {value!r}, but the names are {tuple(NAMED)}.")
@@ -132,6 +136,7 @@ def _activation(value: Any) -> Any:
 
 
 def _check_shapes(arrays: LayerArrays, spec: LayerSpec, has_function: bool) -> None:
+    """Raises unless the settings are known and the arrays' shapes fit one another."""
     options.check_settings(spec.precision, spec.backend, has_fp8=True)
     x, ids, (spec_in, spec_out) = arrays.x, arrays.expert_ids, product_specs(spec)
     ragged.check_fp8(spec_in, "w_in")
@@ -246,7 +251,7 @@ def typed_specs(spec: LayerSpec, types: LayerTypes, has_function: bool) -> tuple
 def checked_activation(function: Callable[[Any], Any], h: Any, inner: int) -> Any:
     """Returns what the caller's own function makes of h, in the type and the library of h."""
     name = "What activation returned"
-    a = companions.matrix(function(h), name, h)
+    a = companions.on_same_device(function(h), name, h)
     real_type(a, name)
     routed.require_shape(a, name, (h.shape[0], inner), "w_out has as many rows as that has columns")
     return namespace_of(h).cast(companions.beside(h, a, name), name_of(h.dtype))

@@ -58,7 +58,9 @@ def _gathered(value: Any, role: int) -> Any:
 
 
 def is_array(value: Any) -> bool:
-    """Of a library that we know or not, and so no iterable to be read."""
+    """Returns whether a value is an array, of a library that we know or not, and so no iterable to
+    be read.
+    """
     if type(value) in (list, Blocks) or isinstance(value, (list, Blocks)):  # the first is quicker
         return False
     return operands.has_shape(value) or bool(library_for(value))
@@ -83,7 +85,7 @@ def count_of(value: Any, role: int) -> int:
 
 
 def members(value: Any, role: int, count: int) -> list[Any]:
-    """One by one, for a framework."""
+    """Returns the arrays of one role one by one, as a framework needs them."""
     if value is None:
         return [None] * count
     check_length(count_of(value, role), ROLE_NAMES[role], count)

@@ -13,7 +13,7 @@ from . import options
 
 
 class Settings(NamedTuple):
-    """The arguments of `grouped_gemm` that are no arrays, as the caller gave them."""
+    """Holds the arguments of `grouped_gemm` that are no arrays, as the caller gave them."""
 
     alpha: Any = 1.0
     beta: Any = 0.0

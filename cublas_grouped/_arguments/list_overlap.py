@@ -27,7 +27,7 @@ _ROUNDS = 4
 
 
 class Footprint(NamedTuple):
-    """The spans of some arrays, with their starts and their ends each in order."""
+    """Holds the spans of some arrays, with their starts and their ends each in order."""
 
     starts: Column
     ends: Column
@@ -138,9 +138,9 @@ def _look_closely(arrays: Sequence[Any], members: dict[int, Column], remedy: str
         own = arrays[role].take(places)
         taken = role, places, *own.placement
         parts.append([columns.as_array(column, len(places)) for column in taken])
-    fields = np.hstack(parts)
-    (owners, _, pointers), extents, strides = fields[:3], fields[3:5], fields[5:7]
-    sizes, is_written = size_of(fields[7]), owners == OUT
+    owners, numbers, pointers, heights, widths, downs, acrosses, kinds = np.hstack(parts)
+    extents, strides = np.stack([heights, widths]), np.stack([downs, acrosses])
+    sizes, is_written = size_of(kinds), owners == OUT
     is_live: Mask = extents.all(axis=0)
 
     reaches = (extents - 1) * strides
@@ -154,7 +154,7 @@ def _look_closely(arrays: Sequence[Any], members: dict[int, Column], remedy: str
     suspects += _tangles(is_live.nonzero()[0], starts, steps, reaches, sizes, is_written)
     for group in suspects:
         named: dict[bool, list[Any]] = {True: [], False: []}
-        for role, place in fields[:2, group].T.tolist():
+        for role, place in zip(owners[group].tolist(), numbers[group].tolist(), strict=True):
             view = arrays[role].view(place, HOST).normalized()
             named[role == OUT].append((f"{ROLE_NAMES[role]}[{place}]", view))
         overlap.check(named[True], named[False], remedy)
@@ -168,7 +168,8 @@ def _tangles(
     sizes: Integers,
     is_written: Mask,
 ) -> list[list[int]]:
-    """Groups of arrays, with an output in each, such that only those of one group can overlap.
+    """Finds groups of arrays, with an output in each, such that only those of one group can
+    overlap.
 
     Addresses alone part separate arrays, and the rows of blocks in one matrix. Addresses modulo the
     longer stride part the blocks in a row, and modulo the shorter one, interleaved elements.

@@ -46,7 +46,7 @@ class NewResults(NamedTuple):
         """Returns the arrays in the form that the caller gets."""
         if self.starts is None:
             return arrays
-        return arrays[0] if self.blocks is None else blocks.like(self.blocks, arrays[0])
+        return arrays[0] if self.blocks is None else blocks.with_buffer(self.blocks, arrays[0])
 
 
 def describe(listing: Listing, kinds: Column, totals: Totals) -> None:
@@ -106,7 +106,10 @@ def in_one_array(listing: Listing, dtype: DType) -> NewResults | None:
     elif isinstance(given[A], Blocks) and isinstance(given[B], Blocks):
         offsets, length = columns.starts(columns.times(m, n), count)
         shapes, starts = np.array((m, n), np.int64).T, columns.times(offsets, dtype.size)
-        shape, layout = (length,), blocks.made(None, length, shapes, np.asarray(offsets, np.int64))
+        shape, layout = (
+            (length,),
+            blocks.unchecked(None, length, shapes, np.asarray(offsets, np.int64)),
+        )
     else:
         return None
     return NewResults(

@@ -13,10 +13,12 @@ from .._core.tracing import is_compiling, is_tensor
 
 
 def place(device: int) -> str:
+    """Returns how an error names a device."""
     return "the host" if device == HOST else f"GPU {device}"
 
 
 def inspect(array: Any, name: str) -> tuple[Library, View]:
+    """Returns an array's library and its view. Errors call it `name`."""
     library = library_for(array)
     if library is None:
         if type(array).__name__ == "QuantizedWeights":
@@ -40,20 +42,23 @@ def inspect(array: Any, name: str) -> tuple[Library, View]:
 
 
 def is_traced(array: Any) -> bool:
+    """Returns whether a framework has the array without memory that we could read."""
     library = library_for(array)
     return bool(library and library.is_tracing((), [array]))
 
 
 def has_shape(value: Any) -> bool:
+    """Returns whether a value tells its shape without being exported."""
     return is_tensor(value) or isinstance(getattr(value, "shape", None), tuple)
 
 
 def shape(array: Any, name: str) -> tuple[int, ...]:
+    """Returns the shape of an array of any library."""
     return tuple(array.shape) if has_shape(array) else inspect(array, name)[1].shape
 
 
 def rank(value: Any) -> int | None:
-    """None for what is no array."""
+    """Returns how many axes a value has, or None if it is no array."""
     if type(value).__name__ == "ndarray" or is_tensor(value):  # a list asks for each of its arrays
         return value.ndim  # type: ignore[no-any-return]
     return len(shape(value, "An array")) if has_shape(value) or library_for(value) else None
@@ -65,7 +70,10 @@ def check_rank(array: Any, name: str, axes: int) -> None:
 
 
 def native(array: Any, name: str, may_be_written: bool = False) -> Any:
-    """An array of an unknown library becomes one of CuPy or NumPy, without a copy."""
+    """Returns the array in a library that we know.
+
+    One of an unknown library becomes CuPy's or NumPy's, without a copy.
+    """
     if is_tensor(array):
         return array
     if (library := library_for(array)) and not isinstance(library, dlpack.DLPack):
@@ -92,6 +100,7 @@ def begin(library: Library, device: int) -> Call:
 
 
 def begin_with(array: Any, name: str) -> tuple[Call, View]:
+    """Starts a call with its first operand, and returns that one's view too."""
     library, view = inspect(array, name)
     call = begin(library, view.device)
     admit(call, library, view, name)
@@ -107,6 +116,7 @@ def check_device(device: int, name: str, first: int) -> None:
 
 
 def admit(call: Call, library: Library, view: View, name: str, is_output: bool = False) -> None:
+    """Adds an array to a call, if it is on the call's device and, as an output, can be written."""
     check_device(view.device, name, call.device)
     if is_output and not library.is_writable(view):
         copy = ", or its producer hands over a copy" if library is dlpack.LIBRARY else ""
@@ -120,12 +130,14 @@ def admit(call: Call, library: Library, view: View, name: str, is_output: bool =
 
 
 def read(call: Call, array: Any, name: str, is_output: bool = False) -> View:
+    """Adds an array to a call, and returns its view."""
     library, view = inspect(array, name)
     admit(call, library, view, name, is_output)
     return view
 
 
 def count_groups(count: int, name: str) -> int:
+    """Returns a number of groups, and raises if it is past the limit."""
     if count > MAX_GROUPS:
         raise ValueError(f"{name} has {count} groups, but the limit is 2^20. Split the call.")
     return count
@@ -141,6 +153,7 @@ def check_extents(shape: Sequence[Any], name: str) -> None:
 
 
 def check_type(dtype: DType, name: str) -> None:
+    """Raises unless the type can be multiplied."""
     if dtype not in TYPES:
         remedy = "float64" if dtype.size >= 4 else "float32"
         if "complex" in dtype.name:

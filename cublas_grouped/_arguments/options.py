@@ -24,6 +24,7 @@ IS_IMAGINARY, IS_HUGE = 1, 2
 
 
 def number(value: Any, name: str) -> complex:
+    """Returns a number on the host as a float, or as a complex if it has an imaginary part."""
     if type(value) is float:
         return value
     if isinstance(value, (np.ndarray, np.generic)) and value.ndim == 0:
@@ -41,7 +42,10 @@ def number(value: Any, name: str) -> complex:
 
 
 def traits(value: Any) -> Any:
-    """All about a number, or each in an array, that decides whether a call may have it."""
+    """Returns, as bits, all about a number that decides whether a call may have it.
+
+    It also takes an array of numbers.
+    """
     real, imaginary = abs(value.real), abs(value.imag)
     is_huge = (real > FLOAT32_MAX) & (real < math.inf)
     is_huge |= (imaginary > FLOAT32_MAX) & (imaginary < math.inf)
@@ -49,10 +53,12 @@ def traits(value: Any) -> Any:
 
 
 def refused_traits(operand: DType) -> int:
+    """Returns the `traits` that a scalar beside such operands must not have."""
     return IS_IMAGINARY * (operand not in COMPLEX) | IS_HUGE * (operand not in DOUBLES)
 
 
 def scalar(value: Any, name: str, operand: DType) -> complex:
+    """Returns `alpha` or `beta` as a `number`, and checks that it suits the operands' type."""
     value = number(value, name)
     if type(value) is float and abs(value) <= FLOAT32_MAX:
         return value
@@ -72,6 +78,7 @@ class MatrixOp(int):
 
 
 def matrix_op(value: Any, name: str) -> int:
+    """Returns the bits that a spelling of `trans_a` or `trans_b` stands for."""
     if type(value) is MatrixOp:
         return value
     if isinstance(value, (int, str, np.bool_)) and value in _OPS:
@@ -80,6 +87,7 @@ def matrix_op(value: Any, name: str) -> int:
 
 
 def check_settings(precision: Any, backend: Any, has_fp8: bool = False) -> None:
+    """Raises for an unknown precision or backend."""
     names = ("highest", "tf32", "fp8")[: 2 + has_fp8]
     if not (precision is None or (isinstance(precision, str) and precision in names)):
         listed = '"highest", "tf32" or "fp8"' if has_fp8 else '"highest" or "tf32"'
@@ -89,7 +97,7 @@ def check_settings(precision: Any, backend: Any, has_fp8: bool = False) -> None:
 
 
 def result_type(value: Any, argument: str = "out_dtype") -> DType | None:
-    """`out_dtype`, spelled by name or as any library's type."""
+    """Returns the type that a value spells, by name or as any library's type, or None for None."""
     if value is None:
         return None
     name = name_of(value)
@@ -109,7 +117,7 @@ def is_for_each(value: Any) -> bool:
 
 
 def per_pair(value: Any, name: str, count: int, read: Callable[[Any, str], Any]) -> Any:
-    """An option of a list: one value, or a list with one for each pair."""
+    """Reads an option of a list, and returns one value or a list with one for each pair."""
     if type(value) in (float, bool):
         return read(value, name)
     if not is_for_each(value):
@@ -124,6 +132,7 @@ def per_pair(value: Any, name: str, count: int, read: Callable[[Any, str], Any])
 
 
 def each_of(value: Any, name: str, count: int, read: Callable[[Any, str], Any]) -> tuple[Any, ...]:
+    """Reads an option of a list, and returns it with a value for each pair."""
     value = per_pair(value, name, count, read)
     if type(value) is list:
         return tuple(value)
@@ -131,13 +140,17 @@ def each_of(value: Any, name: str, count: int, read: Callable[[Any, str], Any]) 
 
 
 def length_of(value: Sized, name: str, most: int = MAX_GROUPS) -> int:
-    """Before any entry is read: a range may have more of them than `len` can tell."""
+    """Returns the length of a sequence, and refuses too long a one before any entry is read.
+
+    A range may have more entries than `len` can tell.
+    """
     if not (isinstance(value, range) and value[most:]) and len(value) <= most:
         return len(value)
     raise ValueError(f"{name} has too many entries: the limit is 2^20 groups. Split the call.")
 
 
 def check_length(length: int, name: str, count: int) -> None:
+    """Raises unless an argument has an entry for each of the `count` pairs."""
     if length > MAX_GROUPS:
         raise ValueError(f"{name} has {length} entries, but the limit is 2^20. Split the call.")
     if length != count:
@@ -145,6 +158,7 @@ def check_length(length: int, name: str, count: int) -> None:
 
 
 def is_result_type(result: DType, operand: DType) -> bool:
+    """Returns whether a product of such operands may have that result."""
     return result is operand or (result is FLOAT32 and operand.size == 2)
 
 

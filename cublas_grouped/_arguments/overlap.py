@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from heapq import heappop, heappush
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,18 @@ from .._core.problem import View
 _MAX_WORK = 1 << 20  # deciding overlap exactly is NP-hard in general, and instant for real layouts
 
 
+class _Entry(NamedTuple):
+    """Holds one array of a call, with the addresses of its first byte and past its last."""
+
+    start: int
+    end: int
+    is_written: bool
+    name: str
+    view: View
+
+
 def span(view: View) -> tuple[int, int]:
+    """Returns the address of an array's first byte, and that past its last."""
     reaches = [(extent - 1) * step for extent, step in zip(view.shape, view.strides, strict=True)]
     start = view.pointer + sum(reach for reach in reaches if reach < 0)
     return start, start + sum(map(abs, reaches)) + view.dtype.size
@@ -84,12 +96,12 @@ def check(
                     f"{name} has shape {out.shape} and byte strides {out.strides}, so some of its "
                     "elements share memory. Pass an array that is not broadcast."
                 )
-            entries.append((*span(out), True, name, out))
-    device = entries[0][-1].device if entries else None
+            entries.append(_Entry(*span(out), True, name, out))
+    device = entries[0].view.device if entries else None
     for name, view in inputs:
         if view is not None and view.device == device and 0 not in view.shape:
-            entries.append((*span(view), False, name, view))
-    entries.sort(key=lambda entry: entry[0])
+            entries.append(_Entry(*span(view), False, name, view))
+    entries.sort(key=lambda entry: entry.start)
 
     pitches = (max(map(abs, _steps(view)), default=0) for *_, view in entries)
     pitch = math.gcd(*pitches) or 1
@@ -107,13 +119,13 @@ def check(
 
 
 def _steps(view: View) -> list[int]:
-    """The strides that lead from one run of elements to another."""
+    """Returns the strides that lead from one run of elements to another."""
     axes = zip(view.shape, view.strides, strict=True)
     return [step for extent, step in axes if extent > 1 and abs(step) != view.dtype.size]
 
 
 def _columns(view: View, start: int, pitch: int) -> list[tuple[int, int]]:
-    """Intervals that hold all of its addresses modulo `pitch`."""
+    """Returns intervals that hold all of an array's addresses modulo `pitch`."""
     axes = zip(view.shape, view.strides, strict=True)
     width = view.dtype.size + sum((extent - 1) * abs(step) for extent, step in axes if step % pitch)
     low = start % pitch
@@ -123,7 +135,7 @@ def _columns(view: View, start: int, pitch: int) -> list[tuple[int, int]]:
 
 
 class _Passed:
-    """The columns of the arrays whose span a sweep is within."""
+    """Holds the columns of the arrays whose span a sweep is within."""
 
     def __init__(self) -> None:
         self._heap: list[tuple[int, int, int, int]] = []
@@ -136,7 +148,7 @@ class _Passed:
         insort(self._highs, high)
 
     def meeting(self, start: int, columns: list[tuple[int, int]]) -> Iterator[int]:
-        """The numbers of those that reach past `start`, and into one of the `columns`."""
+        """Returns the numbers of those that reach past `start`, and into one of the `columns`."""
         while self._heap and self._heap[0][0] <= start:
             _, low, high, _ = heappop(self._heap)
             del self._lows[bisect_left(self._lows, low)]

@@ -9,7 +9,7 @@ from . import options
 
 
 class Names(NamedTuple):
-    """What errors call the arguments of one product."""
+    """Says what errors call the arguments of one product."""
 
     a: str
     b: str
@@ -34,7 +34,10 @@ def build(
     stack: tuple[int, ...] = (),
     bias_shape: tuple[int, ...] | None = None,
 ) -> Product:
-    """`a` and `b` are as they are multiplied. `stack` has the result's axis of groups, if any."""
+    """Checks that the arguments fit together, and returns their product.
+
+    `a` and `b` are as they are multiplied, and `stack` has the result's axis of groups, if any.
+    """
     rows, inner = a.shape[-2:]
     columns = b.shape[-1]
     shape = (*stack, rows, columns)

@@ -31,6 +31,7 @@ _DATA_SHAPES = {FP8: "(G, N, K)", FP6: "(G, K, ceil(6 N / 8))", MXFP4: "(G, N, K
 
 
 def format_name(name: Any, among: Collection[str] = BLOCKS) -> str:
+    """Returns the name of a format, and raises unless it is `among` those."""
     if isinstance(name, str) and name in among:
         return str(name)
     raise ValueError(f"format is {name!r}, but must be one of {tuple(among)}.")
@@ -45,7 +46,7 @@ def integer_pair(block: Any, name: str) -> tuple[int, int]:
 
 
 def on_host(array: Any, name: str) -> Any:
-    """As a NumPy array. It waits for the GPU."""
+    """Returns the array's values as a NumPy array. It waits for the GPU."""
     call, view = begin(array, name)
     if view.device == HOST or 0 in view.shape:
         return view.numpy()
@@ -62,15 +63,20 @@ def on_host(array: Any, name: str) -> Any:
 
 
 def detached(array: Any) -> Any:
-    """Weights are frozen, so no gradient is lost if they are read apart from their history."""
+    """Returns the array apart from its history.
+
+    Weights are frozen, so no gradient is lost by that.
+    """
     return array.detach() if hasattr(array, "detach") else array
 
 
 def begin(array: Any, name: str) -> tuple[Call, View]:
+    """Starts a call with an array of weights, and returns that one's view too."""
     return operands.begin_with(detached(array), name)
 
 
-def values(b: Any, format: Any, block: Any) -> tuple[Call, Quantization, Plain, Block]:
+def read_values(b: Any, format: Any, block: Any) -> tuple[Call, Quantization, Plain, Block]:
+    """Checks the arguments of `quantize`, and returns what the conversion needs."""
     blocks = BLOCKS[format := format_name(format)]
     if (block := blocks[0] if block is None else integer_pair(block, "block")) not in blocks:
         raise ValueError(f"block is {block}, but for {format} must be one of {blocks}.")
@@ -84,7 +90,8 @@ def values(b: Any, format: Any, block: Any) -> tuple[Call, Quantization, Plain, 
     return call, Quantization(name, *view.shape[1:]), Plain(operands.matrices(view, "b", 0)), block
 
 
-def checkpoint(data: Any, scales: Any, format: Any) -> tuple[Call, Quantization, Checkpoint]:
+def read_packed(data: Any, scales: Any, format: Any) -> tuple[Call, Quantization, Checkpoint]:
+    """Checks the arguments of `from_packed`, and returns what the conversion needs."""
     kinds = {kind.public_name: kind for kind in _DATA_TYPES}
     kind, (call, data) = kinds[format := format_name(format, kinds)], begin(data, "data")
     scales = operands.read(call, detached(scales), "scales")
@@ -92,7 +99,7 @@ def checkpoint(data: Any, scales: Any, format: Any) -> tuple[Call, Quantization,
     operands.check_type_among(
         scales.dtype.name,
         "scales",
-        ("uint8", "float8_e8m0fnu") if kind is MXFP4 else REAL_NAMES[:3],
+        ("uint8", "float8_e8m0fnu") if kind is MXFP4 else ("float16", "bfloat16", "float32"),
     )
     layout = _layout_of(kind, data.shape, scales.shape)
     if layout is None:
@@ -112,6 +119,7 @@ def checkpoint(data: Any, scales: Any, format: Any) -> tuple[Call, Quantization,
 def _layout_of(
     format: Format, data: tuple[int, ...], scales: tuple[int, ...]
 ) -> Quantization | None:
+    """Returns the layout that packed arrays of these shapes hold, or None if they hold none."""
     if len(data) < 3 or max(data) > MAX_EXTENT // 32:
         return None
     if format is FP6:  # three bytes hold three columns or four, which only the scales can tell
@@ -125,6 +133,7 @@ def _layout_of(
 
 
 def value_type(dtype: Any) -> DType:
+    """Returns the real type that a value spells."""
     result = options.result_type(dtype, "dtype")
     if result is None or result in COMPLEX:
         raise TypeError(f"dtype is {dtype!r}, but must be one of {REAL_NAMES}.")
@@ -132,7 +141,10 @@ def value_type(dtype: Any) -> DType:
 
 
 def check_memory(memory: View, layout: Quantization, name: str) -> None:
-    """A pytree's leaf can be replaced by anything."""
+    """Raises unless the array can hold weights in that layout.
+
+    A pytree's leaf can be replaced by anything.
+    """
     shape = (*memory.shape[:1], *layout.shape)
     is_dense = 0 in shape or memory.is_contiguous()
     is_aligned = memory.device == HOST or memory.pointer % 16 == 0
@@ -144,8 +156,8 @@ def check_memory(memory: View, layout: Quantization, name: str) -> None:
         )
 
 
-def operand(memory: View, layout: Quantization, a: View, names: product.Names) -> View:
-    """Quantized weights take the type of `a`."""
+def as_operand(memory: View, layout: Quantization, a: View, names: product.Names) -> View:
+    """Returns a view that stands for quantized weights in a product. They take the type of `a`."""
     check_memory(memory, layout, names.b)
     operands.check_type(a.dtype, names.a)
     if a.dtype in COMPLEX:

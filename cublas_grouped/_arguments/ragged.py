@@ -24,6 +24,7 @@ def specify(
     backend: Any,
     quantization: Quantization | None,
 ) -> Spec:
+    """Checks the options of a ragged product, and returns its spec."""
     if group_sizes is not None and offsets is not None:
         raise TypeError("Give exactly one of group_sizes and offsets, but both were given.")
     options.check_settings(precision, backend, has_fp8=True)
@@ -47,13 +48,16 @@ def specify(
 def parse(
     arrays: Sequence[Any], spec: Spec, out: Any = None, beta: Any = 0.0
 ) -> tuple[Call, Product]:
+    """Checks a product whose arrays are a, b, the bias, the sizes and the group offset."""
     name = spec.names.partition(" ")[0]
     call, a = operands.begin_with(arrays[0], name)
     return call, parse_rest(call, a, [(name, a)], arrays[1:], spec, out, beta)
 
 
 def check_fp8(spec: Spec, name: str) -> None:
-    """`name` is that of the weights."""
+    """Raises if FP8 arithmetic is asked for and the weights, which errors call `name`, are not in
+    FP8.
+    """
     if spec.precision == "fp8" and not (spec.format or "").startswith("fp8_e4m3"):
         found = FORMATS[spec.format].public_name if spec.format else "not quantized"
         raise ValueError(
@@ -71,14 +75,17 @@ def parse_rest(
     out: Any,
     beta: Any,
 ) -> Product:
-    """`inputs` have the memory that `a` stands for, and `arrays` are those that follow it."""
+    """Checks all of a product but its first operand.
+
+    The `arrays` are those that follow `a`, and the `inputs` have the memory that `a` stands for.
+    """
     b, bias, given_sizes, group_offset = arrays
     *stems, sizes_name = spec.names.split()
     names = product.Names._make((*stems, "alpha", "beta", stems[1] == "b" and not spec.format))
     check_fp8(spec, names.b)
     b = stored_b = operands.read(call, b, names.b)
     if quantization := Quantization(spec.format, spec.k, spec.n) if spec.format else None:
-        b = quantized.operand(stored_b, quantization, a, names)
+        b = quantized.as_operand(stored_b, quantization, a, names)
     form = _FORMS.get((len(a.shape), len(b.shape)))
     if form is None:
         raise ValueError(
@@ -146,7 +153,10 @@ def _ragged_axis(a: View, b: View, names: product.Names) -> sizes.Axis:
 def _nest(
     call: Call, given_sizes: Any, group_offset: Any, name: str, spec: Spec, axis: sizes.Axis
 ) -> tuple[int, View, int, Nesting, View | None]:
-    """As `sizes.read`, with the nesting and `group_offset` of the product."""
+    """Reads the sizes of nested groups.
+
+    It returns what `sizes.read` does, and then the product's nesting and its `group_offset`.
+    """
     owners = spec.batches // spec.share  # of matrices
     held = None if axis.groups is None else axis.groups // owners
     batch = axis._replace(

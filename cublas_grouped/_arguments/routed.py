@@ -25,9 +25,9 @@ def require_integers(ids: View, name: str) -> None:
         raise TypeError(f"{name} has type {ids.dtype}, but must be integers. Cast it to int32.")
 
 
-def optional_matrix(array: Any, name: str, first: Any) -> Any:
-    """Returns `companions.matrix` of an array, or None if there is none."""
-    return None if array is None else companions.matrix(array, name, first)
+def on_same_device_if_given(array: Any, name: str, first: Any) -> Any:
+    """Returns `companions.on_same_device` of an array, or None if there is none."""
+    return None if array is None else companions.on_same_device(array, name, first)
 
 
 def stack_shape(b: Any, name: str, spec: Spec) -> tuple[int, int, int]:

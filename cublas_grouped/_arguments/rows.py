@@ -5,8 +5,8 @@ from typing import Any
 
 from .._arrays.library import Call
 from .._arrays.namespaces import namespace_of
-from .._core.dtypes import BFLOAT16, BY_NAME, FLOAT32, REAL_NAMES, DType, name_of
-from .._core.problem import Product, ScaledRows, View
+from .._core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, REAL_NAMES, DType, name_of
+from .._core.problem import Product, ScaledRows, View, round_down
 from .._core.spec import Spec
 from .._quant.rows import BLOCK, blocks
 from . import companions, operands, ragged
@@ -14,16 +14,20 @@ from . import companions, operands, ragged
 _CODE_TYPES = "uint8", "int8", "float8_e4m3fn"
 
 
-def frozen(array: Any, name: str) -> Any:
-    """In one of the four libraries, and apart from its history."""
-    array = companions.leader(array, name)
+def without_history(array: Any, name: str) -> Any:
+    """Returns the array in a library that we can compute with, and apart from its history."""
+    array = companions.computable(array, name)
     return namespace_of(array).detached(array)
 
 
-def given(data: Any, scales: Any) -> tuple[Any, Any]:
-    """The codes as uint8, and their scales beside them. Only shapes and types are read."""
-    data = frozen(data, "data")
-    scales = companions.matrix(frozen(scales, "scales"), "scales", data)
+def checked_parts(data: Any, scales: Any) -> tuple[Any, Any]:
+    """Checks the arguments of `QuantizedRows`, and returns the codes as uint8 with their scales
+    beside them.
+
+    Only shapes and types are read.
+    """
+    data = without_history(data, "data")
+    scales = companions.on_same_device(without_history(scales, "scales"), "scales", data)
     operands.check_type_among(name_of(data.dtype), "data", _CODE_TYPES)
     operands.check_type_among(name_of(scales.dtype), "scales", ("float32",))
     _check_shapes(tuple(data.shape), tuple(scales.shape))
@@ -43,7 +47,8 @@ def _check_shapes(data: tuple[int, ...], scales: tuple[int, ...]) -> None:
         )
 
 
-def values(a: Any) -> tuple[Call, View]:
+def read_plain(a: Any) -> tuple[Call, View]:
+    """Starts a call that quantizes rows, and returns their view too."""
     call, view = operands.begin_with(a, "a")
     if len(view.shape) != 2:
         raise ValueError(f"a has shape {view.shape}, but must be (M, K).")
@@ -51,8 +56,11 @@ def values(a: Any) -> tuple[Call, View]:
     return call, operands.matrices(view, "a", 0)
 
 
-def scaled(call: Call, codes: View, by_block: Any, is_output: bool = False) -> ScaledRows:
-    """Operations have the scales transposed. A pytree's leaves can be replaced by anything."""
+def read_scaled(call: Call, codes: View, by_block: Any, is_output: bool = False) -> ScaledRows:
+    """Checks codes against their scales, which operations have transposed.
+
+    A pytree's leaves can be replaced by anything.
+    """
     scales = operands.read(call, by_block, "scales", is_output)
     operands.check_type_among(codes.dtype.name, "data", ("uint8",))
     operands.check_type_among(scales.dtype.name, "scales", ("float32",))
@@ -63,8 +71,10 @@ def scaled(call: Call, codes: View, by_block: Any, is_output: bool = False) -> S
     return ScaledRows(codes.normalized(), scales.transposed())
 
 
-def specified(spec: Spec, is_new: bool) -> Spec:
-    """For a product of quantized rows, whose result `is_new` or else goes to an `out`."""
+def spec_for_scaled(spec: Spec, is_new: bool) -> Spec:
+    """Returns the spec for a product of quantized rows, whose result `is_new` or else goes to an
+    `out`.
+    """
     if spec.precision not in (None, "fp8"):
         raise ValueError(f'precision is {spec.precision!r}, but QuantizedRows imply "fp8".')
     if spec.op_a:
@@ -79,12 +89,15 @@ def specified(spec: Spec, is_new: bool) -> Spec:
 def parse(
     arrays: Sequence[Any], spec: Spec, out: Any = None, beta: Any = 0.0
 ) -> tuple[Call, Product]:
-    """As `ragged.parse`, with the scales as the last array."""
+    """Checks a product as `ragged.parse` does.
+
+    Its first array is the codes, and its last their scales.
+    """
     a, b, bias, sizes, scales = arrays
     call, codes = operands.begin_with(a, "a")
-    rows = scaled(call, codes, scales)
+    rows = read_scaled(call, codes, scales)
     stand_in = View.contiguous(
-        a, codes.pointer & -16, codes.shape, _operand(spec, out, bias), call.device
+        a, round_down(codes.pointer, 16), codes.shape, _operand(spec, out, bias), call.device
     )
     inputs = [("a", codes), ("The scales of a", rows.scales)]
     product = ragged.parse_rest(call, stand_in, inputs, (b, bias, sizes, None), spec, out, beta)
@@ -93,11 +106,14 @@ def parse(
 
 
 def _operand(spec: Spec, out: Any, bias: Any) -> DType:
-    """The rows stand for the result's type, or beside a float32 one for that of a 16-bit bias."""
+    """Returns the type that the rows stand for.
+
+    That is the result's, or beside a float32 result that of a 16-bit bias.
+    """
     result, addend = (
         None if x is None else operands.inspect(x, name)[1].dtype
         for x, name in ((out, "out"), (bias, "bias"))
     )
     result = BY_NAME[spec.out_dtype] if spec.out_dtype else result or BFLOAT16
     operands.check_type_among(result.name, "out_dtype" if spec.out_dtype else "out", REAL_NAMES)
-    return addend if result is FLOAT32 and addend and addend.name in REAL_NAMES[:2] else result
+    return addend if result is FLOAT32 and addend in (FLOAT16, BFLOAT16) else result

@@ -20,7 +20,11 @@ from . import operands, options
 
 
 class Axis(NamedTuple):
-    """The `length` `lines` of the operand `owner`, and how many groups an operand says cut them."""
+    """Describes a ragged axis for errors.
+
+    It is the `length` `lines` of the operand `owner`, and another operand may say how many `groups`
+    cut it.
+    """
 
     length: int
     lines: str
@@ -75,7 +79,7 @@ def quick_reader(example: Any, groups: int, encoding: int) -> Callable[[Any, int
 
 
 def read_group_offset(call: Call, value: Any, groups: int, batches: int) -> View:
-    """`group_offset`, as one column with a row for each batch or for all."""
+    """Reads `group_offset`, and returns it as one column with a row for each batch or for all."""
     name = "group_offset"
     offset = _read_integers(call, [value] if isinstance(value, Integral) else value, name)
     if batches > 1 and offset.shape == (batches, 1):  # from vmap
@@ -91,7 +95,7 @@ def read_group_offset(call: Call, value: Any, groups: int, batches: int) -> View
 
 
 def _read_integers(call: Call, value: Any, name: str) -> View | NDArray[Any]:
-    """A view only of those on the GPU."""
+    """Returns a view of integers on the GPU, and the values of any others."""
     if library_of(value.__class__) is None and isinstance(value, Sequence):
         options.length_of(value, name, MAX_GROUPS + 1)
         return integers(value, name)
@@ -105,6 +109,7 @@ def _read_integers(call: Call, value: Any, name: str) -> View | NDArray[Any]:
 
 
 def _count_groups(shape: tuple[int, ...], name: str, are_offsets: bool, axis: Axis) -> int:
+    """Returns how many groups sizes of that shape describe, and checks that against the weights."""
     if axis.groups is not None:
         if shape != (needed := (axis.groups + are_offsets,)):
             raise ValueError(
@@ -119,6 +124,7 @@ def _count_groups(shape: tuple[int, ...], name: str, are_offsets: bool, axis: Ax
 
 
 def integers(values: Sequence[Any], name: str) -> NDArray[Any]:
+    """Returns a sequence of integers as an array, and names the first entry that is none."""
     with suppress(TypeError, OverflowError):
         return np.fromiter(map(operator.index, values), np.int64, len(values))
     found = []  # only to find what is wrong
@@ -131,6 +137,7 @@ def integers(values: Sequence[Any], name: str) -> NDArray[Any]:
 
 
 def _check(values: NDArray[Any], name: str, encoding: int, axis: Axis) -> None:
+    """Raises for sizes on the host that are negative, fall, or pass the end of the axis."""
     length, lines, owner, *_ = axis
     if (outside := (values < 0) | (values > length)).any():
         index = outside.argmax()

@@ -19,7 +19,7 @@ _PROTOCOLS = {"__dlpack__": "dlpack", "__cuda_array_interface__": "cuda_interfac
 
 @lru_cache(maxsize=256)
 def library_of(kind: Any) -> Library | None:
-    """The adapter for instances of the class `kind`, if they are arrays."""
+    """Returns the adapter for instances of the class `kind`, if they are arrays."""
     bases = [(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__]
     names = [_ADAPTERS[base] for base in bases if base in _ADAPTERS]
     names += [name for method, name in _PROTOCOLS.items() if hasattr(kind, method)]
@@ -27,7 +27,10 @@ def library_of(kind: Any) -> Library | None:
 
 
 def library_for(value: Any) -> Library | None:
-    """`__cuda_array_interface__` may also be an attribute of the instance alone."""
+    """Returns the adapter for an array, or None.
+
+    Unlike `library_of`, it finds a `__cuda_array_interface__` that the instance alone has.
+    """
     if (library := library_of(value.__class__)) is None and hasattr(
         value, "__cuda_array_interface__"
     ):

@@ -48,7 +48,7 @@ def describe_all(arrays: Sequence[Any], are_related: bool = False) -> list[Any]:
 
 
 class _Scratch:
-    """XLA has no allocator to lend, so this is CUDA's own stream-ordered one."""
+    """Owns memory from CUDA's stream-ordered allocator, since XLA has no allocator to lend."""
 
     def __init__(self, nbytes: int, stream: Stream) -> None:
         self.pointer = int(driver.call("cuMemAllocAsync", nbytes, stream.handle))
@@ -62,6 +62,8 @@ class _Scratch:
 
 
 class Borrowed(Library):
+    """Adapts views of memory that XLA owns."""
+
     name = "XLA"
     is_called_by_user = False
 

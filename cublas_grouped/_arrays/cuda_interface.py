@@ -13,6 +13,8 @@ from .library import UnusableArray
 
 
 class CudaInterface(DLPack):
+    """Adapts arrays that offer `__cuda_array_interface__` and nothing else that we know."""
+
     name = "__cuda_array_interface__"
 
     def view(self, array: Any) -> View:
@@ -30,7 +32,10 @@ class CudaInterface(DLPack):
         return View(export, pointer or 0, shape, strides, dtype, device)
 
     def stream_of(self, view: View) -> int | None:
-        """Its numbers for the default streams are the driver's."""
+        """Returns the stream that the interface names.
+
+        Its numbers for the default streams are the driver's.
+        """
         return view.array.capsule.get("stream")  # type: ignore[no-any-return]
 
 

@@ -42,6 +42,8 @@ def _slabs(bounds: list[int]) -> list[tuple[int, int, list[int]]]:
 
 
 class CuPy(Library):
+    """Adapts CuPy's arrays."""
+
     name = "CuPy"
     ordinary_types = frozenset([ndarray])
 
@@ -117,14 +119,19 @@ class CuPy(Library):
         return array, array.data.ptr
 
     def list_results(self, shapes: Shapes, dtypes: Sequence[DType], device: int) -> Results:
-        """Neighbours share an allocation, since one takes as long as all the rest of a pair."""
+        """Returns what makes a list's results.
+
+        Neighbours share an allocation, since one takes as long as all the rest of a pair.
+        """
         if _initialise is None:
             return self.results(shapes, dtypes, device)
         starts, types, end = [], [], 0
         for shape, dtype in zip(shapes, dtypes):  # noqa: B905 - slower
             starts.append(end)
             types.append(dtype.numpy)
-            end += prod(shape) * dtype.size + _ALIGNMENT - 1 & -_ALIGNMENT
+            end += (
+                prod(shape) * dtype.size + _ALIGNMENT - 1 & -_ALIGNMENT
+            )  # `round_up`, but quicker
         slabs = [(end or 1, 0, starts)] if end <= _SLAB_BYTES else _slabs([*starts, end])
 
         def allocate() -> tuple[list[Any], tuple[int, ...]]:
@@ -142,7 +149,7 @@ class CuPy(Library):
         return cupy.concatenate(arrays)
 
     def watcher(self, arrays: Sequence[Any]) -> None:
-        """An array keeps its memory for life."""
+        """Returns None, since a CuPy array keeps its memory for life."""
 
     def scratch(self, nbytes: int, stream: Stream) -> tuple[object, int]:
         memory = cupy.cuda.alloc(nbytes)

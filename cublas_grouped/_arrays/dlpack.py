@@ -20,7 +20,7 @@ _READ_ONLY, _IS_COPIED = 1, 2
 
 
 class _Tensor(ctypes.Structure):
-    """DLTensor"""
+    """Mirrors DLPack's `DLTensor`."""
 
     _fields_ = (
         ("data", c_uint64),
@@ -36,7 +36,7 @@ class _Tensor(ctypes.Structure):
 
 
 class _VersionedTensor(ctypes.Structure):
-    """DLManagedTensorVersioned"""
+    """Mirrors DLPack's `DLManagedTensorVersioned`."""
 
     _fields_ = (("header", c_uint64 * 3), ("flags", c_uint64), ("tensor", _Tensor))
 
@@ -50,7 +50,10 @@ _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p
 
 
 class Export(NamedTuple):
-    """The capsule is never marked as consumed, so dropping it releases the export."""
+    """Keeps an exported array alive.
+
+    The capsule is never marked as consumed, so dropping it releases the export.
+    """
 
     producer: Any
     capsule: object
@@ -58,7 +61,7 @@ class Export(NamedTuple):
 
 
 def results_library(device: int) -> Library:
-    """The library that leads a call, and owns its results, in an unknown producer's place."""
+    """Returns the library that leads a call and owns its results in an unknown producer's place."""
     try:
         module = import_module(".numpy" if device == HOST else ".cupy", __package__)
     except ImportError as error:
@@ -70,6 +73,8 @@ def results_library(device: int) -> Library:
 
 
 class DLPack(Library):
+    """Adapts the arrays of any library that exports them through DLPack."""
+
     name = "DLPack"
 
     def view(self, array: Any) -> View:
@@ -106,13 +111,16 @@ class DLPack(Library):
         return results_library(device).empty(shape, dtype, device)
 
     def current_stream(self, device: int) -> int:
-        """The stream that producers are asked to make their arrays ready on."""
+        """Returns the stream that producers are asked to make their arrays ready on."""
         if "cupy" in sys.modules:
             return results_library(device).current_stream(device)
         return LEGACY_STREAM
 
     def is_writable(self, view: View) -> bool:
-        """A producer need not say that it has made a copy, but then each export has its own."""
+        """Returns whether a write would reach the producer's array.
+
+        A producer need not say that it has made a copy, but then each export has its own address.
+        """
         if not view.array.writable:
             return False
         return 0 in view.shape or self.view(view.array.producer).pointer == view.pointer

@@ -50,6 +50,8 @@ def _computation(outputs: tuple[tuple[tuple[int, ...], Any], ...], *inputs: Any)
 
 
 class Jax(Library):
+    """Adapts JAX's arrays, where they have memory."""
+
     name = "JAX"
     binding = "jax"
     has_stream = is_mutable = has_allocator = False
@@ -90,7 +92,9 @@ class Jax(Library):
             raise jax.errors.JaxRuntimeError(message) from error
 
     def is_tracing(self, matrices: Sequence[Any], integers: Sequence[Any]) -> bool:
-        """An array on several devices has no one address either."""
+        """Returns whether any array is a tracer, or lies on several devices and so has no one
+        address.
+        """
         return any(
             isinstance(x, jax.core.Tracer) or (isinstance(x, jax.Array) and len(x.devices()) > 1)
             for x in (*matrices, *integers)
@@ -103,7 +107,7 @@ class Jax(Library):
         view.array.block_until_ready()
         stream.hold(view.array)
 
-    def run(self, call: Call, results: Results, work: Work) -> list[Any]:
+    def allocate_and_run(self, call: Call, results: Results, work: Work) -> list[Any]:
         for dtype in set(results.dtypes):
             if jax.dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy:
                 raise TypeError(
@@ -114,9 +118,12 @@ class Jax(Library):
             if call.device != HOST:
                 return self._run_on_xla_stream(call, results, work)
             first = next(arrays[0] for library, arrays in call.inputs if library is self)
-            return list(jax.device_put(super().run(call, results, work), first.device))
+            return list(jax.device_put(super().allocate_and_run(call, results, work), first.device))
 
     def _run_on_xla_stream(self, call: Call, results: Results, work: Work) -> list[Any]:
+        """Has XLA allocate the results and call the work back on its own stream, and waits until
+        that is enqueued.
+        """
         foreign_streams = call.foreign_streams()
 
         def submit(stream: int, pointers: list[int]) -> None:

@@ -20,11 +20,14 @@ Work = Callable[[Any, Any], None]  # takes those pointers, and a Stream or on th
 
 
 class UnusableArray(Exception):
-    """The message completes a sentence that starts with the argument's name."""
+    """Says why an array cannot be used.
+
+    The message completes a sentence that starts with the argument's name.
+    """
 
 
 class Results(NamedTuple):
-    """The arrays that a call has to make."""
+    """Holds the arrays that a call has to make."""
 
     shapes: Shapes = ()
     dtypes: Sequence[DType] = ()
@@ -35,6 +38,8 @@ NO_RESULTS = Results()
 
 
 class Library(ABC):
+    """Adapts one array library: it views and allocates its arrays, and knows its current stream."""
+
     name: str
     has_stream = True  # one that other libraries' work can be ordered against
     is_mutable = True
@@ -77,7 +82,7 @@ class Library(ABC):
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> tuple[Any, int]:
-        """A C-contiguous array, and its pointer. The device has to be current."""
+        """Returns a C-contiguous array, and its pointer. The device has to be current."""
 
     def results(self, shapes: Shapes, dtypes: Sequence[DType], device: int) -> Results:
         """Returns what makes some new arrays, each as `empty` does."""
@@ -93,11 +98,14 @@ class Library(ABC):
         return self.results(shapes, dtypes, device)
 
     def concatenate(self, arrays: list[Any]) -> Any:
-        """Of vectors."""
+        """Joins vectors of its own into a new one."""
         raise NotImplementedError
 
     def upload(self, data: bytes, device: int) -> Any:
-        """As a vector of bytes. Nothing waits for the GPU, and a graph keeps the data."""
+        """Copies bytes to a new vector on the GPU.
+
+        Nothing waits for the GPU, and a graph keeps the data.
+        """
 
         def work(pointers: Any, stream: Stream) -> None:
             if data:
@@ -109,33 +117,42 @@ class Library(ABC):
         raise NotImplementedError
 
     def intermediate(self, nbytes: int, stream: Stream) -> tuple[object, int]:
-        """As `scratch`, for what is too large to be set aside for each call in a graph."""
+        """Borrows memory as `scratch` does, for what is too large to be set aside for each call in
+        a graph.
+        """
         return None, stream.scratch(nbytes)
 
     def current_stream(self, device: int) -> int:
         raise NotImplementedError
 
     def allows_tf32(self) -> bool:
-        """Whether the library's own matmul would use it now."""
+        """Returns whether the library's own matmul would use it now."""
         return False
 
     def arithmetic(self, operand: DType, precision: str | None) -> Arithmetic:
-        """The variable overrides every setting of NVIDIA's libraries, and so ours too."""
+        """Returns how operands of that type are multiplied.
+
+        NVIDIA_TF32_OVERRIDE overrides every setting of NVIDIA's libraries, and so ours too.
+        """
         is_tf32 = operand is FLOAT32 and (precision == "tf32" if precision else self.allows_tf32())
         if is_tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0":
             return Arithmetic.TF32
         return EXACT[operand]
 
     def stream_of(self, view: View) -> int | None:
-        """That other libraries' work on the array has to be ordered against."""
+        """Returns the stream that other libraries' work on the array has to be ordered against, if
+        any.
+        """
         return self.current_stream(view.device) if self.has_stream else None
 
     def is_tracing(self, matrices: Sequence[Any], integers: Sequence[Any]) -> bool:
-        """Whether a call on these, of which some are its own, has to go through its `binding`."""
+        """Returns whether a call on these, of which some are its own, has to go through its
+        `binding`.
+        """
         return False
 
     def reserves_scratch(self) -> bool:
-        """Whether its allocator keeps memory for the graph that is being captured."""
+        """Returns whether its allocator keeps memory for the graph that is being captured."""
         return False
 
     def is_writable(self, view: View) -> bool:
@@ -146,14 +163,15 @@ class Library(ABC):
         return self.is_mutable
 
     def mark_written(self, arrays: Sequence[Any]) -> None:  # noqa: B027 - most keep no record
-        """Called for arrays that exist already, before they are written."""
+        """Notes that arrays which exist already are about to be written."""
 
     def original(self, array: Any) -> Any:
-        """The caller's own object, given a view's `array`."""
+        """Returns the caller's own object, given a view's `array`."""
         return array
 
     def watcher(self, arrays: Sequence[Any]) -> Callable[[], bool] | None:
-        """For a plan: what tells whether they still lie where they do now, if that can change.
+        """Returns a test of whether a plan's arrays still lie where they do now, or None if that
+        cannot change.
 
         It raises `UnusableArray` for one that could not be given to a new plan.
         """
@@ -169,7 +187,7 @@ class Library(ABC):
     def lend(self, view: View, stream: Stream) -> None:  # noqa: B027
         """Prepares an array for work on `stream`, which may be another library's."""
 
-    def run(self, call: "Call", results: Results, work: Work) -> list[Any]:
+    def allocate_and_run(self, call: "Call", results: Results, work: Work) -> list[Any]:
         """Makes and returns the results and does the work, for a call that this library leads."""
         if call.device == HOST:
             arrays, pointers = results.allocate()
@@ -177,7 +195,7 @@ class Library(ABC):
             return arrays
         if not (context := driver.context(call.device)).is_current():
             with context:
-                return self.run(call, results, work)
+                return self.allocate_and_run(call, results, work)
         arrays, pointers = results.allocate()
         self.submit(call, work, pointers, self.current_stream(call.device))
         return arrays
@@ -199,6 +217,7 @@ class Library(ABC):
                     order(call.device, handle, other)
 
     def _wait_for_foreign(self, call: "Call", stream: Stream, others: set[int]) -> None:
+        """Makes the stream wait for the `others`, and has each foreign array's library lend it."""
         if others and stream.is_capturing():
             raise BackendError(
                 f"{self.name} is capturing a CUDA graph, but another library in this call is on a "
@@ -211,7 +230,7 @@ class Library(ABC):
 
 
 class Call:
-    """The libraries that a call's arrays come from. That of the first operand leads."""
+    """Holds the libraries that a call's arrays come from. That of the first operand leads."""
 
     __slots__ = ("device", "foreign", "inputs", "library", "outputs")
 
@@ -227,7 +246,7 @@ class Call:
             bad_sizes.raise_if_reported(self.device)
         for library, arrays in self.outputs:
             library.mark_written(arrays)
-        return self.library.run(self, results, work)
+        return self.library.allocate_and_run(self, results, work)
 
     def foreign_streams(self) -> set[int]:
         if not self.foreign:

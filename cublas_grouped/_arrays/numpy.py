@@ -14,6 +14,8 @@ _KINDS = {dtype.numpy: KINDS[dtype] for dtype in TYPES}
 
 
 class NumPy(Library):
+    """Adapts NumPy's arrays."""
+
     name = "NumPy"
 
     def view(self, array: Any) -> View:

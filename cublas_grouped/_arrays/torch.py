@@ -62,7 +62,7 @@ def _fits_its_storage(tensor: Any) -> bool:
 
 
 class _Reach(NamedTuple):
-    """How far into its storage a tensor of a known layout reaches, past its offset."""
+    """Says how far into its storage a tensor of a known layout reaches, past its offset."""
 
     itemsize: int
     fixed: int  # elements
@@ -79,7 +79,9 @@ class _Reach(NamedTuple):
 
 
 def needs_operator(array: Any) -> bool:
-    """Whether it has no memory that we could read, but may know what to do with an operator."""
+    """Returns whether it has no memory that we could read, but may know what to do with an
+    operator.
+    """
     if not isinstance(array, torch.Tensor):
         return False
     kind = type(array)
@@ -97,12 +99,14 @@ def any_needs_operator(arrays: Sequence[Any]) -> bool:
 
 
 def is_eager(arrays: Sequence[Any]) -> bool:
-    """Whether autograd is all that there is between a call and its kernels."""
+    """Returns whether autograd is all that there is between a call and its kernels."""
     is_traced = torch.compiler.is_dynamo_compiling() or private.is_recording_operators()
     return not (is_traced or private.is_under_torch_func() or any_needs_operator(arrays))
 
 
 class PyTorch(Library):
+    """Adapts PyTorch's tensors."""
+
     name = "PyTorch"
     binding = "torch"
     ordinary_types = frozenset(_PLAIN)
@@ -241,7 +245,10 @@ class PyTorch(Library):
         return tensor, tensor.data_ptr()
 
     def list_results(self, shapes: Shapes, dtypes: Sequence[DType], device: int) -> Results:
-        """Each has a storage of its own: tensors that share one can be resized into each other."""
+        """Returns what makes a list's results, each with a storage of its own.
+
+        Tensors that share one can be resized into each other.
+        """
         strides = [(*shape[1:], 1) if shape else () for shape in shapes]
         types = list(map(_TORCH_DTYPES.__getitem__, dtypes))
 
@@ -280,7 +287,10 @@ class PyTorch(Library):
         )
 
     def reserves_scratch(self) -> bool:
-        """torch.compile's graphs have a pool, and refuse tensors that stay alive in it."""
+        """Returns whether a compiled graph is running.
+
+        Those have a pool, and refuse tensors that stay alive in it.
+        """
         return getattr(self._compiled, "is_running", False)
 
     def mark_written(self, arrays: Sequence[Any]) -> None:

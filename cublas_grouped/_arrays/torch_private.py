@@ -37,7 +37,9 @@ def allows_tf32() -> bool:
 
 
 def is_recording_operators() -> bool:
-    """As make_fx, fake tensors, selective checkpoints and torch.jit.trace do."""
+    """Returns whether something records each operator, as make_fx, fake tensors, selective
+    checkpoints and torch.jit.trace do.
+    """
     return bool(has_modes() or torch._C._get_tracing_state())
 
 
@@ -46,7 +48,7 @@ def is_in_forward_mode() -> bool:
 
 
 def is_collective(kind: type) -> bool:
-    """Whether it wraps a result that may still be on its way from other ranks."""
+    """Returns whether it wraps a result that may still be on its way from other ranks."""
     module = sys.modules.get("torch.distributed._functional_collectives")
     return module is not None and kind is module.AsyncCollectiveTensor
 
@@ -56,12 +58,15 @@ def has_hooks(module: Any) -> bool:
 
 
 def members(module: Any) -> tuple[str, ...]:
-    """The names of its own parameters, buffers and modules."""
+    """Returns the names of its own parameters, buffers and modules."""
     return *module._parameters, *module._buffers, *module._modules
 
 
 def release_saved(ctx: Any) -> None:
-    """In a backward pass, unless its graph is retained. PyTorch's compiled functions do so too."""
+    """Frees a node's saved tensors during its backward pass, unless the graph is retained.
+
+    PyTorch's compiled functions do so too.
+    """
     ctx.maybe_clear_saved_tensors()
 
 

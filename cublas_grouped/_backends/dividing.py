@@ -10,7 +10,7 @@ import numpy as np
 from .._core import columns
 from .._core.columns import Column, choose, each
 from .._core.pairs import CONJUGATED, Pairs
-from .._core.problem import ceil_div
+from .._core.problem import ceil_div, round_up
 from .._cuda.device import Device
 from . import cublas, hopper, rates
 from .cublas import lists as cublas_lists
@@ -72,7 +72,7 @@ def _for_hopper(pairs: Pairs, device: Device, is_plan: bool) -> Column:
     rate = np.where(_are_aligned(pairs), aligned.portable, unaligned.portable)
     work = portable_lists.estimate(pairs, device)[1]
     on_portable = np.maximum(work * rate, memory * _PORTABLE_MEMORY)
-    padded = ceil_div(m, 32) * 32 * ceil_div(n, 128) * 128.0 * k
+    padded = round_up(m, 32) * ceil_div(n, 128) * 128.0 * k
     starts = ceil_div(m, 256) * ceil_div(n, 256) * (_HOPPER_START / device.multiprocessors)
     on_hopper = np.maximum(padded * aligned.cublas + starts, memory)
 

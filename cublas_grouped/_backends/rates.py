@@ -41,7 +41,7 @@ _FLOAT64, _SLOW_FLOAT64 = {(8, 0): 0.35, (10, 0): 0.5}, 0.02
 
 
 class Rates(NamedTuple):
-    """Seconds, of the whole GPU but for `step`."""
+    """Holds times in seconds, each of the whole GPU but for `step`."""
 
     element: float  # to read or write one
     cublas: float  # for one multiply-add
@@ -49,12 +49,15 @@ class Rates(NamedTuple):
     step: float  # of one portable tile along k, on a GPU that has little else to do
 
     def latency(self, k: Any) -> Any:
-        """From such a tile's start to its end."""
+        """Returns the time from the start of such a tile to its end."""
         return 1.6e-6 + k * self.step
 
 
 @cache
 def of(arithmetic: Arithmetic, is_aligned: bool, device: Device) -> Rates:
+    """Returns the rates of a device in that arithmetic, for operands that are 16-byte aligned or
+    not.
+    """
     operand = arithmetic.operand
     if arithmetic.has_wgmma:
         kind = "16 bits" if operand.size == 2 else "tf32"
@@ -73,13 +76,14 @@ def of(arithmetic: Arithmetic, is_aligned: bool, device: Device) -> Rates:
 
 
 def _scale(kind: str, device: Device) -> tuple[float, float, float]:
-    """A multiprocessor's memory, cuBLAS and `portable` over an H100's, by NVIDIA's data sheets.
+    """Returns a multiprocessor's speed of memory, of cuBLAS and of `portable` over an H100's, by
+    NVIDIA's data sheets.
 
     Blackwell for data centres doubles the bandwidth. It doubles the tensor cores' rate too, but
     only for instructions of its own, which cuBLAS has and which need aligned operands.
     """
     capability = device.compute_capability
-    blackwell = 2 if capability[0] == 10 else 1
+    blackwell = 2 if device.generation == 10 else 1
     if kind.startswith(("float64", "complex128")) and not device.is_like_h100:
         float64 = _FLOAT64.get(capability, _SLOW_FLOAT64)
         return blackwell, float64, float64
@@ -87,4 +91,5 @@ def _scale(kind: str, device: Device) -> tuple[float, float, float]:
 
 
 def hopper_latency(k: Any, arithmetic: Arithmetic) -> Any:
+    """Returns the time from the start of one of hopper's tiles to its end."""
     return 2e-6 + k * (arithmetic.operand.size * 4e-9)

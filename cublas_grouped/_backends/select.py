@@ -31,6 +31,8 @@ from .portable.short_lists import ShortLists
 
 
 class Backend(NamedTuple):
+    """Holds the ways in which one GPU backend runs each kind of call."""
+
     unavailable_reason: Callable[[Device], str | None]
     ragged: RaggedMethod
     lists: ListMethod
@@ -54,7 +56,10 @@ GPU_BACKENDS = {
 
 
 class _Reasons(dict[str, str | None]):
-    """Why each backend cannot run a problem. Each is asked only at need: cuBLAS loads slowly."""
+    """Says why each backend cannot run a problem.
+
+    Each is asked only at need: cuBLAS loads slowly.
+    """
 
     def __init__(self, device: Device | None, unsupported: Callable[[str, Device], Any]) -> None:
         self._device, self._unsupported = device, unsupported
@@ -79,7 +84,7 @@ class _Reasons(dict[str, str | None]):
 
 
 def refused(problems: list[Any], device: Device | None) -> dict[str, str]:
-    """For `explain`: each backend's reason, if it has one for any of these products or `Pairs`."""
+    """Returns, for `explain`, each backend's reason to refuse any of these products or `Pairs`."""
     each = [_reasons(problem, device) for problem in problems] or [
         _Reasons(device, lambda *_: None)
     ]
@@ -103,7 +108,9 @@ _LONG_K = 2048  # for each group and multiprocessor, from where hopper streams a
 
 
 class Choice(NamedTuple):
-    """`backend`, except that "portable" takes a ragged axis of up to `short_length`."""
+    """Names the `backend` of a product, except that "portable" takes a ragged axis of up to
+    `short_length`.
+    """
 
     backend: str
     short_length: float = -1
@@ -123,7 +130,7 @@ class Choice(NamedTuple):
 
 
 def method(name: str, product: Product) -> RaggedMethod:
-    """How a GPU backend runs the product."""
+    """Returns how a GPU backend runs the product."""
     if name == "hopper" and hopper_fp8.multiplies(product):
         return hopper_fp8
     ragged = GPU_BACKENDS[name].ragged
@@ -135,7 +142,7 @@ def method(name: str, product: Product) -> RaggedMethod:
 
 
 def for_ragged(product: Product, device: Device | None, backend: str) -> Choice:
-    """The choice holds for every ragged length."""
+    """Chooses the backend of a ragged product. The choice holds for every ragged length."""
     reasons = _reasons(product, device)
     first = reasons.first_usable(backend)
     if device is None or backend != "auto" or reasons["portable"]:
@@ -162,7 +169,10 @@ def for_ragged(product: Product, device: Device | None, backend: str) -> Choice:
 
 
 def prepare_ragged(name: str, product: Product, device: Device | None) -> Launch:
-    """Returns the launch of the backend of that name. The GPU, if there is one, has to be current."""
+    """Returns the launch of the backend of that name.
+
+    The GPU, if there is one, has to be current.
+    """
     return method(name, product).prepare(product, device) if device else cpu_ragged.prepare(product)
 
 
@@ -173,12 +183,15 @@ def cublas_description(product: Product, device: Device) -> cublas_ragged.Descri
 
 
 def _widths(product: Product) -> tuple[int, int]:
-    """Of the layer: the two axes that are not ragged."""
+    """Returns the layer's widths, which are the two axes that are not ragged."""
     return product.a.shape[0 if product.form is Form.K else -1], product.b.shape[-1]
 
 
 def _too_short_for_hopper(product: Product, device: Device) -> float:
-    """It gives a multiprocessor at least 64 columns, so a few small experts leave half idle."""
+    """Returns the ragged length up to which `portable` beats `hopper`.
+
+    That gives a multiprocessor at least 64 columns, so a few small experts leave half of them idle.
+    """
     rows, columns = product.out.shape[-2:]
     blocks = (
         ceil_div(rows, 256) * ceil_div(columns, 128)
@@ -195,7 +208,7 @@ def _too_short_for_grouped_gemm(product: Product, device: Device) -> float:
     That has Blackwell's instructions. They pay once the arithmetic outlasts the memory's traffic,
     and the host's call.
     """
-    is_blackwell = device.compute_capability[0] in (10, 11)
+    is_blackwell = device.generation in (10, 11)
     if not is_blackwell or product.operand.size != 2 or product.is_decodable:
         return math.inf
     if leaves_gpu_idle(product, device):  # where portable splits k
@@ -215,7 +228,10 @@ def _too_short_for_grouped_gemm(product: Product, device: Device) -> float:
 
 
 def _too_short_for_cublas(product: Product, device: Device) -> float:
-    """It may multiply faster, but takes long to call and leaves a gap after each group."""
+    """Returns the ragged length up to which `portable` beats cuBLAS.
+
+    That may multiply faster, but takes long to call and leaves a gap after each group.
+    """
     other, columns = _widths(product)
     is_aligned = not any(max(view.strides[-2:]) % 16 for view in (product.a, product.b))
     rate = rates.of(product.arithmetic, is_aligned, device)
@@ -246,9 +262,12 @@ def for_list(
 
 
 def prepare_list(name: str, pairs: Pairs, device: Device | None, is_reused: bool) -> ListLaunch:
-    """Returns the launch of the backend of that name. The GPU, if there is one, has to be current."""
+    """Returns the launch of the backend of that name.
+
+    The GPU, if there is one, has to be current.
+    """
     if device is None:
-        return partial(cpu_lists.run, pairs)
+        return partial(cpu_lists.multiply_pairs, pairs)
     return GPU_BACKENDS[name].lists.prepare(pairs, device, is_reused)
 
 

@@ -58,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def report(options: argparse.Namespace) -> Iterator[str]:
+    """Yields the lines that the command prints."""
     if options.report:
         if not timing.gpu_backends():
             raise ValueError("--report needs a GPU. See python -m cublas_grouped doctor.")
@@ -69,7 +70,9 @@ def report(options: argparse.Namespace) -> Iterator[str]:
     else:
         sizes = options.sizes or work.dealt(options.rows, options.groups)
         given = work.ragged(xp, dtype, sizes, options.k, options.n, options.form, options.quantize)
-    seconds, errors, refused = timing.run(given, "tf32" if options.dtype == "tf32" else "highest")
+    seconds, errors, refused = timing.check_and_time(
+        given, "tf32" if options.dtype == "tf32" else "highest"
+    )
     width = max(map(len, seconds)) + 2
 
     yield f"{given.title}, {options.dtype}, on the {'GPU' if timing.gpu_backends() else 'CPU'}"

@@ -35,6 +35,7 @@ def _line(label: str, text: object) -> str:
 
 
 def report() -> Iterator[str]:
+    """Yields the lines that the command prints."""
     yield _line("cublas_grouped", f"{__version__} on Python {platform.python_version()}")
     yield _line("packages", ", ".join(packages()))
     yield _line("kernel cache", compiler.cache_directory())
@@ -60,7 +61,11 @@ def report() -> Iterator[str]:
 
 
 def packages() -> list[str]:
-    """By prefix, since CuPy's name ends in its CUDA version, and two of it break each other."""
+    """Returns the installed packages that matter.
+
+    CuPy is found by prefix, since its name ends in its CUDA version, and two of it break each
+    other.
+    """
     installed = {(found.name or "", found.version) for found in metadata.distributions()}
     return sorted(
         f"{name} {version}"
@@ -83,7 +88,7 @@ def _gpus() -> Iterator[str]:
 
 
 def _state(backend: Any, device: int) -> str:
-    """Only a backend that has just multiplied is ready."""
+    """Returns what to report of a backend. Only one that has just multiplied is ready."""
     x, w = (np.resize(np.arange(3, dtype=np.float16), shape) for shape in [(8, 64), (2, 64, 64)])
     y, sizes = np.zeros_like(x), np.array([3, 5])
     try:
@@ -98,7 +103,7 @@ def _state(backend: Any, device: int) -> str:
 
 
 def _multiply_on_gpu(arrays: list[Any], backend: Any, device: int) -> None:
-    """Through the driver alone, since no array library need be installed."""
+    """Multiplies through the driver alone, since no array library need be installed."""
 
     def work(pointers: object, stream: Stream) -> None:
         views = (numpy.LIBRARY.view(x).at(stream.upload(x.tobytes()), device) for x in arrays)

@@ -24,7 +24,7 @@ _Case = tuple[
 
 
 def cases() -> Iterator[_Case]:
-    """None takes much more than 1 GiB."""
+    """Yields the cases of the survey. None takes much more than 1 GiB."""
     training = partial(work.ragged, sizes=work.dealt(16384, 16), k=2048, n=1536)
     decoding = partial(work.ragged, sizes=work.dealt(64, 32), k=2048, n=1536, rounds_weights=True)
     graph = partial(work.ragged, sizes=work.dealt(100_000, 20), k=64, n=64)
@@ -39,9 +39,14 @@ def cases() -> Iterator[_Case]:
 
 
 def write(path: Path) -> Iterator[str]:
+    """Runs all cases into a new file, and yields a line for each that has gone wrong."""
     if path.exists() or not path.parent.is_dir():  # before minutes of work
         raise ValueError(f"--report {path} must be a new file in a folder that exists.")
-    report = {"card": _card(), "versions": _versions(), "cases": [_run(*x) for x in cases()]}
+    report = {
+        "card": _card(),
+        "versions": _versions(),
+        "cases": [_measure_case(*x) for x in cases()],
+    }
     with path.open("x") as file:
         file.write(json.dumps(report, indent=1) + "\n")
     for case in report["cases"]:
@@ -71,14 +76,19 @@ def _versions() -> Any:
     }
 
 
-def _run(dtype: str, make: Callable[..., work.Work]) -> Any:
-    """A failure is what we most want to hear of, so it is recorded and the next case runs."""
+def _measure_case(dtype: str, make: Callable[..., work.Work]) -> Any:
+    """Runs one case.
+
+    A failure is what we most want to hear of, so it is recorded and the next case runs.
+    """
     case: dict[str, Any] = {"title": getattr(make, "func", make).__name__, "dtype": dtype}
     try:
         given = make(timing.array_library(), BY_NAME.get(dtype, FLOAT32))
         case["title"] = given.title
         timing.progress(f"{given.title}, {dtype}")
-        seconds, errors, refused = timing.run(given, "tf32" if dtype == "tf32" else "highest")
+        seconds, errors, refused = timing.check_and_time(
+            given, "tf32" if dtype == "tf32" else "highest"
+        )
     except (MemoryError, RuntimeError) as error:
         return case | {"calls": {}, "failure": f"{type(error).__name__}: {error}"}
     calls = {

@@ -22,7 +22,7 @@ _Call = Callable[[], Any]
 
 
 class Timings(NamedTuple):
-    """By the name of each call. The loop's is "loop"."""
+    """Holds what was measured, by the name of each call. The plain loop's name is "loop"."""
 
     seconds: dict[str, float]
     errors: dict[str, float]  # the largest difference from the loop, over its largest result
@@ -41,7 +41,8 @@ def progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def run(work: Work, precision: str) -> Timings:
+def check_and_time(work: Work, precision: str) -> Timings:
+    """Compares each backend's result with the loop's, and then times them all."""
     backends, xp = gpu_backends(), array_library()
     expected, calls, errors, refused = _flat(work.loop(), xp), {"loop": work.loop}, {}, {}
     for suffix, function in work.calls.items():
@@ -71,7 +72,9 @@ def _seconds(call: _Call, count: int, wait: _Call) -> float:
 
 
 def _measure(calls: dict[str, _Call], wait: _Call) -> dict[str, float]:
-    """In shuffled rounds, since a GPU at its power limit favours whichever comes first."""
+    """Times the calls in shuffled rounds, since a GPU at its power limit favours whichever comes
+    first.
+    """
     counts = {
         name: int(_ROUND_SECONDS / _seconds(call, 1, wait)) + 1 for name, call in calls.items()
     }

@@ -12,6 +12,8 @@ from .._core.dtypes import COMPLEX, DType
 
 
 class Work(NamedTuple):
+    """Holds the calls to time, and a plain loop that gives their result."""
+
     title: str
     operations: int
     calls: dict[str, Callable[..., Any]]  # by what follows a backend's name in the table
@@ -19,6 +21,7 @@ class Work(NamedTuple):
 
 
 def dealt(rows: int, groups: int) -> list[int]:
+    """Returns the sizes of groups among which the rows are dealt at random."""
     return list(map(int, np.random.default_rng(0).multinomial(rows, [1 / groups] * groups)))
 
 
@@ -37,7 +40,10 @@ def ragged(
     format: Any = None,
     rounds_weights: bool = False,
 ) -> Work:
-    """If it `rounds_weights` to the format, the format's own error does not count."""
+    """Returns a ragged product to time.
+
+    If it `rounds_weights` to the format, the format's own error does not count.
+    """
     groups, rows, make = len(sizes), sum(sizes), partial(_random, xp, dtype)
     spans = [slice(*span) for span in pairwise(np.cumsum([0, *sizes]).tolist())]
     a, others = make(rows, k), {}
@@ -62,6 +68,7 @@ def ragged(
 
 
 def listed(xp: Any, dtype: DType, shapes: Sequence[Sequence[int]]) -> Work:
+    """Returns a list to time, with these (m, n, k)."""
     lefts = [_random(xp, dtype, m, k) for m, _, k in shapes]
     rights = [_random(xp, dtype, k, n) for _, n, k in shapes]
     return Work(
@@ -73,7 +80,10 @@ def listed(xp: Any, dtype: DType, shapes: Sequence[Sequence[int]]) -> Work:
 
 
 def layer(xp: Any, dtype: DType, tokens: int, groups: int, hidden: int, inner: int) -> Work:
-    """Each token has two experts. The loop is spared the routing."""
+    """Returns a layer to time, in which each token has two experts.
+
+    The loop is spared the routing.
+    """
 
     def make(scale: int, *shape: int) -> Any:
         return (xp.random.standard_normal(shape) * scale**-0.5).astype(dtype.numpy)

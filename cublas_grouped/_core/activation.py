@@ -12,7 +12,8 @@ FUNCTIONS = get_args(Function)
 
 @dataclass(frozen=True)
 class Activation:
-    """`f(gate) * (up + shift)` if it is gated, and otherwise `f(h)`.
+    """Describes an activation, which is `f(gate) * (up + shift)` if it is gated, and otherwise
+    `f(h)`.
 
     Attributes:
         function: The name of `f`. "relu2" is the square of "relu".

@@ -11,6 +11,8 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class DType:
+    """Names an element type. There is one object for each name, so `is` compares them."""
+
     name: str
     size: int
     max_integer: int  # 0 for types that are not integers
@@ -25,7 +27,10 @@ class DType:
 
 @cache
 def named(name: str, size: int) -> DType:
-    """Any library's type has a DType, so that an error can name it."""
+    """Returns the one `DType` of that name.
+
+    Any library's type has one, so that an error can name it.
+    """
     bits = 8 * size
     value_bits = {f"int{bits}": bits - 1, f"uint{bits}": bits}.get(name, 0)
     return DType(name, size, (1 << value_bits) - 1)
@@ -53,7 +58,10 @@ DOUBLES = (FLOAT64, COMPLEX128)
 
 
 class Arithmetic(Enum):
-    """What a product multiplies. All but the complex ones and float64 are summed in float32."""
+    """Says what a product multiplies.
+
+    All but the complex ones and float64 are summed in float32.
+    """
 
     F16, BF16, F32, F64 = (FLOAT16,), (BFLOAT16,), (FLOAT32,), (FLOAT64,)
     C64, C128 = (COMPLEX64,), (COMPLEX128,)
@@ -70,13 +78,14 @@ EXACT = {each.operand: each for each in Arithmetic if each is not Arithmetic.TF3
 
 
 def name_of(dtype: Any) -> str:
-    """Of NumPy's, PyTorch's or JAX's."""
+    """Returns the name of a type of NumPy, PyTorch or JAX."""
     if isinstance(dtype, np.dtype):  # whose own name takes 10 µs
         return from_numpy(dtype).name
     return str(dtype).removeprefix("torch.")
 
 
 def promote(a: DType, b: DType) -> DType:
+    """Returns the narrowest type that holds both."""
     if a is b:
         return a
     is_double = a in DOUBLES or b in DOUBLES
@@ -86,4 +95,5 @@ def promote(a: DType, b: DType) -> DType:
 
 
 def accumulator(dtype: DType) -> DType:
+    """Returns the type in which products of that type are summed."""
     return FLOAT32 if dtype.size == 2 else dtype

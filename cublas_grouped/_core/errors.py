@@ -4,7 +4,9 @@ import re
 
 
 class BackendError(RuntimeError):
-    """A backend refused the problem, a library that it needs is missing, or CUDA failed."""
+    """Says that a backend refused the problem, that a library which it needs is missing, or that
+    CUDA failed.
+    """
 
 
 def require_version(name: str, version: str, oldest: tuple[int, int], purpose: str = "") -> None:

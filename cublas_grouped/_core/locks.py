@@ -13,7 +13,9 @@ _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def new_lock() -> "threading.RLock":
-    """It is free in a child process, to which the thread that held it does not come along."""
+    """Returns a lock that is free in a child process, to which the thread that held it does not
+    come along.
+    """
     _locks.add(lock := threading.RLock())
     return lock
 

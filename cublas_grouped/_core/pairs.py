@@ -48,7 +48,7 @@ def _end(start: Any, rows: Any, width: Any, down: Any, across: Any, size: Any) -
 
 
 class Matrices(NamedTuple):
-    """Each pair's array of one role. Strides are in bytes.
+    """Holds each pair's array of one role. Strides are in bytes.
 
     A vector is a matrix of one row or column. A pair without a bias has one of no rows.
     """
@@ -132,7 +132,10 @@ class Movable(NamedTuple):
 
 
 class Values(NamedTuple):
-    """Each pair's addresses and factors. On the host, a NumPy array may stand for its address."""
+    """Holds each pair's addresses and factors.
+
+    On the host, a NumPy array may stand for its address.
+    """
 
     a: Column
     b: Column
@@ -156,7 +159,7 @@ class Values(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """What the choice of a backend and of a kernel needs to know of all pairs together."""
+    """Holds what the choice of a backend and of a kernel needs to know of all pairs together."""
 
     area: float  # the elements of all products
     work: float  # all multiply-adds
@@ -175,7 +178,10 @@ class Totals(NamedTuple):
 
 
 class Pairs(NamedTuple):
-    """Some pairs of a list, in its order. They share their types, and none has an empty result."""
+    """Holds some pairs of a list, in its order.
+
+    They share their types, and none has an empty result.
+    """
 
     a: Matrices  # as it is multiplied
     b: Matrices
@@ -195,7 +201,7 @@ class Pairs(NamedTuple):
 
     @property
     def extents(self) -> tuple[Column, Column, Column]:
-        """Each pair's m, n and k."""
+        """Returns the columns of each pair's m, n and k."""
         return self.a.rows, self.b.columns, self.a.columns
 
     def layout(self) -> tuple[Any, ...]:

@@ -20,7 +20,10 @@ MAX_EXTENT, MAX_GROUPS = (1 << 31) - 1, 1 << 20
 
 @dataclass(slots=True, eq=False)
 class View:
-    """A strided array. One that is yet to be allocated has no `array`, and a null pointer."""
+    """Describes a strided array.
+
+    One that is yet to be allocated has no `array`, and a null pointer.
+    """
 
     array: Any  # keeps the memory alive
     pointer: int
@@ -41,35 +44,35 @@ class View:
         return View(self.array, pointer, shape, strides, self.dtype, self.device, self.conjugated)
 
     def at(self, pointer: int, device: int) -> "View":
-        """The same layout, in memory that somebody else keeps alive."""
+        """Returns the same layout, in memory that somebody else keeps alive."""
         return View(True, pointer, self.shape, self.strides, self.dtype, device, self.conjugated)
 
     def holding(self, data: bytes) -> "View":
-        """The same contiguous layout on the host, with other contents."""
+        """Returns the same contiguous layout on the host, with other contents."""
         array = np.frombuffer(data, self.dtype.numpy)
         return View(array, array.ctypes.data, self.shape, self.strides, self.dtype, HOST)
 
     def transposed(self) -> "View":
-        """With the last two axes swapped."""
+        """Returns the view with its last two axes swapped."""
         shape, strides = self.shape, self.strides
         return self._part(
             0, (*shape[:-2], shape[-1], shape[-2]), (*strides[:-2], strides[-1], strides[-2])
         )
 
     def entry(self, index: int) -> "View":
-        """`self[index]`"""
+        """Returns the view of `self[index]`."""
         return self._part(index * self.strides[0], self.shape[1:], self.strides[1:])
 
     def rows(self, start: int, stop: int) -> "View":
-        """`self[start:stop]`"""
+        """Returns the view of `self[start:stop]`."""
         return self._part(start * self.strides[0], (stop - start, *self.shape[1:]), self.strides)
 
     def repeated(self, times: int) -> "View":
-        """Broadcast along a new first axis."""
+        """Returns the view broadcast along a new first axis."""
         return replace(self, shape=(times, *self.shape), strides=(0, *self.strides))
 
     def normalized(self) -> "View":
-        """An axis of one element may have any stride. Gives it one that every kernel accepts."""
+        """Gives each axis of one element, whose stride is free, one that all kernels accept."""
         if 1 not in self.shape:
             return self
         *groups, rows, columns = self.shape
@@ -77,15 +80,15 @@ class View:
         size = self.dtype.size
         if columns == 1:
             is_free = rows == 1 or row_stride != size
-            column_stride = size if is_free else ceil_div(rows * size, 16) * 16
+            column_stride = size if is_free else round_up(rows * size, 16)
         if rows == 1:
-            row_stride = size if column_stride != size else ceil_div(columns * size, 16) * 16
+            row_stride = size if column_stride != size else round_up(columns * size, 16)
         if groups == [1]:
             group_strides = [0]
         return self._part(0, self.shape, (*group_strides, row_stride, column_stride))
 
     def is_aligned(self, size: int) -> bool:
-        """Whether every element's address is a multiple of `size`."""
+        """Returns whether every element's address is a multiple of `size`."""
         return not any(value % size for value in (self.pointer, *self.strides))
 
     def is_contiguous(self) -> bool:
@@ -96,7 +99,9 @@ class View:
         )
 
     def numpy(self) -> NDArray[Any]:
-        """The same addresses as a NumPy array, which may be read only if they are the host's."""
+        """Returns the same addresses as a NumPy array, which may be read only if they are the
+        host's.
+        """
         if 0 in self.shape:
             return np.empty(self.shape, self.dtype.numpy)
         interface = {
@@ -111,16 +116,22 @@ class View:
 
 
 def ceil_div(value: Any, step: Any) -> Any:
-    """Of integers, or of arrays of them."""
+    """Divides integers, or arrays of them, and rounds up."""
     return -(-value // step)
 
 
-def round_up(value: int, step: int) -> int:
-    """Returns the least multiple of `step` that is not below `value`."""
+def round_up(value: Any, step: int) -> Any:
+    """Returns the least multiple of `step` that is not below an integer, or each in an array."""
     return -(-value // step) * step
 
 
+def round_down(value: int, step: int) -> int:
+    """Returns the greatest multiple of `step` that is not above an integer."""
+    return value - value % step
+
+
 def contiguous_strides(shape: tuple[int, ...], size: int) -> tuple[int, ...]:
+    """Returns the strides of a C-contiguous array whose elements have that size."""
     if len(shape) == 2:  # nearly every call
         return shape[1] * size, size
     strides = []
@@ -131,7 +142,7 @@ def contiguous_strides(shape: tuple[int, ...], size: int) -> tuple[int, ...]:
 
 
 class ScaledRows(NamedTuple):
-    """In e4m3. See _quant/rows.py."""
+    """Holds rows in e4m3 with their scales. See _quant/rows.py."""
 
     codes: View
     scales: View
@@ -142,7 +153,7 @@ class ScaledRows(NamedTuple):
 
 
 class Form(Enum):
-    """What groups cut. The values name the structs in _kernels/tiles.cuh."""
+    """Says what groups cut. The values name the structs in _kernels/tiles.cuh."""
 
     ROWS = "RaggedRows"  # (M, K) × (G, K, N) = (M, N)
     K = "RaggedK"  # (M, K) × (K, N) = (G, M, N)
@@ -150,13 +161,16 @@ class Form(Enum):
 
 
 class Encoding:
-    """How integers describe the groups on the ragged axis."""
+    """Says how integers describe the groups on the ragged axis."""
 
     SIZES, OFFSETS, ENDS = range(3)
 
 
 class Nesting(NamedTuple):
-    """The ragged axis is cut into equal batches, each with its own groups. See groups.cuh."""
+    """Says how the ragged axis is cut into equal batches, each with its own groups.
+
+    See groups.cuh.
+    """
 
     batches: int
     share: int  # how many batches in a row have the same matrices
@@ -168,7 +182,7 @@ class Nesting(NamedTuple):
 
 
 def clamped_offsets(entries: NDArray[Any], encoding: int, length: int) -> NDArray[np.int32]:
-    """Along the last axis, as a kernel reads them."""
+    """Returns the offsets that a kernel would make of the entries along the last axis."""
     held = np.where(entries < 0, 0, entries).astype(np.uint64).clip(max=length).astype(np.int64)
     if encoding != Encoding.OFFSETS:
         held = np.insert(held, 0, 0, axis=-1)
@@ -185,7 +199,7 @@ ROLES = "a", "b", "out", "bias", "sizes", "group_offset"
 
 @dataclass(slots=True, eq=False)
 class Product:
-    """`out = alpha * a @ b + beta * out + bias`.
+    """Describes `out = alpha * a @ b + beta * out + bias`.
 
     Without a `form` the operands are matrices. With one, `bias` has a first axis of groups. For a
     GPU, sizes on the host are always valid int32 offsets.
@@ -217,7 +231,10 @@ class Product:
     activation: Activation | None = None  # of the sums that `out` describes, before they are stored
 
     def arguments(self) -> tuple[Any, ...]:
-        """All that may vary between the runs of one plan. Integers on the host come as bytes."""
+        """Returns all that may vary between the runs of one plan.
+
+        Integers on the host come as bytes.
+        """
         integers = (
             x and (x.array.tobytes() if x.device == HOST else x.pointer)
             for x in (self.sizes, self.group_offset)
@@ -232,7 +249,7 @@ class Product:
         )
 
     def bind(self, length: int, *arguments: Any) -> "Product":
-        """The same product with other `arguments()`."""
+        """Returns the same product with other `arguments()`."""
         *places, alpha, beta = arguments
         views = {
             role: view.holding(place) if type(place) is bytes else view.at(place, view.device)
@@ -247,7 +264,7 @@ class Product:
 
     @property
     def ragged_axes(self) -> dict[str, int]:
-        """Of the arrays that have one, by role."""
+        """The ragged axis of each array that has one, by role."""
         if self.form is Form.ROWS:
             return {"a": 0, "out": 0}
         return {"a": 1, "b": 0} if self.form is Form.K else {}
@@ -258,7 +275,7 @@ class Product:
         return self.arithmetic.operand
 
     def name_of(self, role: str) -> str:
-        """As the caller knows it."""
+        """Returns the name by which the caller knows the operand of that role."""
         return {"a": "b", "b": "a"}.get(role, role) if self.is_transposed else role
 
     @property
@@ -267,7 +284,7 @@ class Product:
 
     @property
     def length(self) -> int:
-        """Of the ragged axis."""
+        """The length of the ragged axis."""
         return 0 if self.form is Form.BATCH else self.a.shape[self.form is Form.K]
 
     @property
@@ -281,11 +298,14 @@ class Product:
 
     @property
     def is_decodable(self) -> bool:
-        """Quantized weights lie as 16-bit tensor cores need them for `a @ b`, and not `a @ b.T`."""
+        """Whether a kernel can decode the weights.
+
+        They lie as 16-bit tensor cores need them for `a @ b`, and not for `a @ b.T`.
+        """
         return bool(self.quantization) and self.operand.size == 2 and not self.is_b_transposed
 
     def host_offsets(self) -> list[list[int]]:
-        """Of each batch, from its own start."""
+        """Returns each batch's offsets, counted from its own start."""
         if self.sizes is None:
             return [[0] * (self.groups + 1)]
         batches = self.nesting.batches if self.nesting else 1
@@ -293,7 +313,7 @@ class Product:
         return np.broadcast_to(offsets, (batches, offsets.shape[-1])).tolist()  # type: ignore[no-any-return]
 
     def group(self, index: int, start: int, stop: int) -> "Product":
-        """The plain product of one group, given its span of the ragged axis."""
+        """Returns the plain product of one group, given its span of the ragged axis."""
         a, b, out = self.a, self.b, self.out
         if self.form is Form.ROWS:
             a, b, out = a.rows(start, stop), b.entry(index), out.rows(start, stop)
@@ -306,7 +326,7 @@ class Product:
         return Product(a, b, out, bias, self.alpha, self.beta, self.arithmetic)
 
     def outside(self, start: int, stop: int) -> "Product":
-        """Ragged rows that belong to no group, as a plain product with nothing to sum over."""
+        """Returns rows that belong to no group, as a plain product with nothing to sum over."""
         a = replace(self.a, shape=(stop - start, 0))
         b = replace(self.b, shape=(0, self.out.shape[1]), strides=self.b.strides[1:])
         out = self.out.rows(start, stop)

@@ -9,17 +9,22 @@ BACKENDS = ("hopper", "portable", "cublas", "cpu")  # as "auto" prefers them
 
 
 def backend_for_gradients(backend: str) -> str:
-    """hopper does not support the gradients of some products that it takes."""
+    """Returns the backend for a call's gradients.
+
+    hopper does not support those of some products that it takes.
+    """
     return "auto" if backend == "hopper" else backend
 
 
 def precision_for_gradients(precision: str | None) -> str | None:
-    """They pass straight through the rounding to FP8."""
+    """Returns the precision for a call's gradients, which pass straight through the rounding to
+    FP8.
+    """
     return None if precision == "fp8" else precision
 
 
 class Spec(NamedTuple):
-    """Of a ragged product."""
+    """Holds all of a ragged product but its arrays."""
 
     names: str  # what errors call a, b, out, bias and the sizes, with spaces between
     encoding: int = Encoding.SIZES
@@ -45,7 +50,7 @@ class Spec(NamedTuple):
 
 
 class ListSpec(NamedTuple):
-    """Of a list, with an entry for each pair."""
+    """Holds all of a list but its arrays, with an entry for each pair."""
 
     ops_a: tuple[int, ...]
     ops_b: tuple[int, ...]
@@ -55,9 +60,16 @@ class ListSpec(NamedTuple):
     backend: str = "auto"
 
     def of(self, pair: int) -> Spec:
-        """For one pair as a plain batch."""
+        """Returns the spec of one pair as a plain batch."""
         own = self.ops_a[pair], self.ops_b[pair], self.alphas[pair]
-        return Spec(NAMES[0], 0, *own, self.out_dtype, self.precision, self.backend)
+        return Spec(
+            NAMES[Encoding.SIZES],
+            Encoding.SIZES,
+            *own,
+            self.out_dtype,
+            self.precision,
+            self.backend,
+        )
 
 
 class SumSpec(NamedTuple):

@@ -9,7 +9,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _Loaded:
-    """sys.modules as attributes. torch.compile would copy the dictionary as imports change it."""
+    """Has sys.modules as its attributes.
+
+    torch.compile would copy the dictionary as imports change it.
+    """
 
     torch: Any
 
@@ -19,13 +22,16 @@ _loaded.__dict__ = sys.modules
 
 
 def is_compiling() -> bool:
-    """Whether torch.compile is reading this code. It must not get as far as a pointer."""
+    """Returns whether torch.compile is reading this code. It must not get as far as a pointer."""
     compiler = getattr(getattr(_loaded, "torch", None), "compiler", None)
     return compiler is not None and compiler.is_dynamo_compiling()
 
 
 def is_tensor(value: Any) -> bool:
-    """Ask this first: in PyTorch 2.4 torch.compile cannot probe a tensor for an attribute."""
+    """Returns whether a value is PyTorch's.
+
+    Ask this first: in PyTorch 2.4 torch.compile cannot probe a tensor for an attribute.
+    """
     return isinstance(value, getattr(getattr(_loaded, "torch", None), "Tensor", ()))
 
 
@@ -35,7 +41,7 @@ def needs_gradient(value: Any) -> bool:
 
 
 def never_compiled(function: _Function) -> _Function:
-    """For a function that has no operator. It costs a graph break."""
+    """Keeps torch.compile out of a function that has no operator. It costs a graph break."""
     disabled: list[_Function] = []
 
     @wraps(function)

@@ -12,11 +12,16 @@ from . import pools
 
 
 class Fault(IntEnum):
+    """Says what was wrong with the sizes. It mirrors the enum in bad_sizes.cuh."""
+
     NONE, NEGATIVE, PAST_THE_AXIS, FALLS, TOTAL_PAST_THE_AXIS = range(5)
 
 
 class Record(Structure):
-    """What a kernel has found wrong with its sizes. It mirrors `BadSizes` in bad_sizes.cuh."""
+    """Holds what a kernel has found wrong with its sizes.
+
+    It mirrors `BadSizes` in bad_sizes.cuh.
+    """
 
     _fields_ = (
         ("value", c_uint64),

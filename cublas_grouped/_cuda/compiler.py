@@ -18,7 +18,9 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 @dataclass(frozen=True)
 class Variant:
-    """The kernel `name`, from the file of that name, with macros defined as `NAME=value`."""
+    """Names one build of the kernel `name`, from the file of that name, with macros defined as
+    `NAME=value`.
+    """
 
     name: str
     defines: tuple[str, ...] = ()
@@ -30,7 +32,7 @@ class Variant:
 
 @cache
 def source(name: str) -> str:
-    """The kernel's file with its headers written out, so that a cache key covers them too."""
+    """Returns the kernel's file with its headers written out, so that a cache key covers them."""
     included: set[str] = set()
 
     def expand(file: str) -> str:
@@ -85,7 +87,10 @@ def cache_directory() -> Path:
 
 
 def cubin(variant: Variant, architecture: str) -> bytes:
-    """An entry is its cubin's checksum, then the cubin. A cache that fails only costs a build."""
+    """Returns the variant's binary from the disk cache, or builds and stores it.
+
+    An entry is its cubin's checksum and then the cubin. A cache that fails only costs a build.
+    """
     key = repr((source(variant.name), _options(variant, architecture), install.nvrtc().version))
     path = cache_directory() / f"{variant.name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
     with suppress(OSError):

@@ -11,6 +11,8 @@ from .install import Component
 
 @dataclass(frozen=True, eq=False)
 class Device:
+    """Holds all about a GPU that the choice of a backend or of a kernel depends on."""
+
     index: int
     name: str
     compute_capability: tuple[int, int]
@@ -20,8 +22,17 @@ class Device:
     nvrtc: Component
 
     @property
+    def generation(self) -> int:
+        """The major number of its compute capability, which is 9 for Hopper."""
+        major, _ = self.compute_capability
+        return major
+
+    @property
     def is_like_h100(self) -> bool:
-        """By name, for the H800 and H20 share its compute capability but not its float64 rate."""
+        """Whether it is an H100 or an H200.
+
+        The H800 and H20 share their compute capability, but not their float64 rate.
+        """
         return "H100" in self.name or "H200" in self.name
 
 
@@ -36,7 +47,9 @@ def device_count() -> int:
 
 
 def current_device() -> int:
-    """As CUDA's runtime has it: that of the thread's context, or else the first."""
+    """Returns the current GPU as CUDA's runtime has it: that of the thread's context, or else the
+    first.
+    """
     _start()
     return int(driver.call("cuCtxGetDevice")) if int(driver.call("cuCtxGetCurrent")) else 0
 

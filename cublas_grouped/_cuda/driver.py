@@ -33,7 +33,8 @@ def call(function: str, *arguments: object) -> Any:
 
 @cache
 def entry_point(function: str, may_block: bool = False) -> Callable[..., int]:
-    """The bare C function, for the few calls of a warm launch: no conversions, and no check.
+    """Returns the bare C function, for the few calls of a warm launch: no conversions, and no
+    check.
 
     A Python int is passed as a C int, so pointers have to be ctypes objects.
     """
@@ -46,7 +47,7 @@ def address_of(function: str) -> int:
 
 
 def call_bare(function: str, *arguments: object) -> None:
-    """Through `entry_point`, in a third of the time of `call`."""
+    """Calls the driver through `entry_point`, in a third of the time of `call`."""
     if status := entry_point(function, True)(*arguments):
         raise failure(function, status)
 
@@ -79,7 +80,7 @@ class Context:
         return bool(current[0] == self._handle.value)
 
     def restore(self) -> None:
-        """Within the block, after code that may have changed the current device."""
+        """Makes the device current again within the block, after code that may have left it."""
         call_bare("cuCtxSetCurrent", self._handle)
 
     def __enter__(self) -> None:

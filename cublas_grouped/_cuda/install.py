@@ -14,6 +14,8 @@ _EXTRAS = (
 
 @dataclass(frozen=True)
 class Component:
+    """Says where a CUDA library is and in which version, or why it cannot be used."""
+
     version: tuple[int, ...] | None = None
     path: str | None = None
     error: str | None = None  # why it cannot be used, and the remedy
@@ -44,7 +46,7 @@ def _load(library: str) -> str:
 
 @cache
 def driver() -> Component:
-    """The version is that of the newest CUDA that the driver supports."""
+    """Finds the driver. Its version is that of the newest CUDA that it supports."""
     try:
         from cuda.bindings import driver as bindings
     except ImportError as error:
@@ -98,7 +100,10 @@ def nvrtc() -> Component:
 
 
 def for_gpu(name: str, library: Component) -> Component:
-    """A library of a later CUDA than the driver's loads, but can run nothing."""
+    """Returns the library with an error if it is of a later CUDA than the driver's.
+
+    Such a one loads, but can run nothing.
+    """
     newest = driver().version
     if library.error or not (library.version and newest) or library.version[0] <= newest[0]:
         return library
@@ -114,7 +119,10 @@ def _targets() -> list[tuple[int, int]]:
 
 
 def architecture(compute_capability: tuple[int, int]) -> str:
-    """To build for. A GPU that NVRTC does not know gets PTX, which its driver compiles."""
+    """Returns the architecture to build for.
+
+    A GPU that NVRTC does not know gets PTX, which its driver compiles.
+    """
     major, minor = newest = max(each for each in _targets() if each <= compute_capability)
     if newest != compute_capability:
         return f"compute_{major}{minor}"
@@ -122,6 +130,7 @@ def architecture(compute_capability: tuple[int, int]) -> str:
 
 
 def nvrtc_for(compute_capability: tuple[int, int]) -> Component:
+    """Returns NVRTC, with an error if it cannot build for that compute capability."""
     library = for_gpu("NVRTC", nvrtc())
     if library.error or not library.version or compute_capability >= min(_targets()):
         return library

@@ -14,13 +14,13 @@ from .tape import Tape
 
 
 class _Attribute(ctypes.Structure):
-    """CUlaunchAttribute"""
+    """Mirrors the driver's `CUlaunchAttribute`."""
 
     _fields_ = (("id", c_uint32), ("value", c_uint64 * 8))
 
 
 class Configuration(ctypes.Structure):
-    """CUlaunchConfig"""
+    """Mirrors the driver's `CUlaunchConfig`."""
 
     _fields_ = (
         ("blocks", c_uint32),

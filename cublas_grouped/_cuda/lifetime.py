@@ -22,7 +22,7 @@ graphs: dict[int, tuple[Any, list[object]]] = {}
 
 
 class Event:
-    """The end of the work that is on a stream now. Its device has to be current."""
+    """Marks the end of the work that is on a stream now. Its device has to be current."""
 
     def __init__(self, device: int, stream: int) -> None:
         idle = _idle_events[device]
@@ -48,7 +48,10 @@ class Event:
 
 
 def hold_for_stream(device: int, stream: int, objects: object) -> None:
-    """Until the work that is now on `stream` has run. Later calls do the releasing."""
+    """Keeps objects alive until the work that is now on `stream` has run.
+
+    Later calls do the releasing.
+    """
     event = Event(device, stream)
     with _lock, driver.outside_capture():
         while _queued and _queued[0][0].has_passed():
@@ -57,7 +60,8 @@ def hold_for_stream(device: int, stream: int, objects: object) -> None:
 
 
 def hold_for_graph(stream: int, objects: object) -> None:
-    """Until the graph that `stream` is capturing, and every executable made of it, is destroyed.
+    """Keeps objects alive until the graph that `stream` is capturing, and every executable made of
+    it, is destroyed.
 
     CUDA reports that from a thread of its own, which must not wait for Python's lock. So the
     callback is the C library's sem_post, and `release_graphs` looks at the semaphores.

@@ -29,6 +29,7 @@ class Pool:
         self._lock = new_lock()
 
     def take(self, nbytes: int) -> Block:
+        """Returns a block of at least that size, and allocates another slab if none is free."""
         size = max(1 << (nbytes - 1).bit_length(), 64)
         with self._lock:
             free = self._free[size]
@@ -45,7 +46,9 @@ def _allocate_pinned(nbytes: int) -> int:
 
 
 def _allocate_zeros(nbytes: int) -> int:
-    """On a stream of its own, so that it neither waits for the caller's work nor is captured."""
+    """Allocates and clears a slab on a stream of its own, so that it neither waits for the caller's
+    work nor is captured.
+    """
     slab = driver.call("cuMemAlloc", nbytes)
     stream = driver.call("cuStreamCreate", driver.bindings().CUstream_flags.CU_STREAM_NON_BLOCKING)
     driver.call("cuMemsetD8Async", slab, 0, nbytes, stream)
@@ -59,5 +62,5 @@ pinned = Pool(_allocate_pinned, slab_bytes=1 << 20)
 
 @cache
 def zeros(device: int) -> Pool:
-    """Device memory that each user has to leave as zeros again."""
+    """Returns the pool of device memory that each user has to leave as zeros again."""
     return Pool(_allocate_zeros, slab_bytes=1 << 16)

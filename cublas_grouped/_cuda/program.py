@@ -11,6 +11,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from .._core.problem import round_down
 from . import driver
 from .compiler import Variant
 from .device import Device
@@ -27,7 +28,9 @@ Word = int | tuple[int, int]  # a constant, or what it counts from and how far
 
 
 class Program:
-    """`run` makes the call on buffers at the given addresses, the last of which is for scratch.
+    """Holds one call as calls of the driver.
+
+    `run` makes that call on buffers at the given addresses, the last of which is for scratch.
 
     It is recorded twice, with all buffers moved. The words that move with them are addresses.
     """
@@ -39,7 +42,9 @@ class Program:
         device: Device,
         has_counters: bool,
     ) -> None:
-        self._starts = list(accumulate((n + 512 & -256 for n in nbytes[:-1]), initial=_FAR))
+        self._starts = list(
+            accumulate((round_down(n + 512, 256) for n in nbytes[:-1]), initial=_FAR)
+        )
         self._image, self._device = bytearray(), device
         self._relocations: list[tuple[int, int]] = []
         self._calls: list[tuple[str, Sequence[Word]]] = []
@@ -105,6 +110,9 @@ class Program:
         self._launchers.append(kernel.launcher)
 
     def _block(self, block: Block, moved: Block) -> int:
+        """Places a parameter in the image, notes which of its words are addresses, and returns its
+        offset.
+        """
         start = self._place(block.data)
         here, there = (np.frombuffer(x.data, np.uint64, len(x.data) // 8) for x in (block, moved))
         is_address = (there - here == _FAR) & (here >= _FAR) & (here < 2 * _FAR)
@@ -121,7 +129,9 @@ class Program:
         return FIRST_BUFFER + index, pointer - self._starts[index]
 
     def _place(self, data: bytes) -> int:
-        """As tensor maps have to be aligned."""
+        """Appends data to the image on the 64-byte boundary that tensor maps need, and returns its
+        offset.
+        """
         self._image += bytes(-len(self._image) % 64) + data
         return len(self._image) - len(data)
 

@@ -28,7 +28,9 @@ def _query(function: str, stream: c_void_p) -> Any:
 
 
 def identity(stream: int) -> int | None:
-    """Unlike a handle, it is never reused. None while the stream is capturing."""
+    """Returns a number for the stream that, unlike its handle, is never reused, or None while it is
+    capturing.
+    """
     if stream == LEGACY_STREAM:  # it cannot capture
         return -1
     handle = c_void_p(stream)
@@ -36,7 +38,7 @@ def identity(stream: int) -> int | None:
 
 
 class Owner(Protocol):
-    """The array library whose stream it is."""
+    """States what a stream needs of the array library that it belongs to."""
 
     name: str
 
@@ -48,7 +50,10 @@ class Owner(Protocol):
 
 
 class Stream:
-    """Its device has to be current. Call `finish` after the last launch."""
+    """Lends memory to one call's launches.
+
+    Its device has to be current. Call `finish` after the last launch.
+    """
 
     __slots__ = ("_held", "_scratch", "_workspace", "device", "handle", "owner")
 
@@ -78,7 +83,7 @@ class Stream:
             self.hold(value)
 
     def scratch(self, nbytes: int) -> int:
-        """Memory from the caller's allocator, which reuses it only in this stream's order."""
+        """Returns memory from the caller's allocator, which reuses it in this stream's order."""
         if type(self.handle) is Tape:
             return self.handle.scratch(nbytes)
         memory, pointer = self.owner.scratch(nbytes, self)
@@ -86,11 +91,14 @@ class Stream:
         return pointer
 
     def can_spare(self, nbytes: int) -> bool:
-        """Of scratch memory that would only save time."""
+        """Returns whether there is room for scratch memory that would only save time."""
         return type(self.handle) is not Tape or nbytes <= self.handle.spare_bytes
 
     def workspace(self, nbytes: int) -> int:
-        """Scratch that all of this call's steps may use in turn. Its size never changes."""
+        """Returns scratch memory that all of this call's steps may use in turn.
+
+        Its size never changes.
+        """
         self._workspace = self._workspace or self.scratch(nbytes)
         return self._workspace
 
@@ -109,7 +117,10 @@ class Stream:
         return pointer
 
     def table(self, *parts: Bytes) -> c_uint64:
-        """Like `upload`, but the address has to be right only once an enqueued step runs."""
+        """Uploads a table.
+
+        Unlike that of `upload`, its address has to be right only once an enqueued step runs.
+        """
         return c_uint64(self.upload(*parts))
 
     def enqueue(self, step: "Step") -> None:
@@ -121,7 +132,8 @@ class Stream:
         driver.call("cuStreamSynchronize", self.handle)
 
     def counters(self) -> int:
-        """64 bytes of zeros that no concurrent launch uses, and that a kernel leaves as zeros.
+        """Returns 64 bytes of zeros that no concurrent launch uses, and that a kernel leaves as
+        zeros.
 
         Launches on one stream share them. A graph may run on any stream, so it gets its own,
         as does a launch on a stream that came too late for shared ones.
@@ -143,6 +155,7 @@ class Stream:
         return self._scratch
 
     def finish(self) -> None:
+        """Hands what the call has borrowed to what outlives its work: the stream, or a graph."""
         if self._held or self._scratch:
             if self.is_capturing():
                 scratch = None if self.owner.reserves_scratch() else self._scratch

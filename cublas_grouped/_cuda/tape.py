@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .._core.errors import BackendError
+from .._core.problem import round_up
 from .tensor_maps import maps_in
 
 _ALIGNMENT = 256
 
 
 class Block(NamedTuple):
-    """A copy of a parameter or a table, and the offset and address of each tensor map in it."""
+    """Holds a copy of a parameter or a table, and each of its tensor maps' offset and address."""
 
     data: bytes
     maps: list[tuple[int, int]]
@@ -26,17 +27,23 @@ class Block(NamedTuple):
 
 
 class Kernel(NamedTuple):
+    """Records one launch."""
+
     launcher: Any  # which has the function, and keeps the launch's attributes
     configuration: bytes
     parameters: list[Block]
 
 
 class Table(NamedTuple):
+    """Records one upload."""
+
     pointer: int
     contents: Block
 
 
 class Zeros(NamedTuple):
+    """Records that some memory is cleared."""
+
     pointer: int
     nbytes: int
 
@@ -69,7 +76,7 @@ class Tape(int):
                 f"{self.spare_bytes}. Compile or export the program again."
             )
         pointer = self._next
-        self._next += nbytes + -nbytes % _ALIGNMENT
+        self._next += round_up(nbytes, _ALIGNMENT)
         return pointer
 
     def counters(self) -> int:
@@ -80,7 +87,7 @@ class Tape(int):
 
     def upload(self, parts: Sequence[Any]) -> int:
         contents = Block.of(*parts)
-        pointer = self.scratch(len(contents.data) + -len(contents.data) % 16)
+        pointer = self.scratch(round_up(len(contents.data), 16))
         self.steps.append(Table(pointer, contents))
         return pointer
 

@@ -14,15 +14,21 @@ MAP_BYTES = 128
 
 
 class _Parameter(ctypes.c_char * MAP_BYTES):  # type: ignore[misc]
+    """Holds one map as a kernel's parameter, with the address that it describes."""
+
     pointer: c_void_p
 
 
 class _Maps(bytes):
+    """Holds many maps as part of a table, with the addresses that they describe."""
+
     pointers: Integers  # zero where there is no map
 
 
 def maps_in(part: object) -> list[tuple[int, int]]:
-    """The offset and the address of each that a kernel's parameter, or a part of a table, has."""
+    """Returns the offset and the address of each that a kernel's parameter, or a part of a table,
+    has.
+    """
     if isinstance(part, _Parameter):
         pointers = [part.pointer.value]
     else:
@@ -31,7 +37,7 @@ def maps_in(part: object) -> list[tuple[int, int]]:
 
 
 class TensorMap:
-    """Of bytes, or 16-bit or TF32 data, with the 128-byte swizzle.
+    """Describes an array of bytes, or of 16-bit or TF32 data, to TMA, with the 128-byte swizzle.
 
     Axes run from the contiguous one, which has no stride, outwards. `shape`, `strides` and `box`
     may be changed in place before `encode`, which fills `parameter`.
@@ -77,17 +83,22 @@ class TensorMap:
             raise driver.failure("cuTensorMapEncodeTiled", status)
 
     def move(self, pointer: int) -> None:
-        """Quicker than `encode`, which has to have come first."""
+        """Gives the map another address.
+
+        That is quicker than `encode`, which has to have come first.
+        """
         self._pointer.value = pointer
         if status := self._replace_address(self.parameter, self._pointer):
             raise driver.failure("cuTensorMapReplaceAddress", status)
 
 
 class TensorMaps:
-    """Many maps of one matrix each, side by side. Not thread-safe."""
+    """Holds many maps of one matrix each, side by side. It is not thread-safe."""
 
     def __init__(self, size: int, layouts: Integers) -> None:
-        """A layout is a line's length, the lines, their pitch, and a box's length and lines."""
+        """Takes a row of `layouts` for each map: a line's length, the lines, their pitch, and a
+        box's length and lines.
+        """
         memory = np.zeros(len(layouts) * MAP_BYTES + 63, np.uint8)
         self._maps = memory[-memory.ctypes.data % 64 :][: len(layouts) * MAP_BYTES]
         self._is_used: Any = layouts[:, :2].all(axis=1)  # an empty matrix can have no map
@@ -95,6 +106,7 @@ class TensorMaps:
         self._size, self._layouts = size, layouts
 
     def of(self, pointers: Integers) -> bytes:
+        """Returns the maps for these addresses. Only those that have moved are updated."""
         earlier, self._pointers = self._pointers, None  # an interrupt leaves the maps unknown
         if earlier is None:
             self._encode(pointers)

@@ -74,7 +74,7 @@ def layer_with_function(arrays: LayerArrays, spec: LayerSpec, function: Callable
 
 
 def _compose(step: Step, arrays: Arrays, spec: Any) -> Any:
-    """Runs a step, in the framework that is tracing or differentiating its arrays if there is one."""
+    """Runs a step, in the framework that is tracing or differentiating its arrays, if any."""
     if is_compiling():
         from . import torch
 
@@ -86,7 +86,7 @@ def _compose(step: Step, arrays: Arrays, spec: Any) -> Any:
 
 
 def binding_for(matrices: Arrays, integers: Arrays = ()) -> Any:
-    """The module that has to take a call on these arrays, if any."""
+    """Returns the module that has to take a call on these arrays, if any."""
     library = _tracing_library(matrices, integers)
     return library and _binding(library.binding)
 
@@ -105,7 +105,7 @@ def _binding(name: str) -> Any:
 
 
 def callback_reason(backends: Collection[str]) -> str | None:
-    """Why a compiled JAX program would have Python launch a call that these backends run."""
+    """Returns why a JAX program would have Python launch a call that these backends run."""
     if "cublas" in backends:
         return "cuBLAS runs it"
     return None if find_spec("llvmlite") else "llvmlite is missing. Install cublas_grouped[jax]"
@@ -114,6 +114,7 @@ def callback_reason(backends: Collection[str]) -> str | None:
 def require_own(
     kind: Any, description: str, operation: Operation, arrays: Arrays, spec: Any
 ) -> None:
+    """Raises unless each array that may have a gradient is of the framework's own `kind`."""
     for i, x in enumerate(arrays[: len(arrays) - operation.integers]):
         if not isinstance(x, kind) and (x is not None or not operation.may_be_absent(i, arrays)):
             raise TypeError(

@@ -32,7 +32,10 @@ ARRAY, OWN = jax.Array, "a JAX array under a JAX transformation"
 
 
 def call(operation: Operation, arrays: Arrays, spec: Any, *unused: object) -> Sequence[Any]:
-    """Integers on the host are checked now, and become constants. So does JAX's precision."""
+    """Checks an operation and binds its primitive.
+
+    Integers on the host become constants now, and so does JAX's precision.
+    """
     require_own(ARRAY, OWN, operation, arrays, spec)
     count = len(arrays) - operation.integers
     own = [*arrays[:count], *map(_on_device, arrays[count:])]
@@ -50,12 +53,16 @@ def call(operation: Operation, arrays: Arrays, spec: Any, *unused: object) -> Se
 
 
 def with_precision(spec: Any) -> Any:
+    """Returns the spec with JAX's present default as its precision, unless it names one."""
     default = "tf32" if adapter.LIBRARY.allows_tf32() else "highest"
     return spec._replace(precision=spec.precision or default)
 
 
 def alike(arrays: Arrays) -> list[Any]:
-    """None is sharded, since XLA cannot partition our calls. Under shard_map all vary alike."""
+    """Returns the arrays unsharded, since XLA cannot partition our calls.
+
+    Under shard_map they all vary over the same axes.
+    """
     leaves, tree = jax.tree.flatten(list(arrays))
     types = list(map(jax.typeof, leaves))
     varying = frozenset().union(*(each.manual_axis_type.varying for each in types))
@@ -67,12 +74,12 @@ def alike(arrays: Arrays) -> list[Any]:
 
 
 def stand_in(x: Any, out_dtype: str | None) -> Any:
-    """For `explain`, which refuses tracers: their device is not known yet."""
+    """Returns the array itself. `explain` then refuses a tracer, whose device is not known yet."""
     return x
 
 
 def _on_device(x: Any) -> Any:
-    """None for integers on the host."""
+    """Returns integers as a JAX array, or None if they are on the host."""
     if isinstance(x, jax.Array) and (
         jnp.issubdtype(x.dtype, jnp.inexact) or x.ndim > 2 or adapter.LIBRARY.is_tracing([x], ())
     ):
@@ -84,10 +91,15 @@ def _on_device(x: Any) -> Any:
 
 
 class _Jax:
+    """Runs each operation as its primitive."""
+
     conjugates, xp = False, jnp
 
     def apply(self, operation: Operation, arrays: Arrays, spec: Any) -> Sequence[Any]:
-        """A primitive takes its arrays without those that are absent. `tree` puts those back."""
+        """Binds the operation's primitive.
+
+        That takes only the arrays that are present, and `tree` puts the others back.
+        """
         arrays, spec = operation.row_major(arrays, spec)
         leaves, tree = jax.tree.flatten(alike(arrays))
         return _PRIMITIVES[operation].bind(*leaves, tree=tree, spec=spec) if leaves else []
@@ -123,6 +135,8 @@ def _like(aval: Any, shape: tuple[int, ...], dtype: str) -> Any:
 
 
 def _primitive(name: str, abstract: Any, lowered: Any, parameters: Sequence[str]) -> Primitive:
+    """Returns a new primitive with that shape rule, which is `lowered` by tracing a function."""
+
     def rule(context: Any, *operands: Any, on_host: bool, **values: Any) -> Any:
         is_exported = context.module_context.lowering_parameters.for_export
         bound = partial(lowered, on_host=on_host, is_exported=is_exported)
@@ -201,8 +215,8 @@ _PRIMITIVES = {operation: _define(operation) for operation in OPERATIONS}
 def _define_tangent() -> Primitive:
     """Returns the primitive for the tangent of an operation that keeps results for its gradient.
 
-    Its operands are that one's arrays, what it has kept, and the arrays' tangents. Reverse mode only
-    ever transposes it, which gives the operation's own backward pass. Anything else gets the
+    Its operands are that one's arrays, what it has kept, and the arrays' tangents. Reverse mode
+    only ever transposes it, which gives the operation's own backward pass. Anything else gets the
     transpose of that pass in steps.
     """
 
@@ -251,6 +265,7 @@ _TANGENT = _define_tangent()
 
 
 def dequantize(memory: Any, layout: Quantization, dtype: DType) -> Any:
+    """Returns the values of quantized weights whose memory is traced."""
     quantized.check_memory(describe(memory), layout, "these weights")
     return _DEQUANTIZE.bind(*alike([memory]), layout=layout, dtype=dtype.name)[0]
 

@@ -46,7 +46,7 @@ def compose(framework: Framework, step: Step, arrays: Arrays, spec: Any) -> Any:
 
 
 def live(tangents: Sequence[Any]) -> list[Any]:
-    """Returns the tangents with None for each that is known to be zero, as those of integers are."""
+    """Returns the tangents with None for each that is known to be zero, as an integer's is."""
     return [
         None if x is None or type(x) is ad.Zero or not jnp.issubdtype(x.dtype, jnp.inexact) else x
         for x in tangents
@@ -71,6 +71,7 @@ def _of_some(function: Function, operands: Arrays, places: Sequence[int]) -> Fun
 
 
 def jvp_through(function: Function, primals: Arrays, tangents: Arrays) -> tuple[Any, list[Any]]:
+    """Returns the function's results and their tangents."""
     places = [i for i, x in enumerate(live(tangents)) if x is not None]
     some = ([x[i] for i in places] for x in (primals, tangents))
     results, moved = jax.jvp(_of_some(function, primals, places), *some)
@@ -79,6 +80,9 @@ def jvp_through(function: Function, primals: Arrays, tangents: Arrays) -> tuple[
 
 
 def transpose_through(function: Function, dys: Arrays, operands: Arrays) -> list[Any]:
+    """Returns the gradient of each operand that is yet to be defined, in which the function is
+    linear.
+    """
     places = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
     linear, types = _of_some(function, operands, places), [operands[i].aval for i in places]
     found = jax.linear_transpose(linear, *types)(list(map(ad.instantiate_zeros, dys)))
@@ -86,4 +90,5 @@ def transpose_through(function: Function, dys: Arrays, operands: Arrays) -> list
 
 
 def batch_through(function: Function, operands: Arrays, axes: Sequence[Any]) -> list[Any]:
+    """Returns the function's results under vmap, with the mapped axis first."""
     return list(jax.vmap(function, tuple(axes))(*operands))

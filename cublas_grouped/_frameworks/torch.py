@@ -26,7 +26,10 @@ ARRAY, OWN = torch.Tensor, "a PyTorch tensor like the others"
 def call(
     operation: Operation, arrays: Arrays, spec: Any, kept: Sequence[str], miss: Miss | None = None
 ) -> Sequence[Any]:
-    """Runs an operation on tensors. Autocast leaves those alone that have one of the `kept` types."""
+    """Runs an operation on tensors.
+
+    Autocast leaves those alone that have one of the `kept` types.
+    """
     require_own(ARRAY, OWN, operation, arrays, spec)
     if not private.is_any_autocast_enabled():
         return FRAMEWORK.apply(operation, arrays, spec, miss)
@@ -114,6 +117,7 @@ class _PyTorch:
     def apply(
         self, operation: Operation, arrays: Arrays, spec: Any, miss: Miss | None = None
     ) -> Sequence[Any]:
+        """Runs an operation as steps, as an operator, as a node of autograd's or by itself."""
         is_recording = torch.is_grad_enabled()
         if isinstance(operation, Composite):
             is_recording = is_recording and any([x is not None and x.requires_grad for x in arrays])
@@ -183,7 +187,10 @@ for _operation in OPERATIONS:
 def call_in_graph(
     operation: Operation, arrays: Arrays, spec: Any, out: Any, beta: Any, kept: Sequence[str]
 ) -> Sequence[Any]:
-    """Runs a call that torch.compile is reading. No operator writes `out`, so a second step does."""
+    """Runs a call that torch.compile is reading.
+
+    No operator writes `out`, so a second step does.
+    """
     matrices = [
         x for x in (*arrays[: len(arrays) - operation.integers], *(out or ())) if x is not None
     ]

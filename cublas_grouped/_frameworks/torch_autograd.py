@@ -14,6 +14,8 @@ from .._ops.vmap import Batched
 
 
 class PyTorchFramework(Framework, Protocol):
+    """States what a `Record` needs of the binding, besides what any framework has."""
+
     def for_backward(self, arrays: Arrays) -> Framework:
         """Returns what runs the operations of a backward pass on these arrays."""
 
@@ -33,7 +35,10 @@ def readable(dy: Any) -> Any:
 
 
 def describe(x: Any, wide_dtype: Any = None) -> Operand:
-    """Describes a tensor. If it is column-major its gradient will be, or autograd would copy that."""
+    """Describes a tensor.
+
+    If it is column-major its gradient will be, or autograd would copy that.
+    """
     steps = x.stride()
     is_transposed = len(steps) > 1 and bool(steps[-2] == 1) and bool(steps[-1] != 1)
     return Operand(x.shape, x.dtype, is_transposed, wide_dtype)

@@ -20,7 +20,7 @@ from .torch_autograd import readable
 Multiply = Callable[[list[Any], Settings], Blocks]  # takes a list's arrays and settings
 
 
-def takes(wholes: Sequence[Any], count: int, settings: Settings) -> bool:
+def are_differentiated_whole(wholes: Sequence[Any], count: int, settings: Settings) -> bool:
     """Returns whether two buffers, or two stacks, can be differentiated as wholes.
 
     Otherwise the matrices go one by one: to torch.func, to a tracer, or each with its transposes.
@@ -38,24 +38,31 @@ def product_of_stacks(multiply: Multiply, a: Any, b: Any, settings: Settings) ->
 
 
 def product(multiply: Multiply, a: Blocks, b: Blocks, settings: Settings) -> Blocks:
+    """Multiplies two `Blocks` as one node of autograd's graph, whose inputs are their buffers."""
     made: list[Blocks] = []
     result = options.result_type(settings.out_dtype)
     buffers = (autocast(x.buffer, result.name if result else None) for x in (a, b))
     buffer = _Product.apply(multiply, a, b, settings, made, *buffers)
-    return blocks.like(made[0], buffer)
+    return blocks.with_buffer(made[0], buffer)
 
 
-def _run(multiply: Multiply, a: Blocks, b: Blocks, settings: Settings) -> Blocks:
+def _multiply_without_autocast(
+    multiply: Multiply, a: Blocks, b: Blocks, settings: Settings
+) -> Blocks:
     with without_autocast(a.buffer.get_device()):
         return multiply([a, b, None, None], settings)
 
 
 class _Product(torch.autograd.Function):  # type: ignore[misc]
+    """Differentiates a list of blocks by two further lists."""
+
     @staticmethod
     def forward(
         ctx: Any, multiply: Any, a: Any, b: Any, settings: Any, made: Any, *buffers: Any
     ) -> Any:
-        y = _run(multiply, blocks.like(a, buffers[0]), blocks.like(b, buffers[1]), settings)
+        y = _multiply_without_autocast(
+            multiply, blocks.with_buffer(a, buffers[0]), blocks.with_buffer(b, buffers[1]), settings
+        )
         made.append(y)
         ctx.save_for_backward(*buffers)
 
@@ -66,14 +73,17 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
         kept = settings._replace(
             alpha=alpha, beta=0.0, out_dtype=None, backend=backend, sum_into=None
         )
-        ctx.call = multiply, kept, *(blocks.like(x, None) for x in (a, b, by_pair))
+        ctx.call = multiply, kept, *(blocks.with_buffer(x, None) for x in (a, b, by_pair))
         return y.buffer
 
     @staticmethod
     def backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
         multiply, settings, *layouts, y = ctx.call
-        operands, gradients = list(map(blocks.like, layouts, ctx.saved_tensors)), [None, None]
-        dy = blocks.like(y, rule.narrowed(FRAMEWORK, readable(dy).contiguous(), *operands))
+        operands, gradients = (
+            list(map(blocks.with_buffer, layouts, ctx.saved_tensors)),
+            [None, None],
+        )
+        dy = blocks.with_buffer(y, rule.narrowed(FRAMEWORK, readable(dy).contiguous(), *operands))
         ops = options.matrix_op(settings.trans_a, ""), options.matrix_op(settings.trans_b, "")
         for side, own in enumerate(operands):
             if ctx.needs_input_grad[5 + side]:
@@ -84,7 +94,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
                 each = settings._replace(
                     alpha=alpha, trans_a=MatrixOp(op_a), trans_b=MatrixOp(op_b)
                 )
-                gradients[side] = _added_up(_run(multiply, a, b, each), own)
+                gradients[side] = _added_up(_multiply_without_autocast(multiply, a, b, each), own)
         return None, None, None, None, None, *gradients
 
 

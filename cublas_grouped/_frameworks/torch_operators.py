@@ -75,7 +75,10 @@ _add_flop_formula("into_out", lambda flops, out_val: flops)
 
 
 def _check_meta(operation: Operation, arrays: Arrays, spec: Any) -> None:
-    """No real operator comes to do it, and one meta tensor is enough to keep that away."""
+    """Checks a call on meta tensors.
+
+    No real operator comes to do it, since one meta tensor is enough to keep that away.
+    """
     for name, x in zip(operation.names(arrays, spec), arrays, strict=False):
         if x is not None and not x.is_meta:
             raise ValueError(f"{name} is on {x.device}, but another argument is a meta tensor.")
@@ -94,7 +97,10 @@ def _by_role(operation: Operation, arrays: Arrays, places: Any = None) -> list[A
 
 
 def _flat(operation: Operation, inputs: Sequence[Any], places: Any = None) -> tuple[Arrays, Any]:
-    """The arrays and the spec. Given the `places`, anything may stand for the arrays."""
+    """Returns the arrays and the spec among an operator's inputs.
+
+    Given the `places`, anything may stand for the arrays.
+    """
     roles = len(operation.roles)
     if not operation.is_list:
         settings = [tuple(x) if type(x) is list else x for x in inputs[roles:]]  # to be hashed

@@ -12,7 +12,10 @@ from .._ops.operation import Arrays, Operation
 
 
 def as_dtensors(arrays: Arrays) -> list[Any]:
-    """Those that are none, such as sizes, are taken to be the same on every rank."""
+    """Returns all arrays as DTensors.
+
+    Those that are none, such as sizes, are taken to be the same on every rank.
+    """
     mesh = next(x.device_mesh for x in arrays if isinstance(x, DTensor))
     everywhere = [Replicate()] * mesh.ndim
     return [
@@ -22,6 +25,9 @@ def as_dtensors(arrays: Arrays) -> list[Any]:
 
 
 def _shardings(operation: Operation, *inputs: Any) -> list[Any]:
+    """Returns each choice of placements for the result and the arrays, of which the first
+    replicates all.
+    """
     arrays, settings = inputs[: len(operation.roles)], inputs[len(operation.roles) :]
     result, operands, free = operation.axes(arrays, operation.spec(*settings))
 

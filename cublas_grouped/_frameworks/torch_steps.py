@@ -29,7 +29,10 @@ def compose(framework: Framework, step: Step, arrays: Arrays, spec: Any) -> Any:
 
 
 def _may_need_gradients(tensors: Arrays) -> bool:
-    """torch.func's tensors hide that, but its functionalize takes no autograd function."""
+    """Returns whether a step needs its own gradient.
+
+    torch.func's tensors hide that, but its functionalize takes no autograd function.
+    """
     if any(x.requires_grad for x in tensors):
         return True
     return bool(private.is_under_torch_func()) and (
@@ -38,13 +41,15 @@ def _may_need_gradients(tensors: Arrays) -> bool:
 
 
 class _Call:
-    """No tuple, since torch.func would look inside."""
+    """Holds all of a step but its tensors. It is no tuple, since torch.func would look inside."""
 
     def __init__(self, framework: Framework, step: Step, spec: Any, operands: list[Any]) -> None:
         self.framework, self.step, self.spec, self.operands = framework, step, spec, operands
 
 
 class _Step(torch.autograd.Function):  # type: ignore[misc]
+    """Gives autograd a step's own gradient."""
+
     generate_vmap_rule = True
 
     @staticmethod

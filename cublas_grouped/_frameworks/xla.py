@@ -59,7 +59,10 @@ def can_launch(operation: Composite, arrays: Arrays, on_host: bool) -> bool:
 
 
 def call(operation: Operation, arrays: Arrays, spec: Any, on_host: bool, is_exported: bool) -> Any:
-    """A backend is chosen now too where the GPU is known, since XLA wraps an error in its own."""
+    """Adds an operation to the program that is being lowered.
+
+    Where the GPU is known a backend is chosen now too, since XLA would wrap an error in its own.
+    """
     results = [jax.ShapeDtypeStruct(shape, name) for shape, name in operation.results(arrays, spec)]
     select = operation.check(describe_all(arrays, operation.has_arena), spec).backends
     if on_host:
@@ -84,7 +87,7 @@ def _local_devices() -> list[Any]:
 
 
 def _without_casts(operation: Operation, arrays: Arrays, spec: Any, results: Arrays) -> Arrays:
-    """Has XLA cast the arrays, which needs no scratch of ours and may fuse with what comes before."""
+    """Has XLA cast the arrays, which needs no scratch of ours and may fuse with earlier work."""
     if not isinstance(operation, Composite):
         is_product = operation.is_promoted
         return _promoted(arrays, spec, xla_scratch.by_pair(results, spec)) if is_product else arrays
@@ -150,6 +153,7 @@ def _by_callback(operation: Operation, arrays: Arrays, spec: Any, results: Array
 def dequantize(
     memory: Any, layout: Quantization, dtype: Any, on_host: bool, is_exported: bool
 ) -> Any:
+    """Adds the dequantization of weights to the program that is being lowered."""
     results = [jax.ShapeDtypeStruct((memory.shape[0], layout.k, layout.n), dtype)]
     if not on_host and (is_exported or callback_reason(()) is None):
         return _by_handler(xla_calls.DEQUANTIZE, [memory], layout, results, 0)

@@ -30,12 +30,15 @@ _FEW_BYTES = 16 << 20  # of a call's buffers. Uneven tiles then cost less than c
 
 
 def describe(name: str, arrays: Arrays, spec: Any) -> str:
+    """Returns the description that a program stores for a call."""
     stored = {"format": FORMAT, "operation": name, "spec": spec._asdict()}
     stored["arrays"] = [x is not None for x in arrays]
     return json.dumps(stored, default=lambda z: {"real": z.real, "imag": z.imag})
 
 
 class StoredCall(NamedTuple):
+    """Holds the call that a description stands for."""
+
     run: Callable[[], object]  # on the addresses that its views have by then
     is_ragged: bool
 
@@ -44,7 +47,10 @@ class StoredCall(NamedTuple):
 
 
 def read(description: str, inputs: Sequence[View], results: Sequence[View]) -> StoredCall:
-    """All that decides which memory is touched is checked when it runs, as in any call."""
+    """Returns the call that a description stands for.
+
+    All that decides which memory is touched is checked when it runs, as in any call.
+    """
     try:
         stored = json.loads(description, object_hook=_restore)
         if (format := stored["format"]) != FORMAT:
@@ -86,6 +92,7 @@ def _check(spec: Any) -> None:
 
 
 def dequantize(memory: View, layout: Quantization, values: View) -> None:
+    """Checks the buffers of a stored dequantization, and runs it."""
     quantized.check_memory(memory, layout, "these weights")
     if values.shape != (memory.shape[0], layout.k, layout.n):
         raise ValueError(f"The result has shape {values.shape}, which is not the weights'.")

@@ -35,10 +35,14 @@ _TYPES = {  # XLA_FFI_DataType
 
 
 class _Text(Structure):
+    """Mirrors `%Text` in xla_handler.ll."""
+
     _fields_ = (("data", c_char_p), ("nbytes", c_int64))
 
 
 class _Entry(Structure):
+    """Mirrors `%Entry` in xla_handler.ll, which holds one program or one error."""
+
     _fields_ = (
         ("next", c_void_p),
         ("message", c_char_p),  # of an error, in place of all that follows
@@ -55,25 +59,30 @@ _errors: dict[int, _Entry] = {}  # the latest of each thread
 
 
 def _program(key: bytes) -> Program:
-    count, index = sum(counts := _HEAD.unpack_from(key)), current_device()
+    """Returns the program for a key, which has the buffers' types and shapes and then the
+    description.
+    """
+    inputs, results = _HEAD.unpack_from(key)
+    count, index = inputs + results, current_device()
     end, views = _HEAD.size + count * _SHAPE.size, []
     for kind, rank, *extents in _SHAPE.iter_unpack(key[_HEAD.size : end]):
         if kind not in _TYPES or rank > len(extents):
             raise BackendError("A buffer has a type or a rank that no operation takes.")
         views.append(View.contiguous(True, 0, tuple(extents[:rank]), _TYPES[kind], index))
-    call = xla_calls.read(key[end:].decode(), views[: counts[0]], views[counts[0] : -1])
+    call = xla_calls.read(key[end:].decode(), views[:inputs], views[inputs:-1])
 
-    def run(pointers: list[int], tape: Tape) -> None:
+    def record(pointers: list[int], tape: Tape) -> None:
         for view, pointer in zip(views, pointers, strict=True):
             view.pointer = 0 if 0 in view.shape else pointer
         LIBRARY.lent.stream = tape
         call.run()
 
     nbytes = [math.prod(view.shape) * view.dtype.size for view in views]
-    return Program(run, nbytes, probe(index), call.has_counters(sum(nbytes[:-1])))
+    return Program(record, nbytes, probe(index), call.has_counters(sum(nbytes[:-1])))
 
 
 def _plan(address: int, nbytes: int) -> int:
+    """Makes the entry for a key that the handler has not met, and returns its address."""
     try:
         program = _program(key := ctypes.string_at(address, nbytes))
         texts = (_Text(x, len(x)) for x in (key, program.image, program.relocations))
@@ -90,7 +99,7 @@ _PLAN = CFUNCTYPE(c_void_p, c_void_p, c_int64)(_plan)
 
 @once
 def _engine(source: str) -> Any:
-    """It owns the machine code."""
+    """Compiles the handler, and returns the engine that owns its machine code."""
     from llvmlite import binding as llvm
 
     llvm.initialize_native_target()
@@ -106,7 +115,10 @@ def _engine(source: str) -> Any:
 
 @once
 def register(platform: str = "CUDA", source: str = SOURCE) -> None:
-    """Without a driver, programs can still be exported."""
+    """Registers the handler with XLA.
+
+    Without a driver it does nothing, so that programs can still be exported.
+    """
     if install.driver().error:
         return
     capsule = jax.ffi.pycapsule(_engine(source).get_function_address("handle"))

@@ -14,7 +14,9 @@ _ROOT_HALF, _NORMAL_PEAK = math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
 
 
 def activate(ns: Namespace, activation: Activation, h: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """Its value, and what turns the value's gradient into that of `h`."""
+    """Returns the activation's value, and a function that turns the value's gradient into that of
+    `h`.
+    """
     if not activation.gated:
         value, slope = _function(ns, activation, h)
         return value, lambda dy: dy * slope()
@@ -28,17 +30,17 @@ def activate(ns: Namespace, activation: Activation, h: Any) -> tuple[Any, Callab
     right = right + activation.shift if activation.shift else right
 
     def gradient(dy: Any) -> Any:
-        halves = [dy * (right * slope()), dy * left]
+        dgate, dup = dy * (right * slope()), dy * left
         if limit is not None:
-            halves[0] = xp.where((gate if is_before else opened) <= limit, halves[0], 0)
-            halves[1] = xp.where(abs(up) <= limit, halves[1], 0)
-        return xp.stack(halves, 2 if activation.interleaved else 1).reshape(h.shape)
+            dgate = xp.where((gate if is_before else opened) <= limit, dgate, 0)
+            dup = xp.where(abs(up) <= limit, dup, 0)
+        return xp.stack([dgate, dup], 2 if activation.interleaved else 1).reshape(h.shape)
 
     return left * right, gradient
 
 
 def _function(ns: Namespace, activation: Activation, g: Any) -> tuple[Any, Callable[[], Any]]:
-    """f(g), and what gives its slope."""
+    """Returns f(g), and a function that gives its slope."""
     function = activation.function
     if function == "silu":
         scaled = g if activation.alpha == 1 else g * activation.alpha

@@ -20,7 +20,10 @@ from .ragged import Ragged
 
 
 class Gather(Ragged):
-    """With a matrix as `b`, its spec's `held` is the number of groups."""
+    """Multiplies rows by the matrices that they pick.
+
+    With a matrix as `b`, its spec's `held` is the number of groups.
+    """
 
     name, roles, integers = "gather_matmul", ("a", "b", "bias?", "ids"), 0
     has_arena, copied_roles = True, (3,)

@@ -10,7 +10,7 @@ from .._arguments import lists
 from .._arguments.list_options import Ops, Settings
 from .._arguments.options import MatrixOp
 from .._backends import select
-from .._core.pairs import ROLE_NAMES
+from .._core.pairs import BIAS, ROLE_NAMES, A, B
 from .._core.spec import TRANSPOSE, ListSpec, backend_for_gradients
 from .._runtime import lists as plans
 from .._runtime.guard import Miss
@@ -44,7 +44,7 @@ def _arguments(arrays: Arrays, spec: Any, out: Any, beta: Any) -> tuple[list[Any
 
 
 class Term(NamedTuple):
-    """One product of the tangent of a `pair`."""
+    """Holds one product of the tangent of a `pair`."""
 
     pair: int
     a: Any
@@ -53,12 +53,14 @@ class Term(NamedTuple):
 
 
 class Grouped(Operation):
+    """Multiplies each pair of a list."""
+
     name, spec, is_list = "grouped_gemm", ListSpec, True
     returns_list = True
     roles = "lefts", "rights", "biases?"
 
     def names(self, arrays: Arrays, spec: ListSpec) -> Sequence[str]:
-        stems = ROLE_NAMES[0], ROLE_NAMES[1], ROLE_NAMES[3]
+        stems = ROLE_NAMES[A], ROLE_NAMES[B], ROLE_NAMES[BIAS]
         return [f"{stem}[{i}]" for stem in stems for i in range(len(spec.alphas))]
 
     def results(self, arrays: Arrays, spec: ListSpec) -> list[Result]:
@@ -89,7 +91,7 @@ class Grouped(Operation):
         miss: Miss | None = None,
     ) -> Sequence[Any]:
         call = _arguments(arrays, spec, out, beta)
-        results = plans.run_warm(*call) or plans.run(*call)
+        results = plans.multiply_if_warm(*call) or plans.check_and_multiply(*call)
         return out or results
 
     def dependencies(
@@ -142,7 +144,7 @@ class Grouped(Operation):
     def _derived(
         self, framework: Framework, products: list[Any], spec: ListSpec, biases: Arrays = ()
     ) -> Sequence[Any]:
-        """Each product is as `rule.gradient` gives it."""
+        """Multiplies products as `rule.gradient` gives them, in one list."""
         if not products:
             return []
         lefts, rights, ops_a, ops_b, alphas = zip(*products, strict=True)

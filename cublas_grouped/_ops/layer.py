@@ -65,7 +65,10 @@ def in_steps(
 
 
 class Layer(Composite):
-    """If its spec `keeps` them, its results after the first are h, rounded, and the routing."""
+    """Computes a layer.
+
+    If its spec `keeps` them, its results after the first are h, rounded, and the routing.
+    """
 
     name, spec, has_gradient = "moe", LayerSpec, True
     roles = "x", "w_in", "w_out", "bias_in?", "bias_out?", "expert_ids", "expert_weights"

@@ -95,7 +95,7 @@ class LayerGradient(Composite):
         down = Down(activation_of(spec), dtype, sum_type(dtype, name_of(factors.dtype)))
         dh, dw_out, dbias, dweights = down.gradients(rows, saved)
 
-        # Go back through the first product. The rows of dy stand for those of x, which are not read.
+        # Go back through the first product. dy stands for x, whose values are not read.
         dx = None
         if wanted.dx:
             of_x, of_w_in = (

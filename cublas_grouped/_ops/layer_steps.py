@@ -22,11 +22,27 @@ from .step import Apply
 _WEIGHTS = 3  # of the slots, among the arrays of `Down`
 
 
+class _Needed(NamedTuple):
+    """Says which results of activation_gradient.cu the wanted gradients need."""
+
+    activated: bool
+    dh: bool
+    dots: bool
+
+
+def _routing_in(arrays: Arrays) -> Routing:
+    """Returns the routing that a step's arrays end with."""
+    return Routing(*arrays[-len(Routing._fields) :])
+
+
 class Up:
-    """From each token's row to its slots' products, sorted. Its arrays are a, b and the bias."""
+    """Goes from each token's row to its slots' products, sorted.
+
+    Its arrays are a, b and the bias.
+    """
 
     def forward(self, apply: Apply, arrays: Arrays, spec: Spec) -> Any:
-        (a, b, bias), routing = arrays[:3], Routing(*arrays[3:])
+        (a, b, bias, *_), routing = arrays, _routing_in(arrays)
         rows = routing.spread(namespace_of(a), a)
         return apply(RAGGED, (rows, b, bias, routing.offsets, None), spec)[0]
 
@@ -34,7 +50,7 @@ class Up:
         return a
 
     def gradients(self, dy: Any, saved: Saved) -> list[Any]:
-        a, routing, wanted = saved.arrays[LEFT], Routing(*saved.arrays[3:]), saved.wanted
+        a, routing, wanted = saved.arrays[LEFT], _routing_in(saved.arrays), saved.wanted
         ns, narrow_dy = namespace_of(a), saved.framework.cast(dy, a.dtype)  # float32 is slower
         da = db = None
         if wanted[RIGHT]:  # The sorted rows are made again, and freed at once.
@@ -51,14 +67,17 @@ class Up:
 
 
 class Down(NamedTuple):
-    """From the sorted `h` to each token's sum. Its arrays are h, b, the bias and the weights."""
+    """Goes from the sorted `h` to each token's sum.
+
+    Its arrays are h, b, the bias and the slots' weights.
+    """
 
     activation: Activation
     dtype: str  # of the product's operands, and of the result
     sum_dtype: str
 
     def forward(self, apply: Apply, arrays: Arrays, spec: Spec) -> Any:
-        (h, b, bias, weights), routing = arrays[:4], Routing(*arrays[4:])
+        (h, b, bias, weights, *_), routing = arrays, _routing_in(arrays)
         ns = namespace_of(h)
         rows = ns.cast(activate(ns, self.activation, h)[0], self.dtype)
         (slots,) = apply(RAGGED, (rows, b, bias, routing.offsets, None), spec)
@@ -68,19 +87,22 @@ class Down(NamedTuple):
         return namespace_of(h).cast(h, self.dtype)
 
     def gradients(self, dy: Any, saved: Saved) -> list[Any]:
-        """A slot adds `weight * (a @ b + bias)`. With `t = dy @ b.T`, the weight's gradient is
-        `t · a + dy · bias`, so the slots' products are not needed again."""
+        """Returns the gradients of h, b, the bias and the slots' weights.
+
+        A slot adds `weight * (a @ b + bias)`. With `t = dy @ b.T`, the weight's gradient is `t · a
+        + dy · bias`, so the slots' products are not needed again.
+        """
         framework, arrays, operands, wanted = (
             saved.framework,
             saved.arrays,
             saved.operands,
             saved.wanted,
         )
-        (h, _, bias, weights), routing = arrays[:4], Routing(*arrays[4:])
+        (h, _, bias, weights, *_), routing = arrays, _routing_in(arrays)
         ns, wide = namespace_of(h), self.sum_dtype
         dy = routing.spread(ns, dy)
         t = self._unweighted(dy, h, routing, saved) if wanted[LEFT] or wanted[_WEIGHTS] else None
-        needed = wanted[RIGHT], wanted[LEFT], wanted[_WEIGHTS]
+        needed = _Needed(wanted[RIGHT], wanted[LEFT], wanted[_WEIGHTS])
         activated, dh, dots = self._through_activation(ns, h, t, weights, routing, needed)
         del t
         db = dbias = weighted_dy = None
@@ -99,7 +121,8 @@ class Down(NamedTuple):
         return [dh, db, dbias, framework.cast(dots, weights.dtype) if wanted[_WEIGHTS] else None]
 
     def _lacks_range(self) -> bool:
-        """Whether `t` has to be in float32, and dy has to carry the slots' weights in place of `a`.
+        """Returns whether `t` has to be in float32, and dy has to carry the slots' weights in place
+        of `a`.
 
         _kernels/activation_gradient.cu has the reasons.
         """
@@ -122,7 +145,7 @@ class Down(NamedTuple):
         return routing.sorted(ns, routing.masked(ns, ns.cast(weights, self.sum_dtype)))
 
     def _through_activation(
-        self, ns: Namespace, h: Any, t: Any, weights: Any, routing: Routing, needed: Any
+        self, ns: Namespace, h: Any, t: Any, weights: Any, routing: Routing, needed: _Needed
     ) -> list[Any]:
         """Returns those that are `needed` of the three results of activation_gradient.cu."""
         if any(needed) and passes.can_compute(ns, h, weights, h if t is None else t):
@@ -131,13 +154,13 @@ class Down(NamedTuple):
         column = self._column(ns, weights, routing)
         a, gradient_of_h = activate(ns, self.activation, ns.cast(h, self.sum_dtype))
         dots = None
-        if needed[2]:
+        if needed.dots:
             dots = routing.unsorted(ns, ns.multiply(t, a).sum(1)[:, None])[:, :, 0]
             dots = routing.masked(ns, dots)
         activated = None
-        if needed[0]:
+        if needed.activated:
             activated = ns.cast(a if self._lacks_range() else a * column, self.dtype)
-        return [activated, gradient_of_h(ns.multiply(t, column)) if needed[1] else None, dots]
+        return [activated, gradient_of_h(ns.multiply(t, column)) if needed.dh else None, dots]
 
 
 def _accumulator(x: Any) -> str:
@@ -145,7 +168,10 @@ def _accumulator(x: Any) -> str:
 
 
 def _gradient(side: int, dy: Any, rows: Any, routing: Routing, saved: Saved) -> Any:
-    """Of one operand of the sorted product. For the left one, `rows` only lends its type."""
+    """Returns the gradient of one operand of the sorted product.
+
+    For the left one, `rows` only lends its type.
+    """
     values = rows, saved.arrays[RIGHT], None, routing.offsets, None
     described = Operand(rows.shape, rows.dtype), saved.operands[RIGHT]
     sides = side == LEFT, side == RIGHT, False
@@ -155,14 +181,14 @@ def _gradient(side: int, dy: Any, rows: Any, routing: Routing, saved: Saved) -> 
 
 
 def _sums(rows: Any, routing: Routing, saved: Saved) -> Any:
-    """Of each group's sorted rows, as the bias's gradient."""
+    """Returns the sum of each group's sorted rows, which is the bias's gradient."""
     return RAGGED.bias_gradient(
         rows, saved._replace(arrays=(None, None, None, routing.offsets, None)), (2, 3)
     )
 
 
 def _dots(rows: Any, vectors: Any, routing: Routing, saved: Saved) -> Any:
-    """Of each sorted row with its group's vector, as a column."""
+    """Returns the dot product of each sorted row with its group's vector, as a column."""
     settings = _accumulator(rows), "highest", backend_for_gradients(saved.spec.backend)
     spec = Spec(saved.spec.names, saved.spec.encoding, 0, 0, 1.0, *settings, clamps=True)
     arrays = rows, vectors[:, :, None], None, routing.offsets, None

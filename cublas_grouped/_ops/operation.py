@@ -79,7 +79,10 @@ class Checked(NamedTuple):
 
 
 class Operation(ABC):
-    """Its arguments are arrays and a `spec`, which is a NamedTuple of plain values."""
+    """States one computation for every library.
+
+    Its arguments are arrays and a `spec`, which is a NamedTuple of plain values.
+    """
 
     name: str
     spec: Any  # the class
@@ -105,7 +108,10 @@ class Operation(ABC):
 
     @abstractmethod
     def results(self, arrays: Arrays, spec: Any) -> list[Result]:
-        """Returns the shape and type of each result. Extents may be symbols, so it checks nothing."""
+        """Returns the shape and type of each result.
+
+        Extents may be symbols, so it checks nothing.
+        """
 
     @abstractmethod
     def flops(self, arrays: Arrays, spec: Any) -> int:

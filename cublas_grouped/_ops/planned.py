@@ -1,4 +1,4 @@
-"""The one route of every operation but the lists: its guard, its checks, its plan and its launch."""
+"""The one route of every operation but the lists: its guard, checks, plan and launch."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -16,7 +16,10 @@ from .step import Untraced
 
 
 class Planned(Operation):
-    """It states only `parse`. Eager calls, graphs, JAX programs and `explain` all go through that."""
+    """Runs an operation that states only `parse`.
+
+    Eager calls, graphs, JAX programs and `explain` all go through that.
+    """
 
     @abstractmethod
     def parse(self, arrays: Arrays, spec: Any, out: Any = None, beta: Any = 0.0) -> CheckedCall:
@@ -49,7 +52,7 @@ class Planned(Operation):
         if any(types):
             return self.run(list(map(_stand_in, arrays, types)), spec, out, beta)
         launches = checked.launches()
-        results = checked.run(launches)
+        results = checked.launch_once(launches)
         if miss:
             guard.remember(miss, checked, launches)
         return out or results
@@ -76,7 +79,7 @@ def _stand_in(array: Any, dtype: str | None) -> Any:
 
 
 class Composite(Planned):
-    """It is also stated in steps of the array library, which are its reference.
+    """Runs an operation that is also stated in steps of the array library, which are its reference.
 
     They run where there is nothing to launch: on the host, and on empty arrays. A framework also
     traces through them for whatever derivative the operation does not state itself.

@@ -26,6 +26,8 @@ _AXES = {
 
 
 class Ragged(Planned):
+    """Multiplies groups that sizes cut out of an axis. The operands' ranks say which axis."""
+
     name, spec, integers = "ragged_matmul", Spec, 2
     roles: tuple[str, ...] = "a", "b", "bias?", "sizes?", "group_offset?"
     read_product = staticmethod(ragged.parse)
@@ -174,7 +176,10 @@ class Ragged(Planned):
         return result, (left, right, addend, "", ""), free
 
     def row_major(self, arrays: Arrays, spec: Spec) -> tuple[Arrays, Spec]:
-        """Kernels want the ragged axis outermost. XLA cancels this against a caller's transpose."""
+        """Transposes operands so that the ragged axis is outermost, as kernels want it.
+
+        XLA cancels this against a caller's transpose.
+        """
         a, b, *others = arrays
         axes = vmap.ragged_axes(a.ndim, b.ndim, spec)
         if a.ndim == 2 and axes[LEFT] == 1:

@@ -11,34 +11,40 @@ from .._runtime import passes
 
 
 class Routing(NamedTuple):
-    """A token has `top_k` slots, each of which names a group or none."""
+    """Holds the sorted order of the slots.
+
+    A token has `top_k` slots, each of which names a group or none.
+    """
 
     order: Any  # the slots, by group
     places: Any  # (tokens, top_k): where each slot is in that order
     offsets: Any  # of the groups. The slots that name none lie before and after.
 
     def spread(self, ns: Namespace, tokens: Any) -> Any:
-        """Each sorted slot's row of `tokens`."""
+        """Returns each sorted slot's row of `tokens`."""
         if passes.can_move(ns, tokens, self.places):
             return passes.spread(tokens, self.places, self.places.shape[1])
         return ns.rows(tokens, self.order, self.places.shape[1])
 
     def sorted(self, ns: Namespace, slots: Any) -> Any:
-        """From (tokens, top_k) to a column."""
+        """Returns (tokens, top_k) values as a column in the sorted order."""
         return ns.rows(slots.reshape(self.order.shape[0], 1), self.order)
 
     def restored(self, ns: Namespace, rows: Any) -> Any:
-        """From the sorted order to the slots' own."""
+        """Returns sorted rows in the slots' own order."""
         if passes.can_move(ns, rows, self.order):
             return passes.spread(rows, self.order, 1)
         return ns.rows(rows, self.places.reshape(self.order.shape))
 
     def unsorted(self, ns: Namespace, rows: Any) -> Any:
-        """Likewise, as (tokens, top_k, n)."""
+        """Returns sorted rows in the slots' own order, as (tokens, top_k, n)."""
         return self.restored(ns, rows).reshape(*self.places.shape, rows.shape[1])
 
     def summed(self, ns: Namespace, rows: Any, weights: Any, wide: str, dtype: str) -> Any:
-        """Over each token's slots, in the type `wide`. Without `weights` each counts once."""
+        """Adds up each token's sorted rows in the type `wide`.
+
+        Without `weights` each counts once.
+        """
         if passes.can_compute(ns, rows, *([] if weights is None else [weights])):
             return passes.summed(rows, weights, self, dtype)
         slots = self.unsorted(ns, rows)
@@ -48,7 +54,7 @@ class Routing(NamedTuple):
         return ns.cast(ns.multiply(slots, weights[:, :, None]).sum(1), dtype)
 
     def masked(self, ns: Namespace, slots: Any) -> Any:
-        """(tokens, top_k), with zero in those that name no group."""
+        """Returns (tokens, top_k) values with zero in each slot that names no group."""
         is_in_a_group = (self.places >= self.offsets[0]) & (self.places < self.offsets[-1])
         return ns.xp.where(is_in_a_group, slots, 0)
 

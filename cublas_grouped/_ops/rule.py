@@ -62,7 +62,7 @@ def narrowed(framework: Framework, dy: Any, a: Any, b: Any) -> Any:
 
 
 def without_k(a: Any, b: Any, op_a: int, op_b: int) -> tuple[Any, Any]:
-    """Operands whose product is nothing but its bias."""
+    """Returns operands whose product is nothing but its bias."""
     return (
         a[..., :0, :] if op_a & TRANSPOSE else a[..., :0],
         b[..., :0] if op_b & TRANSPOSE else b[..., :0, :],

@@ -20,7 +20,7 @@ from .rule import ADDEND
 
 
 class _Conversion(Planned):
-    """Its arrays come without a history, so it has no gradient."""
+    """Converts rows. Its arrays come without a history, so it has no gradient."""
 
     spec, is_promoted = Spec, False
     result_count: int
@@ -31,10 +31,10 @@ class _Conversion(Planned):
     def parse(self, arrays: Arrays, spec: Spec, out: Any = None, beta: Any = 0.0) -> CheckedCall:
         source: Any
         if len(arrays) == 1:
-            call, source = rows.values(*arrays)
+            call, source = rows.read_plain(*arrays)
         else:
             call, codes = operands.begin_with(arrays[0], "data")
-            source = rows.scaled(call, codes, arrays[1])
+            source = rows.read_scaled(call, codes, arrays[1])
         results = self.results([source], spec)
         outputs = [Output(shape, BY_NAME.get(name, UINT8)) for shape, name in results]
         return plans.checked_conversion(call, source, outputs).writing_to(out)
@@ -51,13 +51,18 @@ class _Conversion(Planned):
         return [[]] * self.result_count
 
     def batched(self, framework: Framework, arrays: Arrays, spec: Spec) -> list[Any]:
-        """The rows are the first axis of the codes, and the second of the scales."""
+        """Converts all batches at once.
+
+        The rows are the first axis of the codes, and the second of the scales.
+        """
         folded = [x.folded(axis) for axis, x in enumerate(arrays)]
         results, count = framework.apply(self, folded, spec), arrays[0].shape[0]
         return [vmap.split(y, arrays[0], axis, count) for axis, y in enumerate(results)]
 
 
 class Quantize(_Conversion):
+    """Rounds rows to e4m3, and gives their codes and their scales."""
+
     name, roles, result_count = "quantize_rows", ("a",), 2
     returns_list = True
 
@@ -70,6 +75,8 @@ class Quantize(_Conversion):
 
 
 class Dequantize(_Conversion):
+    """Multiplies each code by its scale."""
+
     name, roles, result_count = "dequantize_rows", ("data", "scales"), 1
 
     def results(self, arrays: Arrays, spec: Spec) -> list[Result]:
@@ -77,7 +84,7 @@ class Dequantize(_Conversion):
 
 
 class Scaled(Ragged):
-    """Of its arrays only the bias has a gradient."""
+    """Multiplies rows in e4m3 by FP8 weights. Of its arrays only the bias has a gradient."""
 
     name, roles, is_promoted = (
         "scaled_ragged_matmul",

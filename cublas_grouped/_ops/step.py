@@ -12,7 +12,8 @@ Apply = Callable[[Operation, Arrays, Any], Sequence[Any]]
 
 
 class Step(Protocol):
-    """Operations between passes of the array library, with one result and a gradient of its own.
+    """States operations between passes of the array library, with one result and a gradient of its
+    own.
 
     Its arrays are those that may have gradients, and then integers.
     """

@@ -21,6 +21,8 @@ def _by_result(values: Sequence[Any], spec: SumSpec) -> list[list[Any]]:
 
 
 class Summed(Grouped):
+    """Multiplies each pair of a list, and adds the products up by their spec's `sum_into`."""
+
     name, spec = "summed_gemm", SumSpec  # type: ignore[assignment]
 
     def results(self, arrays: Arrays, spec: Any) -> list[Result]:

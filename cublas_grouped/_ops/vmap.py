@@ -9,6 +9,8 @@ from .._core.spec import TRANSPOSE, Spec
 
 @dataclass(frozen=True)
 class Batched:
+    """Holds an array under vmap. Its `shape` is that of one entry of the batch."""
+
     value: Any  # with the mapped axis first, if it `is_mapped`
     is_mapped: bool
     size: int
@@ -26,7 +28,7 @@ class Batched:
         return self.xp.broadcast_to(self.value, (self.size, *self.shape))
 
     def folded(self, axis: int, outer: int = 1) -> Any:
-        """With the mapped axis inside `axis`, which it follows `outer` parts of."""
+        """Returns the array with the mapped axis folded into `axis`, after its `outer` parts."""
         before, extent, after = self.shape[:axis], self.shape[axis], self.shape[axis + 1 :]
         x = self.broadcast().reshape(self.size, *before, outer, extent // max(outer, 1), *after)
         return self.xp.moveaxis(x, 0, axis + 1).reshape(*before, self.size * extent, *after)
@@ -46,13 +48,13 @@ def split(x: Any, like: Batched, axis: int, extent: int) -> Any:
 
 
 def ragged_axes(a_rank: int, b_rank: int, spec: Spec) -> tuple[int, int]:
-    """Of each operand as it is stored, if it is a matrix."""
+    """Returns the ragged axis of each operand as it is stored, if that operand is a matrix."""
     is_k = a_rank == b_rank
     return is_k ^ spec.op_a & TRANSPOSE, (not is_k) ^ spec.op_b & TRANSPOSE
 
 
 def _rows(integers: Batched | None, batches: int) -> Any:
-    """One vector for all batches, or a row for each."""
+    """Returns sizes as one vector for all batches, or with a row for each."""
     if integers is None or not (integers.is_mapped or len(integers.shape) == 2):
         return integers and integers.value
     size, width = integers.size, integers.shape[-1]
@@ -64,6 +66,7 @@ def _rows(integers: Batched | None, batches: int) -> Any:
 
 
 def ragged(multiply: Callable[..., Any], arrays: Sequence[Any], spec: Spec) -> Any:
+    """Returns a mapped ragged product, as one product that `multiply` runs."""
     a, b, bias, sizes, group_offset = arrays
     size, ranks = a.size, (len(a.shape), len(b.shape))
     if size == 0:  # which no batch can stand for
@@ -100,7 +103,10 @@ def ragged(multiply: Callable[..., Any], arrays: Sequence[Any], spec: Spec) -> A
 
 
 def pair(multiply: Callable[..., Any], arrays: Sequence[Any], spec: Spec) -> Any:
-    """It becomes a plain batch, or one product if only its left operand is mapped."""
+    """Multiplies one mapped pair of a list.
+
+    It becomes a plain batch, or one product if only its left operand is mapped.
+    """
     a, b, bias = arrays
     if b.is_mapped or (bias and bias.is_mapped) or not a.size:
         return multiply((*(x and x.broadcast() for x in arrays), None, None), spec)

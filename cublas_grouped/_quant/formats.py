@@ -51,7 +51,10 @@ def _int4_pair(pair: int) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """A layout in memory. Several blocks of one public format may share it, or have one each."""
+    """Describes a layout in memory.
+
+    Several blocks of one public format may share it, or have one each.
+    """
 
     name: str
     element: Any  # the type of a code in ml_dtypes, or None for an integer
@@ -69,7 +72,7 @@ class Format:
 
     @property
     def block(self) -> "Block":
-        """That each stored scale covers."""
+        """The weights that each stored scale covers."""
         return -1 if self.scale_k == ALL_K else self.scale_k, self.scale_columns
 
     @property
@@ -78,7 +81,7 @@ class Format:
 
     @cached_property
     def values(self) -> Any:
-        """Of each code. An integer's counts from the middle one."""
+        """The value of each code. An integer's counts from the middle one."""
         codes = np.arange(1 << self.bits, dtype=np.uint8)
         if self.element is None:
             return codes.astype(np.float32) - (1 << self.bits - 1)
@@ -90,7 +93,10 @@ class Format:
 
     @cached_property
     def moves(self) -> list[tuple[int, int, int, int]]:
-        """Code, word, shift and mask: in a thread, the code's `mask` lies that far up the word."""
+        """Where a thread's codes lie, as (code, word, shift, mask).
+
+        The bits of a code's `mask` lie `shift` places up that word.
+        """
         masks: defaultdict[tuple[int, int, int], int] = defaultdict(int)
         places = np.concatenate([self.pair_bits(pair) for pair in range(THREAD_CODES // 2)])
         for (code, bit), place in np.ndenumerate(places.reshape(THREAD_CODES, self.bits)):
@@ -150,14 +156,17 @@ BLOCKS: dict[str, tuple[Block, ...]] = {
 
 
 def format_for(name: str, block: Block, has_zeros: bool = False) -> Format:
-    """Checkpoints may have more blocks than `quantize` makes."""
-    is_fp8 = name == FP8.public_name
+    """Returns the layout for a public format with that block.
+
+    Checkpoints may have more blocks than `quantize` makes.
+    """
+    is_fp8, (along_k, _) = name == FP8.public_name, block
     if (is_fp8 or name in FORMATS) and block == BLOCKS[name][0] and not has_zeros:
         return FP8 if is_fp8 else FORMATS[name]
-    if is_fp8 and block[0] == -1 and not has_zeros:
+    if is_fp8 and along_k == -1 and not has_zeros:
         return FORMATS["fp8_e4m3_columns"]
-    stored = f"{name}_{64 if block[0] < 0 or block[0] % 64 == 0 else 32}{'_zeros' * has_zeros}"
-    if stored not in FORMATS or not (block[0] == -1 or (block[0] > 0 and block[0] % 32 == 0)):
+    stored = f"{name}_{64 if along_k < 0 or along_k % 64 == 0 else 32}{'_zeros' * has_zeros}"
+    if stored not in FORMATS or not (along_k == -1 or (along_k > 0 and along_k % 32 == 0)):
         read = "-1 or a multiple of 32 along K" if f"{name}_32" in FORMATS else BLOCKS[name][0]
         zeros = " and zero points" * has_zeros
         raise ValueError(f"No kernel reads {name} with blocks of {block}{zeros}. They read {read}.")
@@ -165,7 +174,10 @@ def format_for(name: str, block: Block, has_zeros: bool = False) -> Format:
 
 
 class Quantization(NamedTuple):
-    """Of the (k, n) matrix of each group. It holds plain values, which frameworks can trace."""
+    """Says how the (k, n) matrix of each group is quantized.
+
+    It holds plain values, which frameworks can trace.
+    """
 
     name: str
     k: int
@@ -195,19 +207,22 @@ class Quantization(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Of a group's bytes in memory."""
+        """The shape of one group's bytes in memory."""
         return self.slices, self.header_bytes + self.units * self.format.unit_bytes
 
     @property
     def grid(self) -> tuple[int, int]:
-        """Of the scales that are stored: along the columns, and along k."""
+        """How many scales are stored along the columns, and along k."""
         return self.scales_shape[0], (*self.scales_shape, 1)[1]
 
     # The rest is about `to_packed`, whose layouts are set out in docs/quantized.md.
 
     @property
     def stored_bits(self) -> int:
-        """Blocks of 32 could not tell any other k, so such an MXFP4 code takes a byte."""
+        """The bits that a code takes in `to_packed`.
+
+        Blocks of 32 could not tell any other k, so such an MXFP4 code takes a byte.
+        """
         return 8 if self.format is MXFP4 and self.k % 32 else self.format.bits
 
     @property

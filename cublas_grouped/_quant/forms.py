@@ -5,31 +5,33 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.dtypes import UINT8, DType
-from .._core.problem import View, ceil_div
+from .._core.problem import View, round_up
 from .formats import Block, Quantization
 
 
 class Plain(NamedTuple):
-    """(G, K, N) numbers."""
+    """Holds weights as (G, K, N) numbers."""
 
     values: View
 
 
 class Checkpoint(NamedTuple):
-    """The layout of `to_packed`."""
+    """Holds weights in the layout of `to_packed`."""
 
     data: View
     scales: View
 
 
 class Repacked(NamedTuple):
-    """The layout that our kernels read, which is C-contiguous. See formats.cuh."""
+    """Holds weights in the layout that our kernels read, which is C-contiguous. See formats.cuh."""
 
     memory: View
 
 
 class Codes(NamedTuple):
-    """Of one matrix, in lines along k, one for each column. Each has its low bits first.
+    """Holds one matrix's codes in lines along k, one for each column.
+
+    Each code has its low bits first.
 
     AWQ's lines run along the columns, and a word has the columns 0, 2, 4, 6, 1, 3, 5 and 7.
     """
@@ -41,7 +43,10 @@ class Codes(NamedTuple):
 
 
 class Coded(NamedTuple):
-    """One matrix, with no axis of groups. All but its codes are NumPy arrays, columns first."""
+    """Holds one matrix, with no axis of groups.
+
+    All but its codes are NumPy arrays, columns first.
+    """
 
     codes: Codes
     scales: Any  # float32
@@ -49,14 +54,18 @@ class Coded(NamedTuple):
     factors: Any = None  # (N, 2): what a column's scales are multiplied by, and then divided by
 
     def regridded(self, k: int, n: int, old: Block, new: Block) -> "Coded":
-        """With a scale for each `new` block, which is that of its first weight."""
+        """Returns the matrix with a scale for each `new` block, which is that of the block's first
+        weight.
+        """
         down, across = (
             np.arange(0, extent, step) // (extent + 1 if before < 0 else before)
             if step > 0
             else np.zeros(1, int)
             for extent, before, step in zip((k, n), old, new, strict=True)
         )
-        scales, zeros = (x if x is None else x[np.ix_(across, down)] for x in self[1:3])
+        scales, zeros = (
+            x if x is None else x[np.ix_(across, down)] for x in (self.scales, self.zeros)
+        )
         return self._replace(scales=scales, zeros=zeros)
 
 
@@ -64,8 +73,10 @@ Weights = Plain | Checkpoint | Repacked
 
 
 def stand_in(memory: View, layout: Quantization, dtype: DType) -> View:
-    """The weights as they would lie once dequantized to scratch, but at the address of `memory`."""
-    pitch = ceil_div(layout.n * dtype.size, 16) * 16
+    """Returns the weights as they would lie once dequantized to scratch, but at the address of
+    `memory`.
+    """
+    pitch = round_up(layout.n * dtype.size, 16)
     shape, strides = (memory.shape[0], layout.k, layout.n), (layout.k * pitch, pitch, dtype.size)
     return View(memory.array, memory.pointer, shape, strides, dtype, memory.device)
 

@@ -12,6 +12,7 @@ _LARGEST, _LEAST_SCALE = np.float32(448), np.float32(2.0**-126)
 
 
 def blocks(columns: Any) -> Any:
+    """Returns how many scales a row of that many columns has."""
     return (columns + BLOCK - 1) // BLOCK
 
 
@@ -21,7 +22,7 @@ def _each(scales: Any, columns: int) -> Any:
 
 @np.errstate(all="ignore")
 def quantize(values: Any) -> tuple[Any, Any]:
-    """The codes and the scales of a NumPy array."""
+    """Returns the codes and the scales of a NumPy array."""
     values, columns = values.astype(np.float32), values.shape[1]
     most = np.maximum.reduceat(abs(values), BLOCK * np.arange(blocks(columns)), 1)
     scales = np.where(most == 0, np.float32(1), np.maximum(most / _LARGEST, _LEAST_SCALE))

@@ -12,6 +12,8 @@ clock = count().__next__
 
 
 class Entry:
+    """Holds a plan, with its share of the capacity and the time of its last use."""
+
     __slots__ = ("cost", "plan", "used")
 
     def __init__(self, plan: Any, cost: int) -> None:
@@ -39,6 +41,7 @@ def is_repeated(key: object) -> bool:
 
 
 def find(key: object) -> Any:
+    """Returns the plan under a key, or None, and marks it as used."""
     if (entry := entries.get(key)) is None:
         return None
     entry.used = clock()
@@ -46,7 +49,10 @@ def find(key: object) -> Any:
 
 
 def add(key: object, plan: Any, pairs: int = 0) -> None:
-    """If it is full, the least recently used go, a quarter at a time. The newest always stays."""
+    """Keeps a plan.
+
+    If the cache is full, the least recently used go, a quarter at a time. The newest always stays.
+    """
     global _total
     cost = max(pairs, _LEAST_COST)
     with _lock:

@@ -1,4 +1,4 @@
-"""Describes a call that has passed all checks. Its first run and its guard both follow from that."""
+"""Describes a call that has passed all checks. Its first run and its guard follow from that."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -40,7 +40,9 @@ class Output(NamedTuple):
 
 @dataclass(slots=True)
 class CheckedCall:
-    """Its plan's launch takes the `length`, an address for each array, the `scalars` and a stream.
+    """Describes a checked call.
+
+    Its plan's launch takes the `length`, an address for each array, the `scalars` and a stream.
 
     An input or an output that is None is absent, and its address is null.
     """
@@ -73,12 +75,12 @@ class CheckedCall:
         return launches_of(self.key, self.make_plan, self.call.gpu())
 
     def arranged(self, inputs: Sequence[Any], outputs: Sequence[Any], absent: Any = 0) -> list[Any]:
-        """Puts a value for each input, and for each output that is present, in the launch's order."""
+        """Puts a value for each input, and each output that is present, in the launch's order."""
         remaining = iter(outputs)
         values = [*inputs, *(next(remaining) if each else absent for each in self.outputs)]
         return [values[i] for i in self.order] if self.order else values
 
-    def run(self, launches: Launches) -> list[Any]:
+    def launch_once(self, launches: Launches) -> list[Any]:
         """Launches, and returns the results that it has made."""
         if self.length > MAX_EXTENT:
             raise ValueError(f"There are {self.length} slots, but there must be fewer than 2^31.")

@@ -12,7 +12,7 @@ from .._quant.formats import Block, Quantization
 from .._quant.forms import Checkpoint, Coded, Codes, Repacked, Weights
 
 
-def run(
+def into_new(
     call: Call,
     layout: Quantization,
     source: Weights,
@@ -21,7 +21,10 @@ def run(
     dtypes: Sequence[DType],
     block: Block | None = None,
 ) -> list[Any]:
-    """`shapes` are those of one group. Plain values get a scale for each `block`."""
+    """Converts weights into new arrays of that `kind`, whose `shapes` are those of one group.
+
+    Plain values get a scale for each `block`.
+    """
     shapes = [(source[0].shape[0], *shape) for shape in shapes]
 
     def work(pointers: list[int], stream: Any) -> None:
@@ -37,8 +40,9 @@ def run(
 def into(
     layout: Quantization, source: Weights, target: Weights, stream: Any, block: Block | None = None
 ) -> None:
+    """Converts weights into arrays that exist already, and raises if they have NaN or Inf."""
     converter = convert_cpu if source[0].device == HOST else convert_gpu
-    if (group := converter.run(layout, source, target, stream, block)) is not None:
+    if (group := converter.convert(layout, source, target, stream, block)) is not None:
         problem = f"b[{group}] has NaN or Inf, or a number past the range of float32"
         if isinstance(source, Checkpoint):
             problem = f"data[{group}] or scales[{group}] has NaN, Inf or a byte that is no code"
@@ -46,13 +50,16 @@ def into(
 
 
 def repack(call: Call, layout: Quantization, source: Weights, block: Block | None = None) -> Any:
-    return run(call, layout, source, Repacked, [layout.shape], [UINT8], block)[0]
+    """Returns new memory with the weights in the layout that our kernels read."""
+    return into_new(call, layout, source, Repacked, [layout.shape], [UINT8], block)[0]
 
 
 def assemble(
     call: Call, layout: Quantization, block: Block, groups: int, matrices: Iterable[Coded]
 ) -> Any:
-    """The memory of weights, from one matrix at a time, with a scale for each `block`."""
+    """Returns the memory of new weights, made from one matrix at a time with a scale for each
+    `block`.
+    """
     shape = groups, *layout.shape
 
     def work(pointers: list[int], stream: Any) -> None:
@@ -76,6 +83,8 @@ def assemble(
 
 
 def disassemble(layout: Quantization, memory: Any) -> Coded:
-    """One group's, from a NumPy array. It has the scales that are stored, and a code a byte."""
+    """Returns one group's matrix from its memory on the host, with the scales that are stored and a
+    code in each byte.
+    """
     codes, *rest = convert_cpu.load_repacked(layout, memory)
     return Coded(Codes(codes[..., None], 8), *rest)

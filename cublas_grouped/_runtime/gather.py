@@ -1,4 +1,4 @@
-"""The plan of `gather_matmul` and of its gradients: a ragged product on rows that it sorts first."""
+"""The plan of `gather_matmul` and its gradients: a ragged product on rows that it sorts first."""
 
 import math
 from dataclasses import replace

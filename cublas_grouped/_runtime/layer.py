@@ -61,7 +61,10 @@ class LayerPlan(LaunchPlan):
         return slots <= self._fusion.most_slots
 
     def _gathers(self, slots: int) -> bool:
-        """Returns whether it also reads the tokens themselves. A few are copied as they are sorted."""
+        """Returns whether it also reads the tokens themselves.
+
+        A few are copied as they are sorted.
+        """
         return self._fusion.gathers and FEW_SLOTS < slots <= self._fusion.most_slots
 
     def backends(self, length: int) -> set[str]:

@@ -96,7 +96,7 @@ def _arena(problem: GradientProblem) -> Arena[_Scratch]:
 
 
 class GradientPlan(LaunchPlan):
-    """Goes from dy back to dh and dx, and makes the gradients of all that the second product has."""
+    """Goes from dy back to dh and dx, and makes the gradients of the second product's arrays."""
 
     def __init__(self, problem: GradientProblem, backend: str, device: Device | None) -> None:
         self._problem, self._device = problem, device

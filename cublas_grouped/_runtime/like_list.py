@@ -1,9 +1,9 @@
 """Runs a list that is like an earlier one in all but its shapes, addresses and factors.
 
 Much of the host's time for a few pairs goes to decisions that depend only on types: which are
-allowed, and what they promote to. This keeps those from a call that `lists.run` has made. It takes
-the other steps with that call's functions, and leaves anything unusual to it, as it does the
-wording of errors.
+allowed, and what they promote to. This module keeps those from a call that has had the full checks.
+It takes the other steps with the same functions as that call, and leaves anything unusual, and the
+wording of every error, to the full checks.
 """
 
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ def _key(given: Sequence[Any], settings: Settings) -> object:
     return lefts[0].dtype, rights[-1].dtype, type(lefts[0]), type(outs), type(biases), types
 
 
-def run(given: Sequence[Any], settings: Settings) -> list[Any] | None:
+def multiply_if_alike(given: Sequence[Any], settings: Settings) -> list[Any] | None:
     """Returns the results if an earlier list was like this one, and otherwise None.
 
     Both operands have to be lists that are not empty.
@@ -44,7 +44,7 @@ def run(given: Sequence[Any], settings: Settings) -> list[Any] | None:
         like = cache.find(_key(given, settings))
     except (AttributeError, TypeError):  # an argument is wrong
         return None
-    return like and like.run(given, settings)  # type: ignore[no-any-return]
+    return like and like.multiply(given, settings)  # type: ignore[no-any-return]
 
 
 def remember(listing: Listing) -> None:
@@ -79,7 +79,7 @@ class LikeList:
         read = (x and library.listed(x[:1], device, True) for x in listing.given)
         self._forms = [x[_FORM] if x and x.is_aligned else None for x in read]
 
-    def run(self, given: Sequence[Any], settings: Settings) -> list[Any] | None:
+    def multiply(self, given: Sequence[Any], settings: Settings) -> list[Any] | None:
         """Returns the results, or None if the list is not like the earlier one after all."""
         lefts, rights, outs, biases = given
         library, device, count = self._library, self._device, len(lefts)
@@ -129,7 +129,7 @@ class LikeList:
             shapes = list_results.shapes_of(a, b, count) if has_vectors else list(zip(m, n))  # noqa: B905
             allocation = library.list_results(shapes, [self._result] * count, device)
         if self._short and tile:
-            work: Any = partial(self._short.run, a, b, out, bias, factors, tile)
+            work: Any = partial(self._short.launch, a, b, out, bias, factors, tile)
         else:
             work = self._prepare(a, b, out, bias, factors or (1.0, 0.0), totals, settings.backend)
         return call.run(allocation, work) or list(outs)
@@ -162,7 +162,7 @@ class LikeList:
         return found if found and found[_FORM] == self._forms[role] else None
 
     def _factors(self, settings: Settings, count: int, out: Matrices | None) -> Any:
-        """Returns the columns of alpha and beta, or None if the options need `lists.run`."""
+        """Returns the columns of alpha and beta, or None if the options need the full checks."""
         if not list_options.has_factors(settings.alpha, settings.beta):
             return 1.0, 0.0
         alpha = list_options.factors(settings.alpha, "alpha", count)

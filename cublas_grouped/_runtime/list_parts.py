@@ -38,6 +38,7 @@ def prepare(
 
 
 def launch_all(parts: list[Part], values: Values, stream: Stream | None) -> None:
+    """Launches each part with the values of its own pairs."""
     for _, positions, launch in parts:
         launch(values.take(positions), stream)
 
@@ -85,7 +86,8 @@ def describe(
         names = BACKENDS if backend == "auto" else [backend]
         return Description(next((name for name in names if name not in refused), names[0]), refused)
 
-    main, _ = max(parts, key=lambda part: part[1].totals.work)
+    works = [pairs.totals.work for _, pairs in parts]
+    main, _ = parts[works.index(max(works))]
     copies = [
         f"{ROLE_NAMES[copy.role]}[{pairs.position(place)}] {copy.reason}"
         for name, pairs in parts

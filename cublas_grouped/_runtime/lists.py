@@ -18,7 +18,7 @@ def prepare(listing: Listing) -> list[Part]:
     return list_parts.prepare(listing.parts, listing.call.gpu(), listing.settings.backend, True)
 
 
-def run_warm(given: Sequence[Any], settings: Settings) -> list[Any] | None:
+def multiply_if_warm(given: Sequence[Any], settings: Settings) -> list[Any] | None:
     """Returns the results of a list that repeats an earlier one or is like it, and otherwise None.
 
     It takes no list that a framework has to see.
@@ -29,10 +29,10 @@ def run_warm(given: Sequence[Any], settings: Settings) -> list[Any] | None:
         same = cache.find(warm_list.key_of(given, settings))
     except TypeError:  # an option is a list
         same = None
-    return (same and same(given)) or like_list.run(given, settings)
+    return (same and same(given)) or like_list.multiply_if_alike(given, settings)
 
 
-def run(given: Sequence[Any], settings: Settings) -> Any:
+def check_and_multiply(given: Sequence[Any], settings: Settings) -> Any:
     """Multiplies gathered arrays that have memory, and returns what `grouped_gemm` does."""
     listing = lists.parse(given, settings)
     call, new, by_types = listing.call, listing.new, listing.parts

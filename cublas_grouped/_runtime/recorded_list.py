@@ -45,7 +45,7 @@ class RecordedList:
             self._memory, self._home = stream.memory, identity(stream.handle)
             self._uploaded = lifetime.Event(stream.device.index, stream.handle)
 
-    def run(self, buffers: dict[int, int], stream: Stream | None) -> None:
+    def replay(self, buffers: dict[int, int], stream: Stream | None) -> None:
         """Makes the recorded launches, given the address of each role's buffer for this run."""
         # Tables and scratch were made in the order of one stream, and will be freed in it.
         if stream is not None and self._memory and identity(stream.handle) != self._home:

@@ -35,6 +35,8 @@ def _layouts(rows: Rows) -> list[View]:
 
 
 class _ConversionPlan(LaunchPlan):
+    """Converts rows with one pass, and so has no backend."""
+
     def __init__(self, source: Rows, target: Rows, device: Device | None) -> None:
         self._source, self._target = _layouts(source), _layouts(target)
 
@@ -60,7 +62,10 @@ def checked_conversion(call: Call, source: Rows, outputs: Sequence[Output]) -> C
 
 
 class _ScaledPlan(ragged.RaggedPlan):
-    """Its launches take the address of the codes as `a`, and that of the scales as the offset."""
+    """Holds the backends of a product of scaled rows.
+
+    Its launches take the address of the codes as `a`, and that of the scales as the group offset.
+    """
 
     def prepare(self) -> Launches:
         assert self.product.scaled is not None

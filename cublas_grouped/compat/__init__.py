@@ -40,7 +40,7 @@ def gmm(
     trans_a: bool = False,
     c: _Any = None,
 ) -> _Any:
-    """`ops.gmm` of the grouped_gemm package, with the keywords of its `backend.gmm`.
+    """Does as `ops.gmm` of the grouped_gemm package, with the keywords of its `backend.gmm`.
 
     Args:
         a: Rows of shape (M, K).
@@ -61,7 +61,10 @@ def gmm(
 
 
 def segment_matmul(inputs: _Any, ptr: _Any, other: _Any, bias: _Any = None) -> _Any:
-    """`pyg_lib.ops.segment_matmul`: `inputs[ptr[g]:ptr[g + 1]] @ other[g] + bias[g]` for each g."""
+    """Does as `pyg_lib.ops.segment_matmul`.
+
+    It computes `inputs[ptr[g]:ptr[g + 1]] @ other[g] + bias[g]` for each g.
+    """
     _operands.check_rank(inputs, "inputs", 2)
     _operands.check_rank(other, "other", 3)
     spec = _Spec("inputs other out bias ptr", _Encoding.OFFSETS)
@@ -71,7 +74,10 @@ def segment_matmul(inputs: _Any, ptr: _Any, other: _Any, bias: _Any = None) -> _
 def grouped_matmul(
     inputs: _Sequence[_Any], others: _Sequence[_Any], biases: _Sequence[_Any] | None = None
 ) -> list[_Any]:
-    """`pyg_lib.ops.grouped_matmul`: `inputs[i] @ others[i] + biases[i]` for each i."""
+    """Does as `pyg_lib.ops.grouped_matmul`.
+
+    It computes `inputs[i] @ others[i] + biases[i]` for each i.
+    """
     try:
         return list(_lists.multiply((inputs, others, None, biases), _Settings(), _ALL))
     except (TypeError, ValueError) as error:
@@ -82,21 +88,27 @@ def grouped_matmul(
 
 
 def segment_mm(a: _Any, b: _Any, seglen_a: _Any) -> _Any:
-    """`dgl.ops.segment_mm`: each run of `seglen_a[g]` rows of `a` times `b[g]`."""
+    """Does as `dgl.ops.segment_mm`.
+
+    It multiplies each run of `seglen_a[g]` rows of `a` by `b[g]`.
+    """
     _operands.check_rank(a, "a", 2)
     _operands.check_rank(b, "b", 3)
     return _call(_RAGGED, (a, b, None, seglen_a, None), _Spec("a b out bias seglen_a"))[0]
 
 
 def gather_mm(a: _Any, b: _Any, *, idx_b: _Any) -> _Any:
-    """`dgl.ops.gather_mm`: `a[i] @ b[idx_b[i]]` for each i. An id outside `b` gives zeros."""
+    """Does as `dgl.ops.gather_mm`.
+
+    It computes `a[i] @ b[idx_b[i]]` for each i, and an id outside `b` gives zeros.
+    """
     return _routed.gather(a, b, None, idx_b, "idx_b")
 
 
 def grouped_mm(
     mat_a: _Any, mat_b: _Any, *, offs: _Any = None, bias: _Any = None, out_dtype: _Any = None
 ) -> _Any:
-    """`torch.nn.functional.grouped_mm`. The ranks pick the form, as in `ragged_matmul`.
+    """Does as `torch.nn.functional.grouped_mm`. The ranks pick the form, as in `ragged_matmul`.
 
     Args:
         mat_a: The left operand.
@@ -121,7 +133,7 @@ def ragged_dot(
     group_offset: _Any = None,
     out_sharding: _Any = None,
 ) -> _Any:
-    """`jax.lax.ragged_dot`: (m, k) by (g, k, n). Sizes are clamped, on the host too.
+    """Does as `jax.lax.ragged_dot`, on (m, k) and (g, k, n). Sizes are clamped, on the host too.
 
     With `group_offset`, `rhs` holds only the groups from that index on, while `group_sizes` lists
     all. The rows of the other groups are zero.
@@ -142,7 +154,8 @@ def ragged_dot_general(
     group_offset: _Any = None,
     out_sharding: _Any = None,
 ) -> _Any:
-    """`jax.lax.ragged_dot_general`, with a ragged non-contracting, contracting or batch axis.
+    """Does as `jax.lax.ragged_dot_general`, with a ragged non-contracting, contracting or batch
+    axis.
 
     The dimension numbers are JAX's own, or any object with their three attributes. For a ragged
     contracting axis, entry j of the result is that of group `group_offset + j`.

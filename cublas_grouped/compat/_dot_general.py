@@ -26,6 +26,8 @@ _PRESET = re.compile(r"(any_f8|b?f16|t?f32|f64)_\1_")  # the names of DotAlgorit
 
 
 class Axes(NamedTuple):
+    """Holds JAX's ragged dimension numbers."""
+
     contracting: tuple[Sequence[int], Sequence[int]]
     batch: tuple[Sequence[int], Sequence[int]]
     ragged: Sequence[int]  # of lhs
@@ -62,6 +64,7 @@ def product(
     group_offset: Any,
     out_sharding: Any,
 ) -> Any:
+    """Does as `ragged_dot_general`, whose dimension numbers have been read into `axes`."""
     lhs, rhs = operands.native(lhs, "lhs"), operands.native(rhs, "rhs")
     if isinstance(sizes, (list, tuple)):
         sizes = np.array(sizes, None if len(sizes) else int)
@@ -97,7 +100,10 @@ def _is_jax(x: Any) -> bool:
 
 
 def _is_for_jax(lhs: Any, *others: Any) -> bool:
-    """Whether NumPy operands become JAX's, as in the original. If they can lead a call, they do."""
+    """Returns whether NumPy operands become JAX's, as in the original.
+
+    Those that can lead a call stay NumPy's.
+    """
     if not isinstance(lhs, np.ndarray):
         return _is_jax(lhs)
     return any(
@@ -108,7 +114,7 @@ def _is_for_jax(lhs: Any, *others: Any) -> bool:
 
 
 class _Roles(NamedTuple):
-    """The axes of one operand, in the order in which they are merged."""
+    """Sorts the axes of one operand by role, in the order in which they are merged."""
 
     batch: list[int]
     free: list[int]
@@ -123,6 +129,7 @@ class _Roles(NamedTuple):
 
 
 def _multiply(lhs: Any, rhs: Any, sizes: Any, group_offset: Any, axes: Axes, spec: Spec) -> Any:
+    """Merges the operands' axes into those of one ragged product, and parts its result again."""
     if axes is BASIC:
         return _ragged(lhs, rhs, sizes, spec, group_offset=group_offset)
     _check(lhs.shape, rhs.shape, axes)
@@ -175,6 +182,7 @@ def _extents(x: Any, axes: list[int]) -> list[int]:
 
 
 def _check(lhs: Sequence[int], rhs: Sequence[int], axes: Axes) -> None:
+    """Raises unless the dimension numbers suit operands of these shapes."""
     if len(axes.ragged) != 1 or not 0 <= axes.ragged[0] < len(lhs):
         raise ValueError(f"{_NUMBERS} has the ragged axes {axes.ragged}, but needs one of lhs.")
     is_free = axes.ragged[0] not in (*axes.contracting[0], *axes.batch[0])
@@ -197,7 +205,10 @@ def _check(lhs: Sequence[int], rhs: Sequence[int], axes: Axes) -> None:
 
 
 def _rows_of_sizes(sizes: Any, outer: list[int], inner: int) -> Any:
-    """One vector, or a row for each batch. The caller gave one for each entry of `outer`."""
+    """Returns the sizes as one vector, or with a row for each batch.
+
+    The caller gave one for each entry of `outer`.
+    """
     shape = operands.shape(sizes, "group_sizes")
     if len(shape) == 1:
         return sizes
@@ -210,7 +221,10 @@ def _rows_of_sizes(sizes: Any, outer: list[int], inner: int) -> Any:
 
 
 def _merged(x: Any, stack: list[list[int]], rows: list[int], columns: list[int]) -> tuple[Any, int]:
-    """With each list of axes as one, and its op. The last axis stays last, which saves a copy."""
+    """Returns the array with each list of axes merged into one, and its op.
+
+    The last axis stays last, which saves a copy.
+    """
     op = TRANSPOSE * bool(rows and columns and rows[-1] > columns[-1])
     merged = [*stack, columns, rows] if op else [*stack, rows, columns]
     shape = [prod(_extents(x, each)) for each in merged]
@@ -254,7 +268,9 @@ def _cast(x: Any, dtype: DType) -> Any:
 
 
 def _precision(value: Any) -> tuple[str | None, bool]:
-    """Of JAX's many, the cheapest of our two that is no worse, and whether it asks for float64."""
+    """Returns the cheapest of our two precisions that is no worse than JAX's, and whether that asks
+    for float64.
+    """
     if value is None:
         return None, False
     if hasattr(value, "lhs_component_count"):  # a DotAlgorithm

@@ -21,6 +21,7 @@ from .._arrays import torch_private as private
 
 
 def patch() -> None:
+    """Replaces the layers' forward methods, unless that has been done."""
     for layer, ours in (
         (HeteroLinear, _hetero_linear),
         (HeteroDictLinear, _hetero_dict_linear),
@@ -31,7 +32,10 @@ def patch() -> None:
 
 
 def _in_place_of(original: Any, ours: Callable[..., Any]) -> Any:
-    """`ours` gives None for a call that it leaves to the original."""
+    """Returns a forward method that tries `ours` first.
+
+    That gives None for a call that it leaves to the original.
+    """
     backend = torch_geometric.backend
 
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -45,7 +49,7 @@ def _in_place_of(original: Any, ours: Callable[..., Any]) -> Any:
 
 
 def _is_supported(x: Any) -> bool:
-    """Dense floats, on a device of ours."""
+    """Returns whether a value is a dense tensor of floats, on a device of ours."""
     is_dense = isinstance(x, torch.Tensor) and x.layout == torch.strided and x.is_floating_point()
     return is_dense and (x.is_cuda or x.is_cpu)
 
@@ -61,7 +65,10 @@ def _hetero_linear(self: Any, x: Any, type_vec: Any) -> Any:
 
 
 def _check_types(types: Any, name: str, count: int, may_wait: bool) -> None:
-    """As the original's indexing does, which on a GPU is an assertion in a kernel."""
+    """Refuses a type outside the layer's, as the original's indexing does.
+
+    On a GPU that is an assertion in a kernel.
+    """
     message = f"{name} has an entry outside the layer's {count} types."
     are_known = ((types >= 0) & (types <= min(count - 1, torch.iinfo(types.dtype).max))).all()
     if torch.compiler.is_compiling() or (types.is_cuda and not may_wait):
@@ -71,6 +78,7 @@ def _check_types(types: Any, name: str, count: int, may_wait: bool) -> None:
 
 
 def _hetero_dict_linear(self: Any, x_dict: dict[str, Any]) -> Any:
+    """Returns what `HeteroDictLinear` does, from one list, or None to leave the call to it."""
     keys = [key for key in self.lins if key in x_dict]
     xs, layers = [x_dict[key] for key in keys], [self.lins[key] for key in keys]
     if not all(map(_is_supported, xs)) or any(map(_has_hooks, layers)):
@@ -85,11 +93,15 @@ def _hetero_dict_linear(self: Any, x_dict: dict[str, Any]) -> Any:
 
 
 def _has_hooks(layer: Any) -> bool:
-    """Or is no plain layer any more. A lazy one has a hook too, until its first call."""
+    """Returns whether a layer has hooks, or is no plain one any more.
+
+    A lazy one has a hook too, until its first call.
+    """
     return private.has_hooks(layer) or type(layer) is not torch_geometric.nn.Linear
 
 
 def _rgcn(self: Any, x: Any, edge_index: Any, edge_type: Any = None) -> Any:
+    """Returns what `RGCNConv` does, from one ragged product, or None to leave the call to it."""
     sources, targets = x if isinstance(x, tuple) else (x, x)
     is_plain = (
         self.num_blocks is None
@@ -129,7 +141,9 @@ def _rgcn(self: Any, x: Any, edge_index: Any, edge_type: Any = None) -> Any:
 
 
 def _has_message_hooks(conv: Any) -> bool:
-    """Or a subclass's own steps, which likewise need the original's message passing."""
+    """Returns whether a layer has hooks or a subclass's own steps, which need the original's
+    message passing.
+    """
     steps = "propagate", "message", "aggregate"
     hooks = (
         getattr(conv, f"_{step}_forward_{kind}hooks") for step in steps for kind in ("", "pre_")

@@ -123,7 +123,7 @@ class Copies(Kernel):
         if self.macros["SOURCE"] == "Coded":
             group = None if convert_cpu.pack(layout, self.coded(source, layout), to.memory) else 0
         else:
-            group = convert_cpu.run(
+            group = convert_cpu.convert(
                 layout, self.weights("SOURCE", source, layout, groups), to, None, block
             )
         if group is not None:

@@ -190,7 +190,7 @@ class Ragged(Kernel):
             )
             values = np.empty((1, len(k), len(outer)), np.float32)
             units = self.units(weights.data + group * np.prod(layout.shape), layout, 1)
-            convert_cpu.run(layout, units, Plain(view_of(values)))
+            convert_cpu.convert(layout, units, Plain(view_of(values)))
             return (
                 values[0].T
                 if is_exact or layout.name in ("fp6_e3m2", "nvfp4")

@@ -14,6 +14,8 @@ from .tensors import Expert, Projection, experts_of
 
 
 class Parsed(NamedTuple):
+    """Holds a checkpoint's projection, checked and ready to be packed."""
+
     call: Call
     layout: Quantization
     block: Block
@@ -22,6 +24,7 @@ class Parsed(NamedTuple):
 
 
 def parse(tensors: Any, layout: Any) -> Parsed:
+    """Reads the tensors by each of the config's schemes, and raises unless those that fit agree."""
     schemes = configs.read(layout)
     call, experts = experts_of(tensors)
     if not experts:
@@ -68,7 +71,7 @@ def _read(experts: list[Expert], scheme: configs.Scheme, are_stacked: bool) -> l
 
 
 def _have_same_values(first: Projection, second: Projection) -> bool:
-    """Whether two readings of the same tensors give the same weights."""
+    """Returns whether two readings of the same tensors give the same weights."""
     return (
         (first.format, first.k) == (second.format, second.k)
         and covered(first.block, first.k, first.n) == covered(second.block, second.k, second.n)

@@ -68,7 +68,7 @@ def covered(block: Block, k: int, n: int) -> tuple[int, ...]:
 
 
 class Groups(NamedTuple):
-    """The blocks along K, as a tensor with each row's group gives them."""
+    """Holds the blocks along K, as a tensor with each row's group gives them."""
 
     extent: int
     scales: Any  # for each block, the index of its scale

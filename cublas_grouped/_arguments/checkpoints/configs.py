@@ -22,7 +22,10 @@ _NEEDS_A_TRANSFORM = "which needs a transform of the inputs at run time"
 
 
 class Scheme(NamedTuple):
-    """One way in which a model's layers are stored. What is None has to follow from the tensors."""
+    """Describes one way in which a model's layers are stored.
+
+    What is None has to follow from the tensors.
+    """
 
     layout: str
     bits: int | None = None
@@ -78,6 +81,7 @@ def _with_overrides(read_one: Callable[[Keys], Scheme]) -> Callable[[Keys], list
 
 
 def _fp8(keys: Keys) -> Scheme:
+    """Returns the scheme of the method "fp8", as DeepSeek, vLLM or GPTQModel write it."""
     for key in "fmt", "format", "checkpoint_format":
         keys.choice(key, among=_E4M3)
     keys.choice("scale_fmt", among=["float", "ue8m0"])
@@ -147,6 +151,7 @@ def _schemes_of_groups(keys: Keys, layout: str) -> list[Scheme]:
 
 
 def _scheme_of_weights(keys: Keys, layout: str) -> Scheme:
+    """Returns the scheme that the `weights` of one of compressed-tensors' groups describe."""
     strategy = keys.choice(
         "strategy", among=["tensor", "channel", "group", "tensor_group", "block"]
     )
@@ -198,6 +203,7 @@ def _modelopt(keys: Keys) -> list[Scheme]:
 
 
 def _algorithms(keys: Keys) -> list[Scheme]:
+    """Returns the schemes that ModelOpt's `quant_algo` names, here and for single layers."""
     algorithm = keys.choice("quant_algo", among=[*_MODELOPT_SCHEMES, "mixed_precision"])
     keys.refuse("pre_quant_scale", _NEEDS_A_TRANSFORM)
     keys.refuse("has_zero_point", "but floating-point codes have none")

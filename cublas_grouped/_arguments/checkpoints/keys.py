@@ -14,7 +14,9 @@ def word(value: Any) -> str:
 
 
 class Keys:
-    """One mapping of a config. Each method marks its keys as understood, and takes null as absent.
+    """Reads one mapping of a config.
+
+    Each method marks its keys as understood, and takes null as absent.
 
     Args:
         given: The mapping, or None for an empty one.

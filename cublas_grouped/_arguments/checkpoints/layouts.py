@@ -19,7 +19,10 @@ _INTEGERS = "int64", "int32"
 
 
 def finite(values: Any, name: str, byte: Any = ml_dtypes.float8_e8m0fnu) -> Any:
-    """As float32. Plain bytes stand for the type `byte`."""
+    """Returns the values as float32, and raises if any is NaN or Inf.
+
+    Plain bytes stand for the type `byte`.
+    """
     with np.errstate(all="ignore"):
         wide = (values.view(byte) if values.dtype == np.uint8 else values).astype(np.float32)
     if not np.isfinite(wide).all():
@@ -60,7 +63,9 @@ def _as_grid(scales: Any) -> Any:
 
 
 def _fields(words: Any, bits: int) -> Any:
-    """Along the last axis, from the lowest bits of each."""
+    """Unpacks words into a byte for each field, along the last axis and from the lowest bits of
+    each.
+    """
     shifts = np.arange(0, 32, bits, dtype=np.uint32)
     fields = words.view(np.uint32)[..., None] >> shifts & (1 << bits) - 1
     return fields.reshape(len(words), -1).astype(np.uint8)
@@ -73,6 +78,7 @@ def _require_no_zero_point(expert: Expert) -> None:
 
 
 def _float8(expert: Expert, name: str, scheme: Scheme) -> Projection:
+    """Reads e4m3 codes, whose scales are in the tensor `name`."""
     data = expert.codes("weight", _FP8, "N, K")
     (n, k, _), given = data.shape, expert.values(name, (*REAL_NAMES, *_EXPONENTS))
     _require_floats(scheme, 8)
@@ -92,6 +98,7 @@ def _mxfp4(expert: Expert, data: View, name: str) -> Projection:
 
 
 def _nvfp4(expert: Expert, name: str, factor_name: str, divides: bool) -> Projection:
+    """Reads NVFP4 codes. The whole matrix's factor multiplies their scales, or `divides` them."""
     data = expert.codes(name, _FP4, "N, K / 2")
     n, k, factors = data.shape[0], 2 * data.shape[1], np.ones((data.shape[0], 2), np.float32)
     given = expert.values("weight_scale", _FP8, (n, ceil_div(k, 16)))
@@ -128,6 +135,7 @@ def _modelopt(expert: Expert, scheme: Scheme) -> Projection:
 
 
 def _compressed(expert: Expert, scheme: Scheme) -> Projection:
+    """Reads any of compressed-tensors' formats, which its tensors' names and types tell apart."""
     if "weight_global_scale" in expert:
         _require_floats(scheme, 4, 16)
         return _nvfp4(expert, "weight_packed", "weight_global_scale", divides=True)
@@ -157,6 +165,7 @@ def _compressed(expert: Expert, scheme: Scheme) -> Projection:
 def _compressed_integers(
     expert: Expert, scheme: Scheme, codes: Codes, k: int, n: int
 ) -> Projection:
+    """Reads the scales, groups and zero points that go with compressed-tensors' integer codes."""
     if scheme.is_float:
         raise ValueError("The tensors hold integer codes, but the config says floating point.")
     given = expert.values("weight_scale", REAL_NAMES)
@@ -193,7 +202,7 @@ def _zero_points(expert: Expert, shape: tuple[int, int], bits: int) -> Any:
 
 
 def _grouped(expert: Expert, n: int) -> tuple[Any, Any]:
-    """The scales as they are given, and the packed zeros, of GPTQ and AWQ."""
+    """Returns the scales of GPTQ or AWQ as they are given, and their packed zero points."""
     scales, zeros = expert.values("scales", REAL_NAMES), expert.values("qzeros", _WORDS)
     if not (
         scales.ndim == zeros.ndim == 2 and len(scales) == len(zeros) and scales.shape[1] == n > 0
@@ -206,6 +215,7 @@ def _grouped(expert: Expert, n: int) -> tuple[Any, Any]:
 
 
 def _gptq(expert: Expert, scheme: Scheme) -> Projection:
+    """Reads GPTQ's tensors, whose codes are packed along K."""
     data = expert.codes("qweight", _WORDS, "K bits / 32, N")
     words, n, _ = data.shape
     scales, zeros = _grouped(expert, n)

@@ -23,6 +23,8 @@ _OF_ACTIVATIONS = {
 
 
 class Projection(NamedTuple):
+    """Holds one expert's matrix from K to N, as a reader has found it."""
+
     format: str
     block: Block
     k: int
@@ -37,7 +39,7 @@ class Projection(NamedTuple):
 
 
 class _Source:
-    """A mapping's arrays. Those with codes, of all sources, join one call."""
+    """Holds a mapping's arrays. Those with codes, of all sources, join one call."""
 
     def __init__(self, arrays: Any, calls: list[Call]) -> None:
         if not isinstance(arrays, Mapping):
@@ -60,8 +62,10 @@ class _Source:
 
 
 class Expert:
+    """Hands out one expert's tensors, each once, so that one which nobody has read is noticed."""
+
     def __init__(self, source: _Source, index: int | None) -> None:
-        """With an `index`, the source's arrays are stacked."""
+        """Takes the expert at that `index` of stacked arrays, or with None the only one."""
         self._source, self._index = source, index
         self._unused = [name for name in source.arrays if name not in _OF_ACTIVATIONS]
 
@@ -73,7 +77,7 @@ class Expert:
         return name in self._unused
 
     def name_for(self, *endings: str) -> str:
-        """The first tensor whose name is one of them, or ends in _ and one."""
+        """Returns the first tensor whose name is one of them, or ends in _ and one."""
         names = (name for end in endings for name in self._unused if f"_{name}".endswith(f"_{end}"))
         return next(names, endings[0])
 
@@ -86,7 +90,9 @@ class Expert:
         return self._source.view(name).dtype.name if name in self else ""
 
     def codes(self, name: str, types: Collection[str], axes: str) -> View:
-        """As bytes, which are a last axis of their own unless the array has bytes already."""
+        """Returns a view of the tensor's bytes, which are a last axis of their own unless it has
+        bytes already.
+        """
         self._take(name)
         view = self._source.view(name)
         operands.check_type_among(view.dtype.name, name, tuple(types))
@@ -99,6 +105,7 @@ class Expert:
         return replace(view, shape=shape, strides=strides, dtype=UINT8)
 
     def values(self, name: str, types: Collection[str], shape: Sequence[int] | None = None) -> Any:
+        """Returns a small tensor as a NumPy array, and checks its type and any `shape`."""
         self._take(name)
         values = self._source.values(name)
         values = np.asarray(values if self._index is None else values[self._index])
@@ -118,7 +125,9 @@ class Expert:
 
 
 def experts_of(tensors: Any) -> tuple[Callable[[], Call], list[Expert]]:
-    """Also gives the call that their codes have joined by then."""
+    """Returns the experts in the tensors, after a function that gives the call which their codes
+    have joined by then.
+    """
     calls: list[Call] = []
     if not isinstance(tensors, Mapping):
         if not isinstance(tensors, Sequence) or isinstance(tensors, str):

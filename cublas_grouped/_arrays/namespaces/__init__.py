@@ -13,7 +13,7 @@ __all__ = ["Namespace", "namespace_of"]
 
 
 def namespace_of(array: Any) -> Namespace:
-    """It has to be of NumPy, CuPy, PyTorch or JAX."""
+    """Returns the functions of the array's library, which has to be NumPy, CuPy, PyTorch or JAX."""
     if is_tensor(array):
         from .torch import NAMESPACE
 

@@ -14,6 +14,8 @@ from .numpy import Namespace
 
 
 class CuPy(Namespace):
+    """Has CuPy's functions where they differ from NumPy's."""
+
     xp = cupy
 
     def device(self, x: Any) -> int:

@@ -13,6 +13,8 @@ from .numpy import Namespace
 
 
 class Jax(Namespace):
+    """Has JAX's functions where they differ from NumPy's."""
+
     xp = jnp
 
     @property
@@ -28,7 +30,7 @@ class Jax(Namespace):
         return nullcontext()
 
     def plain(self, x: Any) -> Any:
-        """Gathered if it is sharded, which neither a product nor a sort takes."""
+        """Gathers the array if it is sharded, which neither a product nor a sort takes."""
         return jax.sharding.reshard(x, jax.P()) if any(jax.typeof(x).sharding.spec) else x
 
     def detached(self, x: Any) -> Any:
@@ -41,7 +43,7 @@ class Jax(Namespace):
         return x
 
     def from_dlpack(self, x: Any) -> Any:
-        """Its own `copy` argument works only on the CPU."""
+        """Copies another library's GPU array. JAX's own `copy` argument works only on the CPU."""
         return jnp.from_dlpack(x).copy()
 
     def cast(self, x: Any, name: str) -> Any:
@@ -51,7 +53,9 @@ class Jax(Namespace):
         return jnp.pad(span, (0, pitch - length)).reshape(count, pitch)[:, :length]
 
     def starts(self, keys: Any, groups: int) -> Any:
-        """By default its searchsorted is a loop, and it takes no length that is a symbol."""
+        """Finds the groups without JAX's default searchsorted, which is a loop and takes no length
+        that is a symbol.
+        """
         firsts = self.arange(groups + 1, keys)
         if jax.export.is_symbolic_dim(keys.shape[0]):
             return (keys < firsts[:, None]).sum(1, dtype=keys.dtype)
@@ -66,7 +70,10 @@ class Jax(Namespace):
         return permutation.at[permutation].set(places, unique_indices=True)
 
     def rows(self, x: Any, permutation: Any, repeats: int = 1) -> Any:
-        """With indices that repeat, its transpose would add with atomics."""
+        """Permutes the rows by unique indices.
+
+        With indices that repeat, the transpose would add with atomics.
+        """
         repeated = jnp.repeat(x, repeats, 0) if repeats > 1 else x
         return repeated.at[permutation].get(unique_indices=True)
 

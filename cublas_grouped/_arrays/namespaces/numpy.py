@@ -13,11 +13,13 @@ from ..._core.problem import HOST
 
 
 class Namespace:
+    """Has the array functions that steps are written in."""
+
     xp: Any = np  # for what all spell alike
     index_type = "int64"  # the widest that there is
 
     def device(self, x: Any) -> int | None:
-        """None if it has no one device, or none yet."""
+        """Returns the array's device, or None if it has no one device, or none yet."""
         return HOST
 
     def working_on(self, x: Any) -> AbstractContextManager[object]:
@@ -25,19 +27,22 @@ class Namespace:
         return np.errstate(all="ignore")  # Inf and NaN are values, as they are on a GPU
 
     def plain(self, x: Any) -> Any:
-        """One of its own arrays, as the other methods need it."""
+        """Returns one of the library's own arrays in the form that the other methods need."""
         return np.asarray(x)
 
     def detached(self, x: Any) -> Any:
-        """So that no gradient reaches it."""
+        """Returns the array such that no gradient reaches it."""
         return x
 
     def suits_kernels(self, arrays: Sequence[Any]) -> bool:
-        """Whether a kernel of ours may stand in for its functions on these, unseen by it."""
+        """Returns whether a kernel of ours may stand in for its functions on these arrays."""
         return False
 
     def from_host(self, values: NDArray[Any], like: Any) -> Any:
-        """On the device of `like`. The values are C-contiguous, and nobody else's."""
+        """Returns NumPy's values on the device of `like`.
+
+        They have to be C-contiguous, and nobody else's.
+        """
         return values
 
     def dense_copy(self, x: Any) -> Any:
@@ -49,7 +54,7 @@ class Namespace:
         return self.xp.ascontiguousarray(x)
 
     def from_dlpack(self, x: Any) -> Any:
-        """A copy of another library's GPU array."""
+        """Returns a copy of another library's GPU array."""
         raise NotImplementedError
 
     def dtype(self, name: str) -> Any:
@@ -65,7 +70,7 @@ class Namespace:
         return self.xp.ones(shape, like.dtype)
 
     def empty_like(self, x: Any) -> Any:
-        """C-contiguous."""
+        """Returns a new C-contiguous array with the shape and the type of `x`."""
         return self.xp.empty(x.shape, x.dtype)
 
     def spaced_rows(self, span: Any, count: int, length: int, pitch: int) -> Any:
@@ -77,11 +82,13 @@ class Namespace:
         return self.xp.arange(count, dtype=like.dtype)
 
     def starts(self, keys: Any, groups: int) -> Any:
-        """Of each group and of what follows the last, among sorted keys from -1 to `groups`."""
+        """Returns where each group starts, and where the last ends, among sorted keys from -1 to
+        `groups`.
+        """
         return self.xp.searchsorted(keys, self.arange(groups + 1, keys))
 
     def sort(self, keys: Any) -> tuple[Any, Any]:
-        """The sorted keys, and where each came from. Equal ones keep their order."""
+        """Returns the sorted keys, and where each came from. Equal ones keep their order."""
         order = self.xp.argsort(keys, kind="stable")
         return self.rows(keys, order), order
 
@@ -98,7 +105,7 @@ class Namespace:
         return x.take(indices, 0)
 
     def multiply(self, x: Any, wide: Any) -> Any:
-        """In the type of `wide`."""
+        """Returns the product of two arrays, in the type of `wide`."""
         return x.astype(wide.dtype, copy=False) * wide
 
     def sigmoid(self, x: Any) -> Any:

@@ -15,6 +15,8 @@ from .numpy import Namespace
 
 
 class PyTorch(Namespace):
+    """Has PyTorch's functions where they differ from NumPy's."""
+
     xp = torch
 
     def device(self, x: Any) -> int | None:
@@ -69,7 +71,10 @@ class PyTorch(Namespace):
         return like.new_ones(shape)
 
     def cast(self, x: Any, name: str) -> Any:
-        """With a `to` that does nothing, PyTorch 2.11 compiles a step's gradient to zeros."""
+        """Casts only if the type differs.
+
+        With a `to` that does nothing, PyTorch 2.11 compiles a step's gradient to zeros.
+        """
         dtype = getattr(torch, name)
         return x if x.dtype == dtype else x.to(dtype)
 
@@ -89,7 +94,10 @@ class PyTorch(Namespace):
         return permutation.scatter(0, permutation, self.arange(permutation.shape[0], permutation))
 
     def take(self, x: Any, indices: Any) -> Any:
-        """In PyTorch 2.4, vmap takes no narrow indices."""
+        """Picks rows.
+
+        Under torch.func the indices are widened, since vmap takes no narrow ones in PyTorch 2.4.
+        """
         return x.index_select(0, indices.long() if private.is_under_torch_func() else indices)
 
     def multiply(self, x: Any, wide: Any) -> Any:

@@ -20,13 +20,15 @@ ListLaunch = Callable[[Values, Any], None]
 
 
 class Copy(NamedTuple):
+    """Names an array of a ragged product that a backend cannot use in place, and says why."""
+
     role: str  # "a", "b", "bias" or "out"
     dtype: DType
     reason: str
 
 
 class ListCopy(NamedTuple):
-    """The matrices of one role that a backend cannot use in place, for one reason."""
+    """Holds the matrices of one role that a backend cannot use in place, for one reason."""
 
     role: int
     where: Column
@@ -35,42 +37,49 @@ class ListCopy(NamedTuple):
 
 
 class RaggedMethod(Protocol):
-    """Only `prepare` may touch the GPU, which is current by then."""
+    """States how a backend runs ragged products.
+
+    Only `prepare` may touch the GPU, which is current by then.
+    """
 
     def unsupported_reason(self, product: Product, device: Device) -> str | None: ...
 
     def copies(self, product: Product) -> list[Copy]:
-        """The operands that it would not use in place."""
+        """Returns the operands that it would not use in place."""
 
     def prepare(self, product: Product, device: Device) -> Launch: ...
 
 
 class FusedMethod(Protocol):
-    """For a layer's products."""
+    """States how a backend fuses other work into a layer's products."""
 
     def activates(self, product: Product, activation: Activation) -> bool: ...
 
     def pays_to_gather(self, form: Form, columns: int) -> bool:
-        """In a layer whose h has that many."""
+        """Returns whether gathering beats a sorted copy, in a layer whose h has those columns."""
 
     def gathers(self, product: Product) -> bool:
-        """Whether it can read the `gathered` operand."""
+        """Returns whether it can read the `gathered` operand."""
 
     def prepare(self, product: Product, device: Device) -> Any:
-        """A `RaggedLaunch`."""
+        """Returns a `RaggedLaunch`, whose `fused` method runs the product."""
 
 
 class ListMethod(Protocol):
+    """States how a backend runs lists."""
+
     def unsupported_reason(self, pairs: Pairs, device: Device) -> str | None: ...
 
     def copies(self, pairs: Pairs) -> list[ListCopy]:
         """Returns what it would not use in place."""
 
     def prepare(self, pairs: Pairs, device: Device, is_reused: bool) -> ListLaunch:
-        """`is_reused` says that host time spent now does not count."""
+        """Returns the pairs' launch. `is_reused` says that host time spent now does not count."""
 
 
 def launch_of(product: Product, run: Callable[[Product, Stream], None]) -> Launch:
-    """For a backend that has nothing to prepare, and takes a whole product each time."""
+    """Returns the launch of a backend that has nothing to prepare, and takes a whole product each
+    time.
+    """
     template = product.bind(*product.arguments())  # which keeps no array alive
     return lambda *arguments: run(template.bind(*arguments[:-1]), arguments[-1])

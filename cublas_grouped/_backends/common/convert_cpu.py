@@ -28,7 +28,7 @@ _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word's columns
 
 
 class Matrix(NamedTuple):
-    """As `Coded`."""
+    """Holds one matrix as `Coded` does, but with its codes in a plain array, one to a byte."""
 
     codes: Any  # (N, K)
     scales: Any
@@ -36,7 +36,7 @@ class Matrix(NamedTuple):
     factors: Any = None
 
 
-def run(
+def convert(
     layout: Quantization,
     source: Weights,
     target: Weights,
@@ -64,21 +64,21 @@ def run(
 
 
 def needs_largest(layout: Quantization, block: Block) -> bool:
-    """Whether its scales depend on the largest magnitude in a whole matrix."""
-    return layout.format.has_factors or block[1] < 0
+    """Returns whether its scales depend on the largest magnitude in a whole matrix."""
+    _, along_n = block
+    return layout.format.has_factors or along_n < 0
 
 
 def pack(layout: Quantization, source: Coded, memory: View, stream: None = None) -> bool:
-    """Into one group's `memory`. Returns whether each code is a number."""
-    matrix = Matrix(
-        unpacked(source.codes, layout.k, layout.n) & (1 << layout.format.bits) - 1, *source[1:]
-    )
+    """Writes a matrix into one group's `memory`, and returns whether each code is a number."""
+    codes = unpacked(source.codes, layout.k, layout.n) & (1 << layout.format.bits) - 1
+    matrix = Matrix(codes, source.scales, source.zeros, source.factors)
     _store_repacked(layout, matrix, memory.numpy()[0])
     return _is_finite(layout, matrix)
 
 
 def unpacked(codes: Codes, k: int, n: int) -> Any:
-    """As (n, k), with a code in each byte."""
+    """Returns the codes as an (n, k) array, with one in each byte."""
     data = codes.data.numpy() if isinstance(codes.data, View) else codes.data
     lines = data.reshape(len(data), data.shape[1] * data.shape[2]) ^ np.uint8(codes.flip)
     if codes.bits == 4:
@@ -89,10 +89,10 @@ def unpacked(codes: Codes, k: int, n: int) -> Any:
 
 
 def _band(layout: Quantization, form: Weights, arrays: list[Any], group: int, start: int) -> Any:
-    """The part of each array that is about `_BAND` columns of a group."""
+    """Returns the part of each array that is about `_BAND` columns of a group."""
 
     def columns(count: int, entries: int = 1) -> slice:
-        """Of an axis that has `entries` for each `count` columns."""
+        """Returns the band's part of an axis that has `entries` for each `count` columns."""
         return slice(start * entries // count, (start + _BAND) * entries // count)
 
     if isinstance(form, Plain):
@@ -135,11 +135,12 @@ def _codes_of(format: Format, values: Any) -> Any:
 
 
 def _rounded(layout: Quantization, matrix: Any, block: Block, of_all: Any) -> Matrix | None:
-    """As _kernels/rounding.cuh. None if a value is not finite."""
+    """Quantizes a band as _kernels/rounding.cuh does. It returns None if a value is not finite."""
     format, values, factors = layout.format, matrix.T.astype(np.float32), None
     if not np.isfinite(values).all():
         return None
-    k, columns = max(layout.k, 1) if block[0] < 0 else block[0], max(block[1], 1)
+    along_k, along_n = block
+    k, columns = max(layout.k, 1) if along_k < 0 else along_k, max(along_n, 1)
     across, down = ceil_div(layout.n, columns), max(ceil_div(layout.k, k), 1)
     blocks = _padded(abs(values), (across * columns, down * k)).reshape(across, columns, down, k)
     most, largest, factor = blocks.max((1, 3)), np.nanmax(format.values), np.float32(1)
@@ -181,7 +182,7 @@ def _narrowed(layout: Quantization, scales: Any) -> Any:
 
 
 def _lines(layout: Quantization) -> tuple[int, int]:
-    """How many a checkpoint's matrix has, and the codes in each."""
+    """Returns how many lines a checkpoint's matrix has, and how many codes are in each."""
     return (layout.k, layout.n) if layout.format is FP6 else (layout.n, layout.k)
 
 
@@ -207,13 +208,16 @@ def _store_checkpoint(layout: Quantization, matrix: Matrix, data: Any, to: Any) 
 
 
 def _by_thread(layout: Quantization, codes: Any) -> Any:
-    """A view of padded codes. Three axes number a thread's, two the unit and three the thread."""
+    """Returns a view of padded codes.
+
+    Three axes number a thread's, two the unit and three the thread.
+    """
     split = codes.reshape(layout.slices, 4, 2, 8, layout.units, 8, 4, 2)
     return split.transpose(5, 2, 7, 0, 4, 1, 3, 6)
 
 
 def _cores(layout: Quantization, codes: Any, memory: Any) -> tuple[Any, Any]:
-    """Views of padded codes, and of the same ones in memory that has them k-major."""
+    """Returns views of padded codes, and of the same ones in memory that has them k-major."""
     format, outer = layout.format, (layout.slices, layout.units)
     units = memory[:, layout.header_bytes :].reshape(*outer, format.unit_bytes)
     split = codes.reshape(layout.slices, 8, 8, layout.units, 4, 16).transpose(0, 3, 1, 4, 2, 5)
@@ -221,7 +225,9 @@ def _cores(layout: Quantization, codes: Any, memory: Any) -> tuple[Any, Any]:
 
 
 def _parts(layout: Quantization, memory: Any) -> tuple[list[Any], Any, Any, Any]:
-    """Views of each word of every thread, and of the scales, zeros and factors, columns first."""
+    """Returns views of each word of every thread, and of the scales, zeros and factors, columns
+    first.
+    """
     format, outer = layout.format, (layout.slices, layout.units)
     header, units = np.split(memory, [layout.header_bytes], 1)
     codes, rest = np.split(
@@ -254,6 +260,7 @@ def _turned(bits: Any, left: int) -> Any:
 
 
 def load_repacked(layout: Quantization, memory: Any) -> Matrix:
+    """Reads one group's matrix from the layout that our kernels read."""
     (words, scales, zeros, factors), (across, down) = _parts(layout, memory), layout.grid
     codes = np.zeros((layout.slices * UNIT, layout.units * UNIT), np.uint8)
     threads = _by_thread(layout, codes)
@@ -274,6 +281,7 @@ def load_repacked(layout: Quantization, memory: Any) -> Matrix:
 
 
 def _store_repacked(layout: Quantization, matrix: Matrix, memory: Any) -> None:
+    """Writes one group's matrix in the layout that our kernels read."""
     memory[...] = 0
     (words, to, zeros, factors), columns = _parts(layout, memory), layout.slices * UNIT
     codes, scales = _padded(matrix.codes, (columns, layout.units * UNIT)), matrix.scales

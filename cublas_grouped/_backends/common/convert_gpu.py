@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,12 @@ from .convert_cpu import needs_largest
 _NO_GROUP = 0xFFFFFFFF
 _RUN = 2  # units for each block, unless a scale needs more
 
-_Form = tuple[str, ctypes.Structure]  # a struct of convert.cu: its name, and its contents
+
+class _Form(NamedTuple):
+    """Holds a struct of convert.cu."""
+
+    name: str
+    contents: ctypes.Structure
 
 
 def variant(format: Format, source: str, target: str) -> Variant:
@@ -29,22 +34,26 @@ def variant(format: Format, source: str, target: str) -> Variant:
 
 
 def _describe(layout: Quantization, weights: Weights) -> _Form:
+    """Returns the struct through which the kernel reads or writes these weights."""
     if isinstance(weights, Plain):
         (view,) = weights
         alignment = math.gcd(16, view.pointer, *view.strides[:2])
         alignment = alignment if view.is_aligned(view.dtype.size) else 1
-        return f"Plain<{view.dtype}>", structs.Plain((view.pointer, *view.strides), alignment)
+        return _Form(
+            f"Plain<{view.dtype}>", structs.Plain((view.pointer, *view.strides), alignment)
+        )
     if isinstance(weights, Checkpoint):
         data, scales = weights
         step = data.strides[-1]
         strides = data.strides[:3] if len(data.shape) == 4 else (*data.strides[:2], 16 * step)
         arrays = (data.pointer, *strides), step, (scales.pointer, *(*scales.strides, 0)[:3])
         name = f"Checkpoint<{'PowerOfTwo' if scales.dtype is UINT8 else scales.dtype}>"
-        return name, structs.Checkpoint(*arrays, layout.stored_bits)
-    return "Repacked", structs.QuantizedWeights(weights.memory.pointer, layout.slices, layout.units)
+        return _Form(name, structs.Checkpoint(*arrays, layout.stored_bits))
+    memory = structs.QuantizedWeights(weights.memory.pointer, layout.slices, layout.units)
+    return _Form("Repacked", memory)
 
 
-def run(
+def convert(
     layout: Quantization,
     source: Weights,
     target: Weights,
@@ -57,7 +66,10 @@ def run(
 
 
 def pack(layout: Quantization, source: Coded, memory: View, stream: Stream) -> bool:
-    """Into one group's `memory`. Returns whether each code is a number, and so waits."""
+    """Writes a matrix into one group's `memory`.
+
+    It returns whether each code is a number, and so waits.
+    """
     _require_waiting(stream)
 
     def uploaded(array: Any) -> int:
@@ -66,8 +78,11 @@ def pack(layout: Quantization, source: Coded, memory: View, stream: Stream) -> b
     data, *settings = source.codes
     if not isinstance(data, View):
         data = View.contiguous(True, uploaded(data), data.shape, UINT8, memory.device)
-    arrays = (data.pointer, *data.strides), *map(uploaded, source[1:])
-    coded = "Coded", structs.Coded(*arrays, data.shape[2], *settings)
+    arrays = (
+        (data.pointer, *data.strides),
+        *map(uploaded, (source.scales, source.zeros, source.factors)),
+    )
+    coded = _Form("Coded", structs.Coded(*arrays, data.shape[2], *settings))
     return _launch(layout, 1, coded, _describe(layout, Repacked(memory)), stream, None) is None
 
 
@@ -87,18 +102,23 @@ def _launch(
     stream: Stream,
     block: Block | None,
 ) -> int | None:
+    """Converts the groups, and returns the first with NaN or Inf, if the source may have any."""
     if not (groups and layout.n):
         return None
     job, bad_group = structs.ConvertJob(layout.k, layout.n, _RUN), np.array([_NO_GROUP], np.uint32)
-    if source[0] != "Repacked":
+    if source.name != "Repacked":
         _require_waiting(stream)
         job.bad_group = stream.upload(bad_group.tobytes())
     if block:
-        job.block_k = ALL_K if block[0] < 0 else block[0]
+        along_k, _ = block
+        job.block_k = ALL_K if along_k < 0 else along_k
         job.run = max(job.block_k // UNIT, _RUN)
         job.largest = stream.upload(bytes(4 * groups)) if needs_largest(layout, block) else 0
     blocks = groups * layout.slices * ceil_div(layout.units, job.run)
-    kernel, parameters = variant(layout.format, source[0], target[0]), (source[1], target[1], job)
+    kernel, parameters = (
+        variant(layout.format, source.name, target.name),
+        (source.contents, target.contents, job),
+    )
     launcher = Launcher(kernel, stream.device, parameters, blocks, UNIT_THREADS)
     for _ in range(2 if job.largest else 1):
         launcher.step(stream)

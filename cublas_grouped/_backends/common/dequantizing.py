@@ -13,6 +13,8 @@ _SCRATCH_BYTES = 64 << 20  # unless one group takes more
 
 
 class Dequantizing:
+    """Runs another backend's products on weights that it dequantizes first."""
+
     def __init__(self, backend: RaggedMethod) -> None:
         self._backend = backend
 
@@ -33,7 +35,7 @@ class Dequantizing:
     def _prepare(self, product: Product, device: Device) -> Launch:
         launches = [self._backend.prepare(part, device) for _, part in _ranges(product, product.b)]
 
-        def run(product: Product, stream: Stream) -> None:
+        def dequantize_and_multiply(product: Product, stream: Stream) -> None:
             assert product.quantization is not None
             layout, b = product.quantization, product.b
             scratch = b.at(
@@ -43,10 +45,10 @@ class Dequantizing:
             values = stand_in(memory, layout, b.dtype).at(scratch.pointer, b.device)
             for launch, (groups, part) in zip(launches, _ranges(product, scratch), strict=True):
                 source = Repacked(memory.rows(groups.start, groups.stop))
-                convert_gpu.run(layout, source, Plain(values), stream)
+                convert_gpu.convert(layout, source, Plain(values), stream)
                 launch(*part.arguments(), stream)
 
-        return launch_of(product, run)
+        return launch_of(product, dequantize_and_multiply)
 
 
 def _group_bytes(product: Product) -> int:
@@ -59,7 +61,10 @@ def _groups_at_a_time(product: Product) -> int:
 
 
 def _ranges(product: Product, b: View) -> Iterator[tuple[range, Product]]:
-    """Each one's groups, and its part of the product, whose matrices start at `b`."""
+    """Yields each range of groups that is dequantized at a time, with its part of the product.
+
+    That part's matrices start at `b`.
+    """
     step, groups = _groups_at_a_time(product), product.groups
     for start in range(0, max(groups, 1), step):
         stop = min(start + step, groups)

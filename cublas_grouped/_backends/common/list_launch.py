@@ -59,7 +59,10 @@ def flag_column(
 
 
 class Jobs(NamedTuple):
-    """The runs of links that workers do, in the order in which they claim them. See table.cuh."""
+    """Holds the runs of links that workers do, in the order in which they claim them.
+
+    See table.cuh.
+    """
 
     length: int
     order: Column

@@ -27,7 +27,7 @@ from ..._core.pairs import (
     size_of,
     type_of,
 )
-from ..._core.problem import MAX_EXTENT, ceil_div
+from ..._core.problem import MAX_EXTENT, ceil_div, round_up
 from ..._cuda.compiler import Variant
 from ..._cuda.device import Device
 from ..._cuda.stream import Stream
@@ -135,7 +135,7 @@ def where_copied(copies: list[ListCopy], role: int) -> Column:
 
 
 class _Staged(NamedTuple):
-    """The copies of one role's matrices."""
+    """Holds the copies of one role's matrices."""
 
     role: int
     where: Column  # True if the copies take the place of all
@@ -182,7 +182,7 @@ def _stage_span(own: Matrices, role: int, dtype: DType, device: Device) -> _Stag
 
 def _copy_pitches(own: Matrices, dtype: DType) -> Column:
     """Returns the bytes between the rows of each matrix's copy."""
-    return each(lambda width: ceil_div(width * dtype.size, 16) * 16, own.columns)
+    return each(lambda width: round_up(width * dtype.size, 16), own.columns)
 
 
 def _merged(where: Column, copies: Matrices, own: Matrices) -> Matrices:

@@ -14,6 +14,7 @@ from ..._core import columns
 from ..._core.columns import Column
 from ..._core.locks import new_lock
 from ..._core.pairs import Movable
+from ..._core.problem import round_up
 from ..._cuda.compiler import Variant
 from ..._cuda.device import Device
 from ..._cuda.launch import Launcher
@@ -49,7 +50,7 @@ _pack_word = struct.Struct("q").pack_into
 
 
 class Grid(NamedTuple):
-    """How a table's work is divided. These are the fields of `List`, in their order."""
+    """Says how a table's work is divided. These are the fields of `List`, in their order."""
 
     tiles: int
     jobs: int
@@ -76,7 +77,10 @@ def complex_parts(factors: Column) -> tuple[Column, Column]:
 
 
 class _Arrangement(NamedTuple):
-    """How columns of certain forms are packed. All three count places among the given columns."""
+    """Says how columns of certain forms are packed.
+
+    All three count places among the given columns.
+    """
 
     tuples: Callable[[Any], Sequence[Column]]  # picks those that are tuples of integers
     others: list[int]  # those that are neither such tuples nor single numbers
@@ -194,7 +198,7 @@ class ListKernel:
         head, parts, nbytes, tiles, movable = table
         maps_start, uploaded = 0, None
         if maps:
-            maps_start = nbytes + -nbytes % MAP_BYTES
+            maps_start = round_up(nbytes, MAP_BYTES)
             parts, nbytes = [*parts, bytes(maps_start - nbytes), maps], maps_start + len(maps)
         if nbytes > LISTED_BYTES or (maps and type(stream.handle) is Tape):  # which looks for maps
             uploaded = stream.table(*parts)

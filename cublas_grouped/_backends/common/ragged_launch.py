@@ -6,7 +6,7 @@ from typing import Any
 from ..._core.activation import Activation
 from ..._core.dtypes import DType, accumulator
 from ..._core.locks import new_lock
-from ..._core.problem import Form, Product, View, ceil_div
+from ..._core.problem import Form, Product, View, ceil_div, round_up
 from ..._cuda.compiler import Variant
 from ..._cuda.device import Device
 from ..._cuda.launch import Launcher
@@ -28,6 +28,7 @@ _pack_head = packer(Problem, "counters", "out.data", "out.bias", *_SCALARS).pack
 
 
 def strides_with_groups(view: View) -> tuple[int, ...]:
+    """Returns a view's three strides. That between the groups of a matrix is zero."""
     return (0, *view.strides)[-3:]
 
 
@@ -36,6 +37,7 @@ def _set_strides(out: Output, *strides: int) -> None:
 
 
 def takes_vectors(out: View, count: int) -> bool:
+    """Returns whether a kernel can store `count` elements of `out` at a time."""
     group_stride, row_stride, column_stride = strides_with_groups(out)
     row_starts = out.pointer | group_stride | row_stride
     return bool(has_vectors(row_starts, out.shape[-1], column_stride, out.dtype.size, count))
@@ -46,18 +48,22 @@ def sum_variant(operand: DType, result: DType, **macros: object) -> Variant:
 
 
 def split_length(share: int, least: int) -> int:
-    """Of k, if each of the splits in two waves would have that `share`."""
+    """Returns how long a split of k is, if each split in two waves would have that `share`."""
     length = max(share * _WAVES if share < _SHORT_SPLIT else share, least)
-    return ceil_div(length, SPLIT_STEP) * SPLIT_STEP  # type: ignore[no-any-return]
+    return round_up(length, SPLIT_STEP)  # type: ignore[no-any-return]
 
 
 def split_count(workers: int, tiles: int, groups: int) -> int:
-    """That two waves hold. Each group's last is short, so a few more would wait for a third."""
+    """Returns how many splits two waves of workers hold.
+
+    Each group's last is short, so a few more would wait for a third wave.
+    """
     splits = _WAVES * workers // tiles
     return splits - min(_WAVES * groups, splits // 4)
 
 
 def epilogue_copies(product: Product) -> list[Copy]:
+    """Returns the copies of `out` and of the bias that any of our kernels needs."""
     out, bias = product.out, product.bias
     needed = staging.element_copy("out", out, out.dtype)
     if bias:
@@ -67,28 +73,35 @@ def epilogue_copies(product: Product) -> list[Copy]:
 
 
 def element_copies(product: Product) -> list[Copy]:
-    """For a kernel that takes any strides."""
+    """Returns the copies that a kernel needs even though it takes any strides."""
     needed = staging.element_copy("a", product.a, product.operand)
     return needed + staging.element_copy("b", product.b, product.operand) + epilogue_copies(product)
 
 
 def is_in_halves(activation: Activation | None) -> bool:
+    """Returns whether h has a gate in its first half, and its up in the second."""
     return activation is not None and activation.gated and not activation.interleaved
 
 
 def suits_epilogue(product: Product, activation: Activation, step: int = 8) -> bool:
-    """Its threads take `step` columns each. Each half of quantized weights has to start a slice."""
+    """Returns whether the activated columns suit an epilogue whose threads take `step` each.
+
+    Each half of quantized weights also has to start a slice.
+    """
     step = UNIT if product.quantization and is_in_halves(activation) else step
     return product.b.shape[2] // (1 + activation.gated) % step == 0
 
 
 def gathered_number(role: str) -> int:
-    """Of `Gathered` in tokens.cuh."""
+    """Returns the number that `Gathered` in tokens.cuh has for the operand of that role."""
     return 1 + "ab".index(role)
 
 
 def tokens_of(product: Product) -> Tokens:
-    """All but the addresses. The division is exact for slots below 2^31."""
+    """Describes the gathered operand to a kernel, but for its addresses.
+
+    The division by top_k is exact for slots below 2^31.
+    """
     view = product.a if product.gathered == "a" else product.b
     if product.gathered == "a" and product.form is Form.K:
         view = view.transposed()
@@ -97,7 +110,7 @@ def tokens_of(product: Product) -> Tokens:
 
 
 class RaggedLaunch(ABC):
-    """A kernel, with the arguments that its problems have in common already packed."""
+    """Launches a kernel, with the arguments that its products have in common already packed."""
 
     def __init__(self, product: Product) -> None:
         out, bias = product.out, product.bias
@@ -142,7 +155,7 @@ class RaggedLaunch(ABC):
         self._k_splits, self._least_split = count, least
         _, rows, columns = product.out.shape
         size = accumulator(product.operand).size
-        pitch = ceil_div(columns, 4) * 4 * size
+        pitch = round_up(columns, 4) * size
         self._slot_bytes, self._partials = rows * pitch, self._problem.partials
         _set_strides(self._partials, self._slot_bytes, pitch, size)
         kernel = sum_variant(product.operand, product.out.dtype, **self._macros)
@@ -151,11 +164,16 @@ class RaggedLaunch(ABC):
 
     @abstractmethod
     def _set_operands(self, length: int, a: int, b: int) -> Launcher:
-        """And whatever of the tiling depends on the ragged length."""
+        """Sets the operands' addresses and whatever depends on the ragged length, and returns the
+        launcher.
+        """
 
     def fused(self, order: int, kept: int, length: int, a: Any, b: int, *rest: Any) -> None:
-        """As `launch`. A gathered operand is read in the slots' `order`. Sums that are activated
-        are also `kept` rounded, unless that is null."""
+        """Launches a product with other work fused in.
+
+        A gathered operand is read in the slots' `order`. Sums that are activated are also `kept`
+        rounded, unless that is null.
+        """
         with self._lock:
             if self._gathered:
                 self._tokens.data, self._tokens.order = a if self._gathered == "a" else b, order
@@ -175,6 +193,10 @@ class RaggedLaunch(ABC):
         beta: complex,
         stream: Stream,
     ) -> None:
+        """Launches the product with what varies between calls.
+
+        Sizes from the host come as bytes.
+        """
         partials, counters = 0, stream.counters()
         if self._k_splits:
             split = split_length(ceil_div(length, self._k_splits), self._least_split)

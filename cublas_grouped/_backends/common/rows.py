@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..._core.dtypes import FLOAT32, UINT8, DType
-from ..._core.problem import HOST, Product, ScaledRows, View, ceil_div
+from ..._core.problem import HOST, Product, ScaledRows, View, round_down, round_up
 from ..._cuda.device import Device
 from ..._cuda.stream import Stream
 from ..._quant import rows as reference
@@ -20,12 +20,13 @@ _BLOCK_ROWS = 32
 
 
 def scratch_bytes(rows: int, columns: int) -> int:
-    return rows * (ceil_div(columns, 16) * 16 + 4 * reference.blocks(columns))  # type: ignore[no-any-return]
+    """Returns how much memory `scaled_at` needs for so many rows and their scales."""
+    return rows * (round_up(columns, 16) + 4 * reference.blocks(columns))  # type: ignore[no-any-return]
 
 
 def scaled_at(pointer: int, rows: int, columns: int, device: int) -> ScaledRows:
-    """In `scratch_bytes`, as hopper reads them fastest."""
-    pitch, blocks = ceil_div(columns, 16) * 16, reference.blocks(columns)
+    """Lays scaled rows out in `scratch_bytes` of memory, as hopper reads them fastest."""
+    pitch, blocks = round_up(columns, 16), reference.blocks(columns)
     return ScaledRows(
         View(True, pointer, (rows, columns), (pitch, 1), UINT8, device),
         View(True, pointer + rows * pitch, (rows, blocks), (4, 4 * rows), FLOAT32, device),
@@ -48,11 +49,15 @@ def _parameter(rows: Rows) -> bytes:
 
 
 def stored_type(rows: Rows) -> DType:
+    """Returns the type of the rows' elements, which is uint8 for scaled ones."""
     return rows.dtype if isinstance(rows, View) else UINT8
 
 
 class Converter:
-    """Either type is uint8 for scaled rows. The target's columns have to be contiguous."""
+    """Converts rows between two types, of which uint8 stands for scaled rows.
+
+    The target's columns have to be contiguous.
+    """
 
     def __init__(self, device: Device, source: DType, target: DType) -> None:
         types = ("u8" if dtype is UINT8 else dtype for dtype in (source, target))
@@ -61,15 +66,16 @@ class Converter:
     def launch(
         self, stream: Stream, source: Rows, target: Rows, places: int = 0, top_k: int = 1
     ) -> None:
-        """With `places`, each row goes to those of its `top_k` slots."""
+        """Converts the rows. With `places`, each goes to those of its `top_k` slots."""
         rows, columns = source.shape
         pieces = reference.blocks(columns) * (reference.BLOCK // _PIECE)
-        if threads := ceil_div(rows, _BLOCK_ROWS) * _BLOCK_ROWS // _BATCH * pieces:
+        if threads := round_up(rows, _BLOCK_ROWS) // _BATCH * pieces:
             arrays = _parameter(source), _parameter(target), places
             self._kernel.launch(stream, threads, *arrays, top_k, rows, columns)
 
 
 def convert(source: Rows, target: Rows, stream: Stream | None) -> None:
+    """Converts rows on the GPU, or without a stream on the host."""
     if stream is not None:
         return Converter(stream.device, stored_type(source), stored_type(target)).launch(
             stream, source, target
@@ -86,7 +92,7 @@ def convert(source: Rows, target: Rows, stream: Stream | None) -> None:
 
 
 def source_of(product: Product) -> Callable[[int, Any], Rows]:
-    """What gives the rows of a launch, from its length and its `a`."""
+    """Returns a function that gives the rows of a launch, from its length and its `a`."""
     (_, columns), strides, dtype, device = (
         product.a.shape,
         product.a.strides,
@@ -100,10 +106,10 @@ def source_of(product: Product) -> Callable[[int, Any], Rows]:
 
 def unscaled(product: Product, dtype: DType) -> Product:
     """Returns the product with its rows as they lie once they are rounded into scratch memory."""
-    pitch = ceil_div(product.a.shape[1] * dtype.size, 16) * 16
+    pitch = round_up(product.a.shape[1] * dtype.size, 16)
     a = View(
         True,
-        product.b.pointer & -256,
+        round_down(product.b.pointer, 256),
         product.a.shape,
         (pitch, dtype.size),
         dtype,
@@ -113,7 +119,7 @@ def unscaled(product: Product, dtype: DType) -> Product:
 
 
 def rounding(prepare: Callable[[Product], Launch], product: Product, dtype: DType) -> Launch:
-    """The launch of a backend without FP8 arithmetic, after a pass that rounds the rows."""
+    """Returns the launch of a backend without FP8 arithmetic, after a pass that rounds the rows."""
     source, rounded = source_of(product), unscaled(product, dtype)
     multiply, a = prepare(rounded), rounded.a
 
@@ -130,6 +136,8 @@ def rounding(prepare: Callable[[Product], Launch], product: Product, dtype: DTyp
 
 
 class Rounding:
+    """Runs another backend's products on rows that it rounds to e4m3 first."""
+
     def __init__(self, backend: RaggedMethod) -> None:
         self._backend = backend
 

@@ -13,7 +13,7 @@ from .structs import GroupSizes, Integers, Nesting
 
 
 def _integers(view: View | None) -> Integers:
-    """All but the address, of a vector or of one for each batch."""
+    """Describes a vector of integers, or one for each batch, but for its address."""
     if view is None or 0 in view.shape:
         return Integers()
     size, (batch_stride, stride) = view.dtype.size, (0, *view.strides)[-2:]
@@ -22,7 +22,10 @@ def _integers(view: View | None) -> Integers:
 
 
 def group_sizes(product: Product) -> GroupSizes:
-    """All but the entries and the addresses. The plain batch form has no entries."""
+    """Describes a product's groups, but for their entries and addresses.
+
+    A plain batch has no entries.
+    """
     sizes, has_start = product.sizes, product.encoding == Encoding.OFFSETS
     count = sizes.shape[-1] if sizes else 0
     layout = GroupSizes(_integers(sizes), product.length, product.groups, count)
@@ -44,6 +47,7 @@ def group_sizes(product: Product) -> GroupSizes:
 
 
 def macros(product: Product) -> dict[str, Any]:
+    """Returns the macros with which groups.cuh is built for this product."""
     switches = {"NESTED": product.nesting, "GROUP_RANGE": product.group_range}
     return {name: 1 for name, is_on in switches.items() if is_on}
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..._core.dtypes import DType
-from ..._core.problem import ROLES, Form, Product, View, ceil_div
+from ..._core.problem import ROLES, Form, Product, View, round_down, round_up
 from ..._cuda.device import Device
 from . import Copy, Launch
 from .blend import Copier
@@ -14,7 +14,9 @@ _OUT = ROLES.index("out")
 
 
 def leading_dimension(view: View) -> tuple[bool, int] | None:
-    """Whether the matrices are column-major, and their pitch in elements, if BLAS can read them."""
+    """Returns whether the matrices are column-major, and their pitch in elements, if BLAS can read
+    them.
+    """
     size = view.dtype.size
     if view.is_aligned(size):
         (rows, columns), (row_stride, column_stride) = view.shape[-2:], view.strides[-2:]
@@ -26,7 +28,7 @@ def leading_dimension(view: View) -> tuple[bool, int] | None:
 
 
 def element_copy(role: str, view: View, dtype: DType) -> list[Copy]:
-    """The copy, if any, after which `view` has aligned elements of `dtype`."""
+    """Returns the copy, if any, after which `view` has aligned elements of `dtype`."""
     if 0 in view.shape:
         return []
     if view.dtype is not dtype:
@@ -37,7 +39,9 @@ def element_copy(role: str, view: View, dtype: DType) -> list[Copy]:
 
 
 def layout_copy(role: str, view: View, dtype: DType) -> list[Copy]:
-    """The copy, if any, that makes `view` an ordinary row- or column-major array of `dtype`."""
+    """Returns the copy, if any, that makes `view` an ordinary row- or column-major array of
+    `dtype`.
+    """
     needed = element_copy(role, view, dtype)
     if not needed and 0 not in view.shape and leading_dimension(view) is None:
         reason = f"is neither row- nor column-major (byte strides {view.strides})"
@@ -46,22 +50,26 @@ def layout_copy(role: str, view: View, dtype: DType) -> list[Copy]:
 
 
 def operand_copies(product: Product) -> list[Copy]:
+    """Returns the copies after which both operands are ordinary matrices of the promoted type."""
     a, b, dtype = product.a, product.b, product.operand
     return layout_copy("a", a, dtype) + layout_copy("b", b, dtype)
 
 
 def _packed(product: Product, copy: Copy) -> tuple[View, int]:
-    """A layout that every kernel takes, and its bytes. Groups that are broadcast stay so."""
+    """Returns a layout that every kernel takes, and its bytes.
+
+    Groups that are broadcast stay so.
+    """
     view, dtype = getattr(product, copy.role), copy.dtype
     if len(view.shape) == 1:
-        nbytes = ceil_div(view.shape[0] * dtype.size, 16) * 16
+        nbytes = round_up(view.shape[0] * dtype.size, 16)
         return View(None, 0, view.shape, (dtype.size,), dtype, view.device), nbytes
     if product.form is Form.K:  # a ragged axis is best not contiguous
         column_major = copy.role == "a"
     else:
         column_major = copy.role == "b" and 0 < abs(view.strides[-2]) < abs(view.strides[-1])
     *groups, lines, length = (view.transposed() if column_major else view).shape
-    pitch = ceil_div(length * dtype.size, 16) * 16
+    pitch = round_up(length * dtype.size, 16)
     strides = (dtype.size, pitch) if column_major else (pitch, dtype.size)
     nbytes = lines * pitch
     if groups and view.strides[0]:
@@ -70,7 +78,7 @@ def _packed(product: Product, copy: Copy) -> tuple[View, int]:
 
 
 def _ends(packed: View, original: View) -> tuple[View, View]:
-    """Of a copy. Of groups that are broadcast, one is enough."""
+    """Returns the two ends of a copy. Of groups that are broadcast, one is enough."""
     if len(packed.shape) == 3 and not packed.strides[0]:
         return packed.entry(0), original.entry(0)
     return packed, original
@@ -84,7 +92,7 @@ def staged(product: Product, copies: list[Copy]) -> Product:
     product = replace(product)
     for copy in copies:
         packed, _ = _packed(product, copy)
-        packed.pointer = getattr(product, copy.role).pointer & -256
+        packed.pointer = round_down(getattr(product, copy.role).pointer, 256)
         setattr(product, copy.role, packed)
     return product
 

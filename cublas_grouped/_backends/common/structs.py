@@ -24,12 +24,13 @@ LISTED_BYTES = 3520  # likewise, of a list's table
 
 
 def layout_number(a_is_k_major: Any, b_is_k_major: Any) -> Any:
-    """Of `Layout` in tiles.cuh, for one product or for arrays of them."""
+    """Returns the number of a `Layout` in tiles.cuh, for one product or for arrays of them."""
     return a_is_k_major + 2 * b_is_k_major
 
 
 def has_vectors(row_starts: Any, columns: Any, column_stride: Any, size: int, count: int) -> Any:
-    """Whether an `out`, or each of an array of them, can be stored `count` elements at a time.
+    """Returns whether an `out`, or each of an array of them, can be stored `count` elements at a
+    time.
 
     `row_starts` is the bitwise or of its pointer and its outer strides.
     """
@@ -58,52 +59,54 @@ def packer(kind: Any, *paths: str) -> struct.Struct:
     return struct.Struct(text)
 
 
-def _of(kind: Any, names: str) -> list[tuple[str, Any]]:
+def _fields_of(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
 class Scalar(Structure):
-    _fields_ = _of(c_double, "real imaginary")
+    _fields_ = _fields_of(c_double, "real imaginary")
 
 
 class Strided(Structure):
-    _fields_ = (("data", c_uint64), *_of(c_int64, "plane_stride row_stride column_stride"))
+    _fields_ = (("data", c_uint64), *_fields_of(c_int64, "plane_stride row_stride column_stride"))
 
 
 class Matrices(Structure):
-    _fields_ = (("data", c_uint64), *_of(c_int64, "group_stride outer_stride k_stride"))
+    _fields_ = (("data", c_uint64), *_fields_of(c_int64, "group_stride outer_stride k_stride"))
 
 
 class Conjugated(Structure):
-    _fields_ = _of(c_bool, "a b out bias")
+    _fields_ = _fields_of(c_bool, "a b out bias")
 
 
 class Output(Structure):
     _fields_ = (
-        *_of(c_uint64, "data bias"),
-        *_of(Scalar, "alpha beta"),
-        *_of(c_int64, "group_stride row_stride column_stride bias_group_stride bias_column_stride"),
-        *_of(c_uint16, "bias_has_result_type has_vectors"),
+        *_fields_of(c_uint64, "data bias"),
+        *_fields_of(Scalar, "alpha beta"),
+        *_fields_of(
+            c_int64, "group_stride row_stride column_stride bias_group_stride bias_column_stride"
+        ),
+        *_fields_of(c_uint16, "bias_has_result_type has_vectors"),
         ("conjugated", Conjugated),
     )
 
 
 class QuantizedWeights(Structure):
-    _fields_ = (("data", c_uint64), *_of(c_uint32, "slices units"))
+    _fields_ = (("data", c_uint64), *_fields_of(c_uint32, "slices units"))
 
 
 class Activation(Structure):
-    _fields_ = _of(c_float, "alpha limit shift")
+    _fields_ = _fields_of(c_float, "alpha limit shift")
 
 
 class RowScales(Structure):
-    _fields_ = (("data", c_uint64), *_of(c_int64, "row_stride block_stride"))
+    _fields_ = (("data", c_uint64), *_fields_of(c_int64, "row_stride block_stride"))
 
 
 class Rows(Structure):
     _fields_ = (
         ("data", c_uint64),
-        *_of(c_int64, "row_stride column_stride"),
+        *_fields_of(c_int64, "row_stride column_stride"),
         ("scales", RowScales),
         ("has_vectors", c_uint64),
     )
@@ -115,26 +118,26 @@ class Rows(Structure):
 class Integers(Structure):
     _fields_ = (
         ("data", c_uint64),
-        *_of(c_int64, "stride batch_stride"),
+        *_fields_of(c_int64, "stride batch_stride"),
         ("max_positive", c_uint64),
-        *_of(c_uint32, "width load_bytes"),
+        *_fields_of(c_uint32, "width load_bytes"),
     )
 
 
 class Nesting(Structure):
     _fields_ = (
         ("group_offset", Integers),
-        *_of(c_uint32, "host_group_offset batches share held batch_step group_step"),
+        *_fields_of(c_uint32, "host_group_offset batches share held batch_step group_step"),
     )
 
 
 class GroupSizes(Structure):
     _fields_ = (
         ("entries", Integers),
-        *_of(c_uint32, "length groups count"),
-        *_of(c_uint16, "are_sums has_start"),
+        *_fields_of(c_uint32, "length groups count"),
+        *_fields_of(c_uint16, "are_sums has_start"),
         ("nesting", Nesting),
-        *_of(c_uint32, "range_start range_length"),
+        *_fields_of(c_uint32, "range_start range_length"),
         ("listed", c_uint32 * MOST_LISTED),
         ("report_to", c_uint64),
     )
@@ -142,20 +145,23 @@ class GroupSizes(Structure):
 
 class Tiling(Structure):
     _fields_ = (
-        *_of(c_uint32, "tile_columns column_tiles row_step split_length"),
-        *_of(c_uint32, "rows columns k heavy_length heavy_workers"),
-        *_of(c_uint32, "early_bytes has_block_for_each"),
+        *_fields_of(c_uint32, "tile_columns column_tiles row_step split_length"),
+        *_fields_of(c_uint32, "rows columns k heavy_length heavy_workers"),
+        *_fields_of(c_uint32, "early_bytes has_block_for_each"),
     )
 
 
 class Tokens(Structure):
-    _fields_ = (*_of(c_uint64, "data order"), *_of(c_uint32, "columns row_bytes multiplier shift"))
+    _fields_ = (
+        *_fields_of(c_uint64, "data order"),
+        *_fields_of(c_uint32, "columns row_bytes multiplier shift"),
+    )
 
 
 class Problem(Structure):
     _fields_ = (
         ("counters", c_uint64),
-        *_of(Output, "out partials"),
+        *_fields_of(Output, "out partials"),
         ("tokens", Tokens),
         ("kept", c_uint64),
         ("activation", Activation),
@@ -169,18 +175,18 @@ class Problem(Structure):
 
 class Pair(Structure):
     _fields_ = (
-        *_of(Matrices, "a b"),
+        *_fields_of(Matrices, "a b"),
         ("out", Output),
-        *_of(c_uint64, "rows columns k partials k_splits layout"),
+        *_fields_of(c_uint64, "rows columns k partials k_splits layout"),
     )
 
 
 class List(Structure):
     _fields_ = (
-        *_of(c_uint64, "counters uploaded partials"),
-        *_of(c_uint32, "tiles jobs tile_columns reductions team k_lanes link_lanes maps"),
+        *_fields_of(c_uint64, "counters uploaded partials"),
+        *_fields_of(c_uint32, "tiles jobs tile_columns reductions team k_lanes link_lanes maps"),
         ("_padding", c_uint64),
-        *_of(c_int64 * 32, "firsts steps"),
+        *_fields_of(c_int64 * 32, "firsts steps"),
         ("listed", c_char * LISTED_BYTES),
     )
 
@@ -190,14 +196,17 @@ class List(Structure):
 
 class BlendJob(Structure):
     _fields_ = (
-        *_of(Strided, "target source"),
+        *_fields_of(Strided, "target source"),
         ("scale", Scalar),
-        *_of(c_uint32, "rows columns tile_columns aligned conjugates"),
+        *_fields_of(c_uint32, "rows columns tile_columns aligned conjugates"),
     )
 
 
 class ConvertJob(Structure):
-    _fields_ = (*_of(c_uint32, "k columns run block_k"), *_of(c_uint64, "bad_group largest"))
+    _fields_ = (
+        *_fields_of(c_uint32, "k columns run block_k"),
+        *_fields_of(c_uint64, "bad_group largest"),
+    )
 
 
 class Plain(Structure):
@@ -216,13 +225,13 @@ class Checkpoint(Structure):
 class Coded(Structure):
     _fields_ = (
         ("data", Strided),
-        *_of(c_uint64, "scales zeros factors"),
-        *_of(c_uint32, "word_bytes bits flip is_awq"),
+        *_fields_of(c_uint64, "scales zeros factors"),
+        *_fields_of(c_uint32, "word_bytes bits flip is_awq"),
     )
 
 
 class Walk(Structure):
-    _fields_ = _of(c_int64, "base group_stride step")
+    _fields_ = _fields_of(c_int64, "base group_stride step")
 
 
 class PointerJob(Structure):
@@ -231,7 +240,7 @@ class PointerJob(Structure):
         ("tables", c_uint64),
         ("pitch", c_uint32),
         ("extents", c_uint32 * 6),
-        *_of(c_uint32, "ragged first_group groups has_gaps skips_empty_sums"),
+        *_fields_of(c_uint32, "ragged first_group groups has_gaps skips_empty_sums"),
         ("sizes", GroupSizes),
     )
 
@@ -240,5 +249,5 @@ class FillJob(Structure):
     _fields_ = (
         ("blend", BlendJob),
         ("offsets", c_uint64),
-        *_of(c_uint32, "groups first_matrix matrices cut is_only_gaps"),
+        *_fields_of(c_uint32, "groups first_matrix matrices cut is_only_gaps"),
     )

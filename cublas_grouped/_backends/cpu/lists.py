@@ -20,7 +20,7 @@ _LOWEST = 16
 _MEMORY = View.contiguous(None, _LOWEST, (1 << 62,), UINT8, HOST).numpy()
 
 
-def run(pairs: Pairs, values: Values, stream: None) -> None:
+def multiply_pairs(pairs: Pairs, values: Values, stream: None) -> None:
     """Multiplies the pairs one by one, or as one stack if that is what they are."""
     wide, count = accumulator(pairs.operand), pairs.length
     is_stack = pairs.heads is None and _are_stacks(pairs, values)

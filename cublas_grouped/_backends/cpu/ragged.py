@@ -15,6 +15,7 @@ from ..common import Launch, convert_cpu, launch_of, rows
 
 
 def prepare(product: Product) -> Launch:
+    """Returns a launch that multiplies the groups one after another with NumPy."""
     if product.is_fp8:  # no code times its scale is rounded to 16 bits
         wide = accumulator(product.operand)
         return rows.rounding(prepare, replace(product, arithmetic=EXACT[wide]), wide)
@@ -22,6 +23,7 @@ def prepare(product: Product) -> Launch:
 
 
 def _groups(product: Product) -> Iterator[Product]:
+    """Yields each group's plain product, and those of the rows that belong to no group."""
     nesting = product.nesting or Nesting(1, 1, product.groups, (0, 1))
     offset = product.group_offset
     firsts = np.resize(offset.numpy() if offset else 0, nesting.batches).tolist()
@@ -41,7 +43,7 @@ def _group(product: Product, index: int, start: int, stop: int) -> Product:
     if layout and part.has_sums:
         values = numpy.LIBRARY.view(np.empty((1, layout.k, layout.n), product.operand.numpy))
         memory = memory_of(product.b, layout).rows(index, index + 1)
-        convert_cpu.run(layout, Repacked(memory), Plain(values))
+        convert_cpu.convert(layout, Repacked(memory), Plain(values))
         part.b = (values.transposed() if product.is_b_transposed else values).entry(0)
     return part
 

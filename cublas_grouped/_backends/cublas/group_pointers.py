@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._core.locks import new_lock
-from ..._core.problem import Product, ceil_div
+from ..._core.problem import Product, round_up
 from ..._cuda import compiler
 from ..._cuda.cublas import Shape
 from ..._cuda.device import Device
@@ -59,7 +59,7 @@ class GroupPointers:
             for matrix, walk in zip(job.matrices, layout.walks, strict=True):
                 matrix.group_stride, matrix.step = walk
         self.entries: int = job.groups + 2 * has_gaps
-        self._pitch = job.pitch = ceil_div(self.entries + 1, 4) * 4  # for 16-byte boundaries
+        self._pitch = job.pitch = round_up(self.entries + 1, 4)  # for 16-byte boundaries
         self._nbytes = (3 * 8 + 6 * 4) * self._pitch + 4 * (product.groups + 1)
         self._matrices, self._sizes = list(job.matrices), job.sizes
         self._entries, self._listed = job.sizes.entries, memoryview(job.sizes.listed).cast("B")

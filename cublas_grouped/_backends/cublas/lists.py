@@ -10,7 +10,7 @@ from ..._core.columns import Column, choose, each
 from ..._core.dtypes import COMPLEX, FLOAT32
 from ..._core.errors import BackendError
 from ..._core.pairs import CONJUGATED, OUT, A, B, Matrices, Pairs, Values, link_numbers
-from ..._core.problem import MAX_EXTENT, ceil_div
+from ..._core.problem import MAX_EXTENT, round_up
 from ..._cuda import cublas
 from ..._cuda.cublas import Shape
 from ..._cuda.device import Device
@@ -50,7 +50,7 @@ def _pitches(matrices: Matrices, size: int) -> Column:
         return columns.times(pitches, -1)
 
     def along(length: Any, step: Any, lines: Any, pitch: Any) -> Any:
-        pitch = choose(lines > 1, pitch, ceil_div(length * size, 16) * 16) // size
+        pitch = choose(lines > 1, pitch, round_up(length * size, 16)) // size
         return pitch * (
             ((step == size) | (length == 1)) & (length <= pitch) & (pitch <= MAX_EXTENT)
         )

@@ -19,7 +19,7 @@ _LARGEST_ALIGNMENT = 256  # that cuBLASLt's heuristic takes into account
 
 def grouped_gemm_refusal(device: Device) -> str | None:
     """Returns why cuBLASLt's grouped GEMM must not run on this card and release, if it must not."""
-    generation = device.compute_capability[0]
+    generation = device.generation
     if generation not in (9, 10, 11):
         return "it needs compute capability 9, 10 or 11"
     version = device.cublas().version or ()
@@ -42,7 +42,7 @@ def has_faulty_gemms(arithmetic: Arithmetic, device: Device) -> bool:
     """
     return (
         arithmetic.has_wgmma
-        and device.compute_capability[0] in (9, 10, 11)
+        and device.generation in (9, 10, 11)
         and (12, 6, 3) <= (device.cublas().version or ()) < (13, 8)
     )
 

@@ -18,13 +18,17 @@ from .ragged import LINE_BYTES, SCALED
 
 
 def multiplies(product: Product) -> bool:
+    """Returns whether this kernel takes the product."""
     layout = product.quantization
     is_fp8 = product.is_fp8 and layout is not None and layout.format.is_k_major
     return is_fp8 and product.operand.size <= 4 and product.has_sums
 
 
 def activates(product: Product, activation: Activation) -> bool:
-    """Each activated row has to start on a 16-byte boundary."""
+    """Returns whether the kernel can apply the activation.
+
+    Each activated row has to start on a 16-byte boundary.
+    """
     is_known = activation.gated and product.operand.size == 2
     return is_known and ragged_launch.suits_epilogue(product, activation, 16)
 
@@ -47,6 +51,9 @@ def copies(product: Product) -> list[Copy]:
 
 
 def prepare(product: Product, device: Device) -> Launch:
+    """Returns a launch that first quantizes or copies the rows, unless TMA can read them as they
+    are.
+    """
     multiply = Fp8Launch.prepare(product, ragged_launch.epilogue_copies(product), device)
     source, k = rows.source_of(product), product.a.shape[1]
     converter = rows.Converter(device, UINT8 if product.scaled else product.a.dtype, UINT8)
@@ -65,7 +72,10 @@ def prepare(product: Product, device: Device) -> Launch:
 def variant(
     operand: DType, result: DType, has_vectors: bool, activation: Activation | None, **more: Any
 ) -> Variant:
-    """`more` has the FORMAT, and the macros of the activation."""
+    """Returns the build of hopper_fp8.cu.
+
+    `more` has the FORMAT, and the macros of the activation.
+    """
     macros = ragged.macros(operand, result, {layout_number(True, True)}, False, SCALED)
     macros |= {"FORM": Form.ROWS.value, "EPILOGUE": f"ElementEpilogue<{result}>"}
     if activation:
@@ -77,7 +87,7 @@ def variant(
 
 
 class Fp8Launch(RaggedLaunch):
-    """Its `a` is `ScaledRows`."""
+    """Launches a product in e4m3, whose `a` is `ScaledRows`."""
 
     def __init__(self, product: Product, device: Device) -> None:
         super().__init__(product)

@@ -26,7 +26,7 @@ def pays_to_gather(form: Form, columns: int) -> bool:
 
 
 def gathers(product: Product) -> bool:
-    """Whether it can read the `gathered` operand, 16 bytes at a time."""
+    """Returns whether it can read the `gathered` operand, 16 bytes at a time."""
     tokens = tokens_of(product)
     return _is_in_place(product) and not (product.quantization or tokens.columns % 8)
 
@@ -36,5 +36,5 @@ def prepare(product: Product, device: Device) -> RaggedLaunch:
         return fp8.Fp8Launch(product, device)
     if product.quantization:
         return quantized.QuantizedLaunch(product, device)
-    kind = gated.GatedLaunch if gated.takes(product) else ragged.launch_class(product)
+    kind = gated.GatedLaunch if gated.can_reorder_columns(product) else ragged.launch_class(product)
     return kind(product, device)

@@ -15,21 +15,28 @@ from .ragged import LINE_BYTES, SLICE_COLUMNS
 _RUN = 8  # columns of the gate, and then of up. See hopper/gated_epilogue.cuh.
 
 
-def takes(product: Product) -> bool:
-    """TMA can reorder only columns that are lines of k."""
+def can_reorder_columns(product: Product) -> bool:
+    """Returns whether this kernel takes the product.
+
+    TMA can reorder only columns that are lines of k.
+    """
     return (
         is_in_halves(product.activation) and not product.quantization and product.b.strides[2] != 2
     )
 
 
 def variant(operand: DType, **more: Any) -> Variant:
-    """`more` has the macros of the activation."""
+    """Returns the build of hopper_gated.cu. `more` has the macros of the activation."""
     macros = ragged.macros(operand, operand, {layout_number(True, True)}, True)
     macros["EPILOGUE"] = f"GatedEpilogue<{operand}>"
     return Variant.of("hopper_gated", **macros, **more)
 
 
 class GatedLaunch(ragged.FixedK):
+    """Launches the kernel, with a tensor map that alternates runs of the gate's columns with its
+    up's.
+    """
+
     alternates = True
 
     def __init__(self, product: Product, device: Device) -> None:

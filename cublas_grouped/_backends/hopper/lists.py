@@ -10,7 +10,7 @@ from ..._core.columns import Integers, Mask, each, entry
 from ..._core.dtypes import DType
 from ..._core.locks import new_lock
 from ..._core.pairs import ROLE_NAMES, A, B, Pairs, Values
-from ..._core.problem import ceil_div
+from ..._core.problem import round_up
 from ..._cuda.compiler import Variant
 from ..._cuda.device import Device
 from ..._cuda.stream import Stream
@@ -32,7 +32,7 @@ def variant(operand: DType, result: DType, layouts: set[int]) -> Variant:
 
 
 class _Lines(NamedTuple):
-    """How TMA would read each operand, by role and pair."""
+    """Says how TMA would read each operand, by role and pair."""
 
     fit: Mask
     are_k_major: Mask
@@ -58,7 +58,7 @@ def _lines(pairs: Pairs) -> _Lines:
     across_k = fit(outer, outer_stride, k, k_stride)
     across_k[A] &= size == 2  # wgmma takes these in TF32 only with k contiguous
     length, number, pitch = np.where(along_k, [k, outer, outer_stride], [outer, k, k_stride])
-    pitch = np.where(number == 1, ceil_div(length * size, 16) * 16, pitch)
+    pitch = np.where(number == 1, round_up(length * size, 16), pitch)
     return _Lines(along_k | across_k, along_k, length, number, pitch)
 
 

@@ -15,7 +15,10 @@ def unsupported_reason(product: Product, device: Device) -> str | None:
 
 
 def copies(product: Product) -> list[Copy]:
-    """To copy `a` costs far less than to dequantize `b` for another backend."""
+    """Returns the copies that it needs.
+
+    To copy `a` costs far less than to dequantize `b` for another backend.
+    """
     a, needed = product.a, ragged_launch.epilogue_copies(product)
     if product.has_sums and not (a.strides[-1] == a.dtype.size and ragged.suits_tma(a)):
         needed.append(Copy("a", a.dtype, "is not in rows on 16-byte boundaries, as TMA needs"))
@@ -27,6 +30,8 @@ def prepare(product: Product, device: Device) -> Launch:
 
 
 class QuantizedLaunch(ragged.FixedK):
+    """Launches the kernel with short tiles for short groups, and with tall ones for others."""
+
     def __init__(self, product: Product, device: Device) -> None:
         super().__init__(product)
         layout = product.quantization

@@ -21,7 +21,7 @@ _LEAST_SPLIT = 1024
 
 
 class Shape(NamedTuple):
-    """Of a block, as in hopper/shape.cuh."""
+    """Describes a block of the kernel, as hopper/shape.cuh does."""
 
     rows: int  # of a tile
     blocks: int  # on each multiprocessor
@@ -47,7 +47,7 @@ SCALED = Shape(192, 1, (16, 64), 512)
 def macros(
     operand: DType, result: DType, layouts: set[int], overlapped: bool, shape: Shape = TALL
 ) -> dict[str, object]:
-    """Those of roles.cuh."""
+    """Returns the macros that roles.cuh needs."""
     return {
         "OPERAND": operand,
         "TILE_ROWS": shape.rows,
@@ -65,7 +65,7 @@ def variant(
     shape: Shape = TALL,
     **more: Any,
 ) -> Variant:
-    """`k_major` is about b."""
+    """Returns a build of hopper_gemm.cu. `k_major` says whether k is the contiguous axis of b."""
     layouts = {layout_number(form is not Form.K, k_major)}
     return Variant.of(
         "hopper_gemm",
@@ -78,7 +78,10 @@ def variant(
 def activating_variant(
     operand: DType, k_major: bool, activation: Activation, shape: Shape = TALL, **more: Any
 ) -> Variant:
-    """`more` has the macros of the activation."""
+    """Returns a build of hopper_gemm.cu that activates its sums.
+
+    `more` has the macros of the activation.
+    """
     own = macros(operand, operand, {layout_number(True, k_major)}, False, shape)
     own |= {"FORM": Form.ROWS.value, "EPILOGUE": f"ActivatingEpilogue<{operand}>"}
     if is_in_halves(activation):
@@ -120,12 +123,16 @@ def unsupported_reason(product: Product, device: Device) -> str | None:
 
 
 def suits_tma(view: View) -> bool:
+    """Returns whether an array's address and outer strides are ones that a tensor map can have."""
     outer = (*view.strides[:-2], max(view.strides[-2:]))
     return view.pointer % 16 == 0 and all(0 <= s < 1 << 40 and s % 16 == 0 for s in outer)
 
 
 def copies(product: Product) -> list[Copy]:
-    """Only what is no ordinary matrix. An operand that merely does not suit TMA is refused."""
+    """Returns copies only of what is no ordinary matrix.
+
+    An operand that merely does not suit TMA is refused.
+    """
     return staging.operand_copies(product) + ragged_launch.epilogue_copies(product)
 
 
@@ -138,12 +145,12 @@ def launch_class(product: Product) -> "type[_RaggedK | _Dense]":
 
 
 def overlaps_stores(product: Product) -> bool:
-    """Whether `out` suits the OverlappedEpilogue."""
+    """Returns whether `out` suits the OverlappedEpilogue."""
     return product.out.dtype.size == 2 and takes_vectors(product.out, 8) and not product.beta
 
 
 class Rows(TensorMap):
-    """The map of `a`, where k is fixed."""
+    """Holds the tensor map of `a`, in a product whose k is fixed."""
 
     def __init__(self, product: Product) -> None:
         a, size = product.a, product.operand.size
@@ -153,7 +160,7 @@ class Rows(TensorMap):
         self._has_sums = product.has_sums  # or else no map can be made
 
     def count(self, length: int) -> int:
-        """Of one matrix of `a`, given the ragged length."""
+        """Returns how many rows one matrix of `a` has, given the ragged length."""
         return self._batch_rows or length
 
     def point_at(self, pointer: int, rows: int, box_rows: int) -> None:
@@ -163,10 +170,10 @@ class Rows(TensorMap):
 
 
 class RowTiles:
-    """How a product with a fixed k is cut, by the rows of `a`."""
+    """Says how a product with a fixed k is cut, by the rows of `a`."""
 
     def __init__(self, product: Product, shape: Shape, device: Device, is_whole: bool) -> None:
-        """An epilogue that `is_whole` needs tiles of the full width."""
+        """Works the cuts out. An epilogue that `is_whole` needs tiles of the full width."""
         groups, columns, clusters = product.groups, product.out.shape[-1], shape.clusters(device)
         self._wide, self._narrow = (
             (width, ceil_div(columns, width)) for width in (TILE_COLUMNS, TILE_COLUMNS // 2)
@@ -174,7 +181,8 @@ class RowTiles:
         self._queues, self._row_steps = (shape.rows, clusters // 2), shape.row_steps
 
         # Half-wide tiles pay while they all fit in one wave, however the rows are grouped.
-        parts = clusters // self._narrow[1]
+        _, narrow_tiles = self._narrow
+        parts = clusters // narrow_tiles
         if product.form is Form.BATCH:
             self._narrow_rows, self._few_rows = parts // groups * shape.rows, 16
         else:
@@ -192,7 +200,10 @@ class RowTiles:
 
 
 class FixedK(RaggedLaunch):
-    """For any kind of weights. The layouts of the tensor maps are explained in hopper/stage.cuh."""
+    """Launches a product with a fixed k, on any kind of weights.
+
+    The layouts of the tensor maps are explained in hopper/stage.cuh.
+    """
 
     _short: tuple[Launcher, RowTiles]
     _tall: tuple[Launcher, RowTiles]
@@ -223,6 +234,7 @@ class FixedK(RaggedLaunch):
     def _move_weights(self, b: int) -> None: ...
 
     def _set_operands(self, length: int, a: int, b: int) -> Launcher:
+        """Updates only those tensor maps whose address or length has changed."""
         if b != self._weights_at:  # allocators tend to repeat addresses at each step
             self._weights_at = None
             self._move_weights(b)
@@ -237,6 +249,8 @@ class FixedK(RaggedLaunch):
 
 
 class _Dense(FixedK):
+    """Launches a product with a fixed k, on dense weights."""
+
     def __init__(self, product: Product, device: Device) -> None:
         super().__init__(product)
         b, size = product.b, product.operand.size
@@ -260,6 +274,8 @@ class _Dense(FixedK):
 
 
 class _RaggedK(RaggedLaunch):
+    """Launches a product whose groups cut k, as a weight's gradient is."""
+
     def __init__(self, product: Product, device: Device) -> None:
         super().__init__(product)
         (_, rows, columns), block_k = product.out.shape, LINE_BYTES // 2

@@ -29,7 +29,7 @@ def _tile_columns(product: Product) -> int:
 
 
 def most_rows(product: Product, device: Device) -> int:
-    """That it takes. `a` has to be contiguous."""
+    """Returns how many rows at most the kernel takes. `a` has to be contiguous."""
     (_, k, columns), operand = product.b.shape, product.operand
     if (
         product.arithmetic is Arithmetic.TF32
@@ -51,7 +51,7 @@ def variant(ids: DType, operand: DType, result: DType, k_major: bool) -> Variant
 
 
 class FewRows(RaggedLaunch):
-    """Its `sizes` are contiguous ids."""
+    """Launches the kernel. It takes contiguous ids in place of sizes."""
 
     def __init__(self, product: Product, device: Device, ids: DType) -> None:
         super().__init__(product)

@@ -1,7 +1,7 @@
 """Which products the portable kernel takes with an activation, and with rows to gather."""
 
 from ..._core.activation import Activation
-from ..._core.dtypes import REAL_NAMES
+from ..._core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ..._core.problem import Form, Product
 from ..._cuda.device import Device
 from ..common.ragged_launch import RaggedLaunch, suits_epilogue
@@ -13,7 +13,7 @@ def activates(product: Product, activation: Activation) -> bool:
     is_in_place = is_read and product.has_sums and not (product.is_fp8 or ragged.copies(product))
     return (
         is_in_place
-        and product.operand.name in REAL_NAMES[:3]
+        and product.operand in (FLOAT16, BFLOAT16, FLOAT32)
         and suits_epilogue(product, activation)
     )
 
@@ -23,7 +23,10 @@ def pays_to_gather(form: Form, columns: int) -> bool:
 
 
 def gathers(product: Product) -> bool:
-    """Without an activation it would also put each result where its row came from."""
+    """Returns whether it can read the tokens themselves.
+
+    Without an activation it would also put each result where its row came from.
+    """
     return product.activation is not None and ragged.readings(product)[0].k_major
 
 

@@ -43,7 +43,10 @@ copies = list_staging.element_copies
 
 
 def variant(result: DType, tile: Tile, layouts: int, has_partials: bool) -> Variant:
-    """One that knows a single layout builds in a third of the time."""
+    """Returns a build of portable_list.cu.
+
+    One that knows a single layout builds in a third of the time.
+    """
     macros = tile.macros(result)
     return Variant.of("portable_list", **macros, LAYOUTS=layouts, HAS_PARTIALS=int(has_partials))
 

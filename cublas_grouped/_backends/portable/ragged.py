@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..._core.dtypes import Arithmetic, DType
-from ..._core.problem import Form, Product, View, ceil_div
+from ..._core.problem import Form, Product, View, ceil_div, round_down
 from ..._cuda.compiler import Variant
 from ..._cuda.device import Device
 from ..._cuda.launch import Launcher
@@ -26,25 +26,29 @@ _EARLY_BYTES = 8 << 20  # of weights, which arrive in about the time that findin
 
 
 class Reading(NamedTuple):
-    """How an operand is loaded."""
+    """Says how an operand is loaded."""
 
     k_major: bool
     load_bytes: int
 
 
 def is_k_major(outer_stride: Any, k_stride: Any, size: int) -> Any:
-    """Whether an operand, or each of an array of them, is best read along k."""
+    """Returns whether an operand, or each of an array of them, is best read along k."""
     return (k_stride == size) | ((outer_stride != size) & (abs(k_stride) < abs(outer_stride)))
 
 
 def readings(product: Product) -> tuple[Reading, Reading]:
+    """Returns how the kernel loads each operand."""
     ragged_k = product.form is Form.K
     a = _reading(product.a, product.form is Form.ROWS, ragged_k)
     return a, _reading(product.b.transposed(), False, ragged_k)
 
 
 def _reading(view: View, ragged_outer: bool, ragged_k: bool) -> Reading:
-    """`view` has k last. Groups start anywhere, so a ragged axis is loaded an element at a time."""
+    """Returns how to load an operand whose last axis is k.
+
+    Groups start anywhere, so a ragged axis is loaded an element at a time.
+    """
     size, (group_stride, outer_stride, k_stride) = view.dtype.size, strides_with_groups(view)
     k_major = is_k_major(outer_stride, k_stride, size)
     step, pitch = (k_stride, outer_stride) if k_major else (outer_stride, k_stride)
@@ -82,11 +86,11 @@ def _early_bytes(product: Product) -> int:
     b = memory_of(product.b, product.quantization) if product.quantization else product.b
     nbytes = 0 if product.group_range else math.prod(b.shape) * b.dtype.size
     is_whole = (b.is_contiguous() or b.transposed().is_contiguous()) and b.pointer % 16 == 0
-    return nbytes & -16 if is_whole and nbytes <= _EARLY_BYTES else 0
+    return round_down(nbytes, 16) if is_whole and nbytes <= _EARLY_BYTES else 0
 
 
 def _tile(product: Product, device: Device, rows: int | None, columns: int) -> Tile:
-    """`rows` is None for tall tiles of a ragged axis."""
+    """Returns the tile for a product. `rows` is None for tall tiles of a ragged axis."""
     panels, k = 1 + is_in_halves(product.activation), product.a.shape[-1]
     if layout := product.quantization:
         is_long = k > 128 and readings(product)[0].load_bytes > 2  # a thread has two of a row
@@ -100,10 +104,12 @@ def _tile(product: Product, device: Device, rows: int | None, columns: int) -> T
 
 
 def short_tile(product: Product, device: Device) -> Tile:
+    """Returns the tile for groups of a few rows."""
     return _tile(product, device, _SHORT_ROWS, min(product.out.shape[-1], _SHORT_COLUMNS))
 
 
 def tall_tile(product: Product, device: Device) -> Tile:
+    """Returns the tile for long groups, or for a ragged k."""
     rows, columns = product.out.shape[-2:]
     tile = _tile(product, device, rows if product.form is Form.K else None, columns)
     is_full = tile.rows == tile.columns == 128 and tile.operand.size == 2 and not tile.format
@@ -113,16 +119,23 @@ def tall_tile(product: Product, device: Device) -> Tile:
 
 
 def shallow_tile(arithmetic: Arithmetic, device: Device) -> Tile:
+    """Returns the tile for a ragged k that is very short."""
     return tiles.choose(arithmetic, _SHALLOW_SIDE, _SHALLOW_SIDE, _SHALLOW_K, device)
 
 
 class _Kernel(NamedTuple):
+    """Holds one build of the kernel, with the tiles that it cuts a product into."""
+
     launcher: Launcher
     workers: int
-    tiling: tuple[int, int, int]  # the first fields of `Tiling`
+    tile_columns: int
+    column_tiles: int
+    tile_rows: int
 
 
 class PortableLaunch(RaggedLaunch):
+    """Launches the kernel, in one build for a short ragged axis and in another for a long one."""
+
     def __init__(self, product: Product, device: Device) -> None:
         super().__init__(product)
         self._a = Matrices(0, *strides_with_groups(product.a))
@@ -139,9 +152,10 @@ class PortableLaunch(RaggedLaunch):
         build(product, device)  # both kernels now, so that no later length has to wait for one
 
     def _build_ragged_k(self, product: Product, device: Device) -> None:
+        """Builds the kernel for a ragged k, and a shallow one too if the tiles are few."""
         tall, groups = tall_tile(product, device), product.groups
         self._main = main = self._kernel(product, device, tall)
-        self._tiles = ceil_div(self._tiling.rows, tall.rows) * main.tiling[1]
+        self._tiles = ceil_div(self._tiling.rows, tall.rows) * main.column_tiles
         self._split_long_groups(product, device, main.workers, self._tiles, _LEAST_SPLIT)
 
         # With next to no k, the time is that of writing the tiles, which more blocks then share.
@@ -151,7 +165,10 @@ class PortableLaunch(RaggedLaunch):
             self._short = self._kernel(product, device, shallow_tile(product.arithmetic, device))
 
     def _build_fixed_k(self, product: Product, device: Device) -> None:
-        """Short tiles are for short groups, and for too few tall tiles to occupy the GPU."""
+        """Builds a tall kernel and a short one.
+
+        Short tiles are for short groups, and for too few tall tiles to occupy the GPU.
+        """
         tall, short = tall_tile(product, device), short_tile(product, device)
         tiling, groups, kernel = (
             self._tiling,
@@ -184,14 +201,15 @@ class PortableLaunch(RaggedLaunch):
             use_pdl=True,
         )
         column_tiles = ceil_div(self._tiling.columns, tile.columns)
-        return _Kernel(launcher, workers, (tile.columns, column_tiles, tile.rows))
+        return _Kernel(launcher, workers, tile.columns, column_tiles, tile.rows)
 
     def _set_operands(self, length: int, a: int, b: int) -> Launcher:
         self._a.data, self._b.data = a, b
         if length != self._set_for:
             self._set_for, tiling = None, self._tiling
             kernel = self._main if length > self._short_length else self._short
-            tiling.tile_columns, tiling.column_tiles, tiling.row_step = kernel.tiling
+            tiling.tile_columns, tiling.column_tiles = kernel.tile_columns, kernel.column_tiles
+            tiling.row_step = kernel.tile_rows
             tiling.early_bytes = tiling.has_block_for_each = 0
             if self._tiles:  # a ragged k: tiles over an eighth of a worker's share go first
                 tiling.heavy_length = min(length * self._tiles // (8 * kernel.workers), length)
@@ -202,8 +220,12 @@ class PortableLaunch(RaggedLaunch):
         return self._launcher
 
     def _start_sooner(self, length: int) -> None:
-        """A short product is so soon done that idle blocks, and each wait at its start, show."""
-        tiling, (launcher, workers, _), segments = self._tiling, self._short, self._groups + 2
+        """Trims the grid of a short product.
+
+        That is so soon done that idle blocks, and each wait at its start, show.
+        """
+        tiling, launcher, workers = self._tiling, self._short.launcher, self._short.workers
+        segments = self._groups + 2
         blocks = segments * ceil_div(length, _SHORT_ROWS) * tiling.column_tiles
         if self._has_few_groups and blocks <= workers:
             tiling.has_block_for_each = True

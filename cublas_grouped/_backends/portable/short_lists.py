@@ -31,7 +31,7 @@ class ShortLists:
         _, _, _, _, _, has_empty = sizes
         return None if has_empty or count > lists.MANY else self._rule(sizes, count, 1, True)
 
-    def run(
+    def launch(
         self,
         a: Matrices,
         b: Matrices,
@@ -42,7 +42,7 @@ class ShortLists:
         made: Column,
         stream: Stream,
     ) -> None:
-        """Launches. Without an `out`, the results have been `made` at those addresses.
+        """Launches one list. Without an `out`, the results have been `made` at those addresses.
 
         The `factors` are alpha and beta, or None if no option is given.
         """

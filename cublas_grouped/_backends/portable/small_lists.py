@@ -26,7 +26,10 @@ _RESIDENT_THREADS = 1024  # on a multiprocessor
 
 
 class Team(NamedTuple):
-    """The threads of each job, and those of them that share one element. All are powers of two."""
+    """Holds the threads of each job, and those of them that share one element.
+
+    All are powers of two.
+    """
 
     threads: int
     k_lanes: int

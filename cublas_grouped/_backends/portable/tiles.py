@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 from ..._core.dtypes import COMPLEX, DOUBLES, Arithmetic, DType, accumulator
-from ..._core.problem import ceil_div
+from ..._core.problem import round_up
 from ..._cuda.device import Device
 from ..._quant.formats import UNIT, Format
 
@@ -17,13 +18,23 @@ _BLOCKS = {128: 2, 64: 4, 32: 5, 16: 6}
 _WIDE_BLOCKS = {64: 3, 32: 5, 16: 5}  # where the operands take many registers too
 
 
+class Warps(NamedTuple):
+    """Says how many of a block's warps lie along each axis of its tile."""
+
+    down: int
+    across: int
+    in_k: int
+
+
 @dataclass(frozen=True)
 class Tile:
+    """Describes the part of a product that one block multiplies, and how it does so."""
+
     operand: DType
     rows: int
     columns: int
     block_k: int
-    warps: tuple[int, int, int]  # down, across, and along k
+    warps: Warps
     stages: int
     blocks: int  # on a multiprocessor; it limits the registers
     math: str  # a class in portable/warp_tile.cuh
@@ -37,27 +48,27 @@ class Tile:
 
     @property
     def threads(self) -> int:
-        return 32 * self.warps[0] * self.warps[1] * self.warps[2]
+        return 32 * self.warps.down * self.warps.across * self.warps.in_k
 
     @property
     def shared_bytes(self) -> int:
-        """As `Shared` lays it out."""
+        """The shared memory of a block, as the kernel's `Shared` lays it out."""
         a, b = (side * self.block_k * self.operand.size for side in (self.rows, self.columns))
         if self.format:
             run = self.block_k // UNIT * (self.format.unit_bytes + self.format.header_step)
-            panel = self.columns // self.panels // UNIT * ceil_div(run, 64) * 64
-            b = self.panels * ceil_div(panel, 128) * 128
+            panel = self.columns // self.panels // UNIT * round_up(run, 64)
+            b = self.panels * round_up(panel, 128)
         stages: int = self.stages * (a + b)
-        sums = self.warps[2] * self.rows * (self.columns + 8) * accumulator(self.operand).size
+        sums = self.warps.in_k * self.rows * (self.columns + 8) * accumulator(self.operand).size
         return max(stages, sums) + _SCHEDULER_BYTES + 4 * self.rows * self.gathers
 
     def resident(self, device: Device) -> int:
-        """The blocks that a multiprocessor really holds."""
+        """Returns the blocks that a multiprocessor really holds."""
         block_bytes = self.shared_bytes + _RESERVED_BYTES
         return min(self.blocks, device.multiprocessor_shared_bytes // block_bytes)
 
     def fitted(self, device: Device) -> "Tile":
-        """With fewer stages, and then fewer blocks, until they fit."""
+        """Returns the tile with fewer stages, and then fewer blocks, until they fit."""
         tile = self
         while tile.stages > 2 and tile.resident(device) < min(self.blocks, 4):
             tile = replace(tile, stages=tile.stages - 1)
@@ -68,7 +79,7 @@ class Tile:
         return replace(tile, blocks=tile.resident(device))
 
     def for_all_of(self, k: int, device: Device) -> "Tile":
-        """With one more stage, if all of `k` is then on its way at once."""
+        """Returns the tile with one more stage, if all of `k` is then on its way at once."""
         deeper = replace(self, stages=self.stages + 1)
         is_one_short = (self.stages - 1) * self.block_k < k <= self.stages * self.block_k
         if is_one_short and deeper.resident(device) >= max(self.blocks - 1, 2):
@@ -76,7 +87,7 @@ class Tile:
         return self
 
     def macros(self, result: DType) -> dict[str, object]:
-        """Those of portable/block_tile.cuh."""
+        """Returns the macros that portable/block_tile.cuh needs."""
         down, across, in_k = self.warps
         chosen: dict[str, object] = {
             "HALVES": self.panels - 1,
@@ -95,7 +106,7 @@ def _power_of_two(extent: int, least: int, most: int) -> int:
     return max(min(1 << (extent - 1).bit_length(), most), least)
 
 
-def _warps(height: int, width: int, warps: int, area: int) -> tuple[int, int, int]:
+def _warps(height: int, width: int, warps: int, area: int) -> Warps:
     """Halves the longer side down to `area`, and 32 a side. The warps left over divide k."""
     down = across = 1
     while down * across < warps:
@@ -106,7 +117,7 @@ def _warps(height: int, width: int, warps: int, area: int) -> tuple[int, int, in
             down *= 2
         else:
             across *= 2
-    return down, across, warps // (down * across)
+    return Warps(down, across, warps // (down * across))
 
 
 def _math(arithmetic: Arithmetic, device: Device) -> str:
@@ -119,7 +130,7 @@ def _math(arithmetic: Arithmetic, device: Device) -> str:
 def choose(
     arithmetic: Arithmetic, rows: int | None, columns: int, k: int | None, device: Device
 ) -> Tile:
-    """The ragged axis is given as None."""
+    """Returns the tile for dense matrices of these extents. The ragged axis is given as None."""
     operand = arithmetic.operand
     math, is_complex = _math(arithmetic, device), operand in COMPLEX
     in_float64 = math == "Float64Cores"
@@ -142,10 +153,10 @@ def choose(
     block_k = 16 if operand.size == 16 else block_k
     while block_k * step_bytes < _LEAST_STAGE_BYTES:
         block_k *= 2
-    least_k = max(warps[2] * (16 if operand.size == 2 else 8), 16)
+    least_k = max(warps.in_k * (16 if operand.size == 2 else 8), 16)
     block_k = _power_of_two(k or block_k, least_k, block_k)
 
-    sums = height * width * warps[2] // 128 * (2 if in_float64 else 1)
+    sums = height * width * warps.in_k // 128 * (2 if in_float64 else 1)
     blocks = (_BLOCKS if math == "TensorCores" else _WIDE_BLOCKS)[max(sums, 16)]
     if is_complex:
         blocks = 3
@@ -161,14 +172,16 @@ def choose(
 def decoding(
     operand: DType, format: Format, short_k: int | None, panels: int, device: Device
 ) -> Tile:
-    """For quantized weights. A panel has whole slices, and a warp's step is a unit.
+    """Returns the tile for quantized weights.
+
+    A panel has whole slices, and a warp's step is a unit.
 
     `short_k` is the block of k of a short tile, and None asks for a tall one.
     """
     kind = partial(Tile, operand, math="DecodingCores", panels=panels, format=format)
     if short_k is None:
-        return kind(128, 128, UNIT, (2, 4, 1), 4, 2).fitted(device)
-    tile = kind(16, UNIT * panels, short_k, (1, 2 * panels, 2), 2, 4 // panels).fitted(device)
+        return kind(128, 128, UNIT, Warps(2, 4, 1), 4, 2).fitted(device)
+    tile = kind(16, UNIT * panels, short_k, Warps(1, 2 * panels, 2), 2, 4 // panels).fitted(device)
     # A launch may start in what the one before it leaves free, and would then crowd there.
     while (deeper := replace(tile, stages=tile.stages + 1)).resident(device) == tile.blocks:
         tile = deeper
@@ -176,9 +189,9 @@ def decoding(
 
 
 def large(tile: Tile, device: Device) -> Tile:
-    """In place of a 16-bit one of 128 × 128, if its operands come 16 bytes at a time.
+    """Returns what replaces a 16-bit tile of 128 × 128, if its operands come 16 bytes at a time.
 
     Warps of 64 × 64 read a third less from shared memory, but are too few to hide any wait.
     """
-    other = replace(tile, block_k=32, warps=(2, 2, 1), stages=4, blocks=2, fetches_ahead=True)
+    other = replace(tile, block_k=32, warps=Warps(2, 2, 1), stages=4, blocks=2, fetches_ahead=True)
     return other if other.gathering(device).blocks == 2 else tile

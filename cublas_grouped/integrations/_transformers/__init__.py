@@ -71,7 +71,7 @@ def _fp8_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _default(implementations: Any) -> Any:
-    """What runs a model that names none."""
+    """Returns the implementation that transformers runs for a model which names none."""
     return implementations["auto" if "auto" in implementations else "grouped_mm"]
 
 
@@ -125,7 +125,10 @@ def _projections(experts: Any) -> tuple[str, str]:
 def _forward(
     self: Any, endings: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any
 ) -> Any:
-    """An id past the last expert is another rank's, and so adds nothing."""
+    """Runs the experts as one layer.
+
+    An id past the last expert is another rank's, and so adds nothing.
+    """
     (first, second), has_bias = _projections(self), self.has_bias
     y = layer(
         hidden_states,

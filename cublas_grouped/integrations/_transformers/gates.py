@@ -64,7 +64,10 @@ def activation_of(experts: Any) -> Any:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _names_read(kind: Any) -> tuple[str, ...]:
-    """By a gate of transformers' own. Any other may depend on more than a trial shows."""
+    """Returns the attributes that a gate of transformers' own reads.
+
+    Any other gate may depend on more than a trial shows.
+    """
     gate = kind._apply_gate
     return gate.__code__.co_names if _is_of_transformers(gate) else ()
 

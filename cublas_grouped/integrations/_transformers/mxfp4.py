@@ -62,7 +62,9 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
 
 
 def _expect_blocks(experts: Any) -> None:
-    """Under the checkpoint's own names, so that they are loaded and saved like any parameter."""
+    """Gives the experts parameters under the checkpoint's own names, so that they are loaded and
+    saved like any other.
+    """
     for name in _PROJECTIONS:
         groups, k, n = getattr(experts, name).shape
         shapes = (groups, n, k // 32, 16), (groups, n, k // 32)

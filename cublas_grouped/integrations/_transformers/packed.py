@@ -33,7 +33,7 @@ class _Packed(NamedTuple):
 
 
 class _Weights(QuantizedWeights):
-    """Made for each call, since the module's buffer may have moved."""
+    """Stands for the weights in one call, since the module's buffer may have moved by the next."""
 
     def __init__(self, memory: Any, layout: Quantization) -> None:
         self._memory, self._layout = memory, layout
@@ -44,7 +44,7 @@ def is_mxfp4(experts: Any) -> bool:
 
 
 def unsupported(experts: Any, projections: tuple[str, str]) -> str | None:
-    """What we cannot read of FP8 experts. They may hold FP4, as int8."""
+    """Returns what we cannot read of FP8 experts, if anything. They may hold FP4, as int8."""
     for name in projections:
         if name in getattr(experts, RECORD, ()):
             continue
@@ -100,12 +100,15 @@ def pack(experts: Any, name: str, endings: tuple[str, str]) -> Any:
 
 
 def is_offloaded(experts: Any) -> bool:
-    """By accelerate, which brings the tensors for each call."""
+    """Returns whether accelerate has offloaded the experts, and so brings their tensors for each
+    call.
+    """
     return bool(getattr(getattr(experts, "_hf_hook", None), "offload", False))
 
 
 def _is_lent(tensor: Any) -> bool:
-    """Whether it stands in for a parameter during one call, as a rank's shard of a DTensor does.
+    """Returns whether it stands in for a parameter during one call, as a rank's shard of a DTensor
+    does.
 
     Packing it for good would lose the parameter, which is what gets saved.
     """
@@ -113,7 +116,7 @@ def _is_lent(tensor: Any) -> bool:
 
 
 def _widened(scales: Any) -> Any:
-    """A byte is an exponent."""
+    """Returns scales as float32. A byte is an exponent."""
     return (scales.view(torch.float8_e8m0fnu) if scales.itemsize == 1 else scales).float()
 
 
@@ -146,7 +149,9 @@ def _before_forward(experts: Any, _: object) -> None:
 
 
 def _after_state_dict(experts: Any, state: dict[str, Any], prefix: str, _: object) -> None:
-    """On the host, since a second copy of every layer's might not fit the GPU."""
+    """Adds the experts' tensors to a state dict on the host, since a second copy of every layer's
+    might not fit the GPU.
+    """
     for name in getattr(experts, RECORD):
         state.update({prefix + kind.name: x.cpu() for kind, x in _tensors_of(experts, name)})
 
