@@ -1,4 +1,8 @@
-"""Grouped GEMM: many matrix products of different sizes in one call."""
+"""Grouped GEMM: many matrix products of different sizes in one call.
+
+The examples in the docstrings take `np` for NumPy, `cg` for this package, and its modules `compat`
+and `integrations` by their own names. The same calls take arrays of CuPy, PyTorch and JAX.
+"""
 
 from ._api.capabilities import capabilities
 from ._api.explain import explain

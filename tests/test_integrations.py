@@ -41,7 +41,7 @@ def compare_pyg(products, monkeypatch, device):
     return compare
 
 
-RAGGED, LIST = {"ragged_matmul"}, {"grouped_gemm"}
+RAGGED, LIST, GATHER = {"ragged_matmul"}, {"grouped_gemm"}, {"gather_matmul"}
 
 
 @pytest.mark.parametrize(("is_sorted", "sort"), [(True, True), (False, True), (False, False)])
@@ -49,7 +49,8 @@ RAGGED, LIST = {"ragged_matmul"}, {"grouped_gemm"}
 def test_hetero_linear(compare_pyg, is_sorted, sort, bias):
     types = torch.randint(4, (50,)) * 2
     layer = compare_pyg.nn.HeteroLinear(6, 5, 9, is_sorted, bias=bias)
-    compare_pyg(layer, torch.randn(50, 6), types.sort()[0] if sort else types, ran=RAGGED)
+    ran = RAGGED if sort else GATHER
+    compare_pyg(layer, torch.randn(50, 6), types.sort()[0] if sort else types, ran=ran)
 
 
 @pytest.mark.parametrize("is_sorted", [False, True])

@@ -229,6 +229,7 @@ def in_a_selective_checkpoint(function, policy):
 WRAPPERS = {
     "eager": lambda function: function,
     "compiled": partial(torch.compile, fullgraph=True, backend="aot_eager"),
+    "dynamic": partial(torch.compile, fullgraph=True, backend="aot_eager", dynamic=True),
     "checkpointed": partial(in_a_selective_checkpoint, policy=[]),
 }
 

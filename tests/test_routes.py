@@ -151,10 +151,11 @@ def in_pytorch(wrap, call):
     return step
 
 
-def compiled(backend, function):
+def compiled(backend, function, **options):
     torch = pytest.importorskip("torch")
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=torch.__version__ >= "2.11", backend=backend)
+    is_whole = torch.__version__ >= "2.11"
+    return torch.compile(function, fullgraph=is_whole, backend=backend, **options)
 
 
 def selectively_checkpointed(function):
@@ -214,6 +215,7 @@ ROUTES = {
     "eager": partial(in_pytorch, lambda function: function),
     "checkpointed": partial(in_pytorch, selectively_checkpointed),
     "compiled": partial(in_pytorch, partial(compiled, "aot_eager")),
+    "dynamic": partial(in_pytorch, partial(compiled, "aot_eager", dynamic=True)),
     "inductor": partial(in_pytorch, partial(compiled, "inductor")),
     "graph": in_a_cuda_graph,
     "jitted": in_jax,
@@ -227,6 +229,7 @@ def marks_of(route, name):
     if route in ("inductor", "graph"):
         return [pytest.mark.fakeable(False), *[pytest.mark.exhaustive] * (route == "inductor")]
     is_slow = (route in ("compiled", "jitted") or "many" in name) and name not in MAIN_CALLS
+    is_slow |= route == "dynamic"
     return [pytest.mark.fakeable(exhaustive=is_slow), pytest.mark.pytorch]
 
 

@@ -221,7 +221,8 @@ def test_the_backward_pass_neither_copies_nor_waits(is_view):
     assert w.grad.is_contiguous() and (bias.grad == 128).all()
 
 
-def test_a_warm_layer_goes_straight_to_autograd_and_notices_every_change(device, monkeypatch):
+@pytest.mark.fakeable
+def test_a_warm_layer_goes_straight_to_autograd_and_notices_every_change(device, fake, monkeypatch):
     from torch.fx.experimental.proxy_tensor import make_fx
 
     from cublas_grouped._arguments import ragged
@@ -245,6 +246,7 @@ def test_a_warm_layer_goes_straight_to_autograd_and_notices_every_change(device,
         layer(x[:4])
     with pytest.raises(TypeError, match="beta"):
         layer(x, beta=None)
-    monkeypatch.delattr(ragged, "specify")
+    if fake or device == "cuda":  # calls on the CPU are checked every time
+        monkeypatch.delattr(ragged, "specify")
     (dw,) = torch.autograd.grad(layer(x[1:], sizes=(1, 4), alpha=3.0).sum(), w)
     assert dw[:, 0, 0].tolist() == [3, 12]

@@ -30,6 +30,10 @@ def capabilities(device: Any = None) -> Capabilities:
     Returns:
         An object with `compute_capability` and `cublas_version`, which are tuples or None, and
         `backends`, the names of those that can run.
+
+    Example:
+        >>> cg.capabilities("cpu").backends
+        ('cpu',)
     """
     return _capabilities(_device_index(device))
 

@@ -55,6 +55,10 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         An object with `backend` (its name), `refused` (each refusing backend's reason), `copies`
         (a description of each operand copy) and `syncs` (whether the host would wait for the GPU).
         Printed, it also says which of cuBLAS's calls would run, for how many products and why.
+
+    Example:
+        >>> cg.explain(cg.ragged_matmul, np.ones((3, 2)), np.ones((2, 2, 4)), [1, 2]).backend
+        'cpu'
     """
     if not any(function is ours for ours in _EXPLAINED):
         names = ", ".join(ours.__name__ for ours in _EXPLAINED)

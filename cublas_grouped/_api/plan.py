@@ -16,7 +16,12 @@ from .replacing import Replacing
 
 
 class Plan:
-    """Holds a list of products that `plan` has prepared. It keeps its operands alive."""
+    """Holds a list of products that `plan` has prepared. It keeps its operands alive.
+
+    Example:
+        >>> isinstance(cg.plan([np.eye(2)], [np.eye(2)]), cg.Plan)
+        True
+    """
 
     def __init__(self, given: Sequence[Any], settings: Settings) -> None:
         given = [list(x) if type(x) is list else x for x in list_arrays.gather(given)]
@@ -70,6 +75,11 @@ class Plan:
             TypeError: If an array has come to need a gradient, or has lost its memory.
             ValueError: If one has been given other memory, or another shape or type, or if a
                 buffer does not fit the plan.
+
+        Example:
+            >>> A, B = cg.Blocks(np.ones(2), [(1, 2)]), cg.Blocks(np.ones(2), [(2, 1)])
+            >>> cg.plan(A, B).run(A=np.array([3.0, 4.0]))[0]
+            array([[7.]])
         """
         try:
             for is_in_place in self._watchers:

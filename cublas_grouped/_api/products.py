@@ -64,6 +64,12 @@ def grouped_gemm(
     Raises:
         TypeError, ValueError: For a bad argument, before anything is written.
         BackendError: For a refusal, a missing CUDA library or a CUDA failure.
+
+    Example:
+        >>> A_list, B_list = [np.ones((1, 2)), np.ones((2, 3))], [np.ones((2, 2)), np.ones((3, 1))]
+        >>> first, second = cg.grouped_gemm(A_list, B_list)
+        >>> first.tolist(), second.tolist()
+        ([[2.0, 2.0]], [[3.0], [3.0]])
     """
     settings = Settings(alpha, beta, trans_a, trans_b, out_dtype, precision, backend, sum_into)
     return lists.multiply((A_list, B_list, out, bias), settings)
@@ -91,6 +97,13 @@ def plan(
     Returns:
         A plan, whose `run()` multiplies what the operands hold then and returns the outputs. It
         may be given other buffers for those arguments that are `Blocks`.
+
+    Example:
+        >>> A = np.ones((1, 2))
+        >>> plan = cg.plan([A], [np.ones((2, 1))])
+        >>> A *= 5
+        >>> plan.run()
+        [array([[10.]])]
     """
     settings = Settings(alpha, beta, trans_a, trans_b, out_dtype, precision, backend, sum_into)
     return Plan((A_list, B_list, out, bias), settings)
@@ -149,6 +162,13 @@ def ragged_matmul(
     Raises:
         TypeError, ValueError: For a bad argument, before anything is written.
         BackendError: For a refusal, a missing CUDA library or a CUDA failure.
+
+    Example:
+        >>> b = np.stack([np.eye(2), 10 * np.eye(2)])
+        >>> cg.ragged_matmul(np.ones((3, 2)), b, [1, 2])
+        array([[ 1.,  1.],
+               [10., 10.],
+               [10., 10.]])
     """
     miss, sizes, layout = None, offsets if group_sizes is None else group_sizes, None
     if type(b) is QuantizedWeights:

@@ -24,7 +24,13 @@ _FIELDS = {1: ("format", "data", "scales", "dtype"), 2: ("format", "block", "k",
 
 
 class QuantizedWeights:
-    """Holds frozen weights for `ragged_matmul`, `gather_matmul` and `moe`. See `quantize`."""
+    """Holds frozen weights for `ragged_matmul`, `gather_matmul` and `moe`. See `quantize`.
+
+    Example:
+        >>> weights = cg.quantize(np.ones((2, 32, 4), np.float32), "mxfp4")
+        >>> weights.format, weights.shape, weights.block
+        ('mxfp4', (2, 32, 4), (32, 1))
+    """
 
     __slots__ = ("_block", "_dtype", "_layout", "_memory")
 
@@ -72,6 +78,10 @@ class QuantizedWeights:
         Args:
             dtype: A real type. By default it is the source's. After loading it is bfloat16, or
                 float16 if the checkpoint's scales are.
+
+        Example:
+            >>> cg.quantize(np.array([[[6.0], [2.6]]], np.float32), "mxfp4").dequantize().ravel()
+            array([6., 3.], dtype=float32)
         """
         result = quantized.value_type(self._dtype if dtype is None else dtype)
         if traced := getattr(binding_for([self._memory]), "dequantize", None):
@@ -80,7 +90,13 @@ class QuantizedWeights:
 
     @never_compiled
     def to_packed(self) -> tuple[Any, Any]:
-        """Returns new arrays `(data, scales)` in the layout of a checkpoint. `data` is of uint8."""
+        """Returns new arrays `(data, scales)` in the layout of a checkpoint. `data` is of uint8.
+
+        Example:
+            >>> data, scales = cg.quantize(np.ones((2, 64, 4), np.float32), "mxfp4").to_packed()
+            >>> data.shape, scales.shape
+            ((2, 4, 2, 16), (2, 4, 2))
+        """
         if self._layout.format not in PACKED:
             raise ValueError(
                 f"{self.format} with blocks of {self.block} has no packed layout. Pickle the "
@@ -102,6 +118,12 @@ class QuantizedWeights:
 
         Raises:
             TypeError, ValueError: For a wrong type or shape, or NaN or Inf in codes or scales.
+
+        Example:
+            >>> data = np.full((1, 3, 2), 0x38, np.uint8)  # 1.0 in e4m3
+            >>> scales = np.ones((1, 1, 1), np.float32)
+            >>> cg.QuantizedWeights.from_packed(data, scales, "fp8_e4m3").shape
+            (1, 2, 3)
         """
         call, layout, source = quantized.read_packed(data, scales, format)
         return _new_weights(
@@ -124,6 +146,15 @@ class QuantizedWeights:
         Raises:
             TypeError, ValueError: For a wrong type or shape, NaN or Inf, a tensor that the layout
                 has no use for, or weights that we cannot represent.
+
+        Example:
+            >>> expert = {
+            ...     "weight": np.full((256, 128), 0x38, np.uint8),
+            ...     "weight_scale_inv": np.ones((2, 1), np.float32),
+            ... }
+            >>> config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+            >>> cg.QuantizedWeights.from_checkpoint([expert, expert], config).shape
+            (2, 128, 256)
         """
         call, own, block, dtype, matrices = checkpoints.parse(tensors, layout)
         return _new_weights(
@@ -137,6 +168,11 @@ class QuantizedWeights:
 
         Raises:
             TypeError, ValueError: Unless they have one format, device, G, K and block along K.
+
+        Example:
+            >>> gate = up = cg.quantize(np.ones((2, 128, 8), np.float32), "int4")
+            >>> cg.QuantizedWeights.concatenate([gate, up]).shape
+            (2, 128, 16)
         """
         if not (given := list(weights)) or not all(isinstance(x, QuantizedWeights) for x in given):
             raise TypeError("weights must be one QuantizedWeights or more.")
@@ -198,6 +234,11 @@ def quantize(
 
     Raises:
         TypeError, ValueError: For a bad argument, or NaN or Inf in `b`.
+
+    Example:
+        >>> weights = cg.quantize(np.ones((2, 32, 1), np.float32), "mxfp4")
+        >>> cg.ragged_matmul(np.ones((2, 32), np.float32), weights, [1, 1]).ravel()
+        array([32., 32.], dtype=float32)
     """
     call, layout, source, block = quantized.read_values(b, format, block)
     return _new_weights(

@@ -62,6 +62,13 @@ def gather_matmul(
     Raises:
         TypeError, ValueError: For a bad argument, before anything is written.
         BackendError: For a refusal, a missing CUDA library or a CUDA failure.
+
+    Example:
+        >>> b = np.stack([np.eye(2), 10 * np.eye(2)])
+        >>> cg.gather_matmul(np.ones((3, 2)), b, [1, 0, -1])
+        array([[10., 10.],
+               [ 1.,  1.],
+               [ 0.,  0.]])
     """
     return gather(
         a, b, bias, ids, "ids", out, alpha, beta, (trans_b, out_dtype, precision, backend)
@@ -113,6 +120,13 @@ def moe(
     Raises:
         TypeError, ValueError: For a bad argument.
         BackendError: For a refusal, a missing CUDA library or a CUDA failure.
+
+    Example:
+        >>> w_in = np.stack([np.eye(2), np.eye(2)])
+        >>> w_out = np.stack([np.eye(2), 10 * np.eye(2)])
+        >>> ids, weights = np.array([[0, 1]]), np.array([[0.5, 0.25]])
+        >>> cg.moe(np.array([[2.0, -2.0]]), w_in, w_out, ids, weights, activation="relu")
+        array([[6., 0.]])
     """
     (w_in, layout_in), (w_out, layout_out), miss = unpacked(w_in), unpacked(w_out), None
     arrays = x, w_in, w_out, bias_in, bias_out, expert_ids, expert_weights

@@ -21,6 +21,11 @@ class QuantizedRows:
 
     Raises:
         TypeError, ValueError: For a wrong type, shape or device.
+
+    Example:
+        >>> codes = np.full((1, 2), 0x38, np.uint8)  # 1.0 in e4m3
+        >>> cg.QuantizedRows(codes, np.full((1, 1), 3, np.float32)).dequantize("float32")
+        array([[3., 3.]], dtype=float32)
     """
 
     __slots__ = ("_data", "_scales")
@@ -55,6 +60,10 @@ class QuantizedRows:
 
         Args:
             dtype: A real type, by default bfloat16.
+
+        Example:
+            >>> cg.quantize_rows(np.array([[448.0, 17.0]])).dequantize("float32")
+            array([[448.,  16.]], dtype=float32)
         """
         spec = Spec(
             NAMES[Encoding.SIZES],
@@ -74,6 +83,10 @@ def quantize_rows(a: Any) -> QuantizedRows:
 
     Raises:
         TypeError, ValueError: For a wrong type or shape.
+
+    Example:
+        >>> cg.quantize_rows(np.array([[896.0, 1.0]])).scales
+        array([[2.]], dtype=float32)
     """
     a = rows.without_history(a, "a")
     operands.check_rank(a, "a", 2)

@@ -32,6 +32,11 @@ class Blocks(Sequence[Any]):
 
     Raises:
         TypeError, ValueError: For a bad description, naming the block.
+
+    Example:
+        >>> blocks = cg.Blocks(np.arange(7.0), [(2, 2), (1, 3)])
+        >>> blocks[1]
+        array([[4., 5., 6.]])
     """
 
     __slots__ = ("_buffer", "_ld", "_length", "_offsets", "_shapes", "_transposed")
@@ -103,7 +108,12 @@ class Blocks(Sequence[Any]):
     @staticmethod
     @never_compiled
     def pack(arrays: Iterable[Any]) -> "Blocks":
-        """Copies matrices of one library into a new buffer, in the type that they promote to."""
+        """Copies matrices of one library into a new buffer, in the type that they promote to.
+
+        Example:
+            >>> cg.Blocks.pack([np.eye(2), np.full((1, 1), 5.0)]).buffer
+            array([1., 0., 0., 1., 5.])
+        """
         matrices = [operands.native(x, f"arrays[{i}]") for i, x in enumerate(arrays)]
         library = library_of(matrices[0].__class__) if matrices else None
         for i, x in enumerate(matrices):

@@ -26,6 +26,13 @@ class Activation:
 
     Raises:
         TypeError, ValueError: For a bad field, or one that would have no effect.
+
+    Example:
+        >>> clamped = cg.Activation("silu", gated=True, limit=7.0)
+        >>> x, w_in, w_out = np.ones((1, 10)), np.ones((1, 10, 2)), np.ones((1, 1, 10))
+        >>> y = cg.moe(x, w_in, w_out, np.array([[0]]), np.ones((1, 1)), activation=clamped)
+        >>> y[0, :2].round()  # silu(7) * 7, where h is 10
+        array([49., 49.])
     """
 
     function: Function = "silu"

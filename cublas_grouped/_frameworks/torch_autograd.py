@@ -39,8 +39,9 @@ def describe(x: Any, wide_dtype: Any = None) -> Operand:
 
     If it is column-major its gradient will be, or autograd would copy that.
     """
-    steps = x.stride()
-    is_transposed = len(steps) > 1 and bool(steps[-2] == 1) and bool(steps[-1] != 1)
+    steps, is_transposed = x.stride(), False
+    if len(steps) > 1 and steps[-2] == 1 and steps[-1] != 1:
+        is_transposed = True  # only a branch gives torch.compile a real bool, and not a symbol
     return Operand(x.shape, x.dtype, is_transposed, wide_dtype)
 
 

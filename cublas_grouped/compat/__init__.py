@@ -49,6 +49,10 @@ def gmm(
         trans_b: Whether the weights are stored as (G, N, K).
         trans_a: Whether to compute the weights' gradient, of shape (G, K, N).
         c: An array to write the result into.
+
+    Example:
+        >>> compat.gmm(np.ones((3, 1)), np.array([[[1.0]], [[10.0]]]), np.array([1, 2])).ravel()
+        array([ 1., 10., 10.])
     """
     op_a, op_b = _options.matrix_op(trans_a, "trans_a"), _options.matrix_op(trans_b, "trans_b")
     if op_a and op_b:
@@ -64,6 +68,11 @@ def segment_matmul(inputs: _Any, ptr: _Any, other: _Any, bias: _Any = None) -> _
     """Does as `pyg_lib.ops.segment_matmul`.
 
     It computes `inputs[ptr[g]:ptr[g + 1]] @ other[g] + bias[g]` for each g.
+
+    Example:
+        >>> other = np.array([[[1.0]], [[10.0]]])
+        >>> compat.segment_matmul(np.ones((3, 1)), np.array([0, 1, 3]), other).ravel()
+        array([ 1., 10., 10.])
     """
     _operands.check_rank(inputs, "inputs", 2)
     _operands.check_rank(other, "other", 3)
@@ -77,6 +86,10 @@ def grouped_matmul(
     """Does as `pyg_lib.ops.grouped_matmul`.
 
     It computes `inputs[i] @ others[i] + biases[i]` for each i.
+
+    Example:
+        >>> compat.grouped_matmul([np.ones((1, 2))], [np.ones((2, 1))], [np.ones(1)])
+        [array([[3.]])]
     """
     try:
         return list(_lists.multiply((inputs, others, None, biases), _Settings(), _ALL))
@@ -91,6 +104,11 @@ def segment_mm(a: _Any, b: _Any, seglen_a: _Any) -> _Any:
     """Does as `dgl.ops.segment_mm`.
 
     It multiplies each run of `seglen_a[g]` rows of `a` by `b[g]`.
+
+    Example:
+        >>> b = np.array([[[1.0]], [[10.0]]])
+        >>> compat.segment_mm(np.ones((3, 1)), b, np.array([1, 2])).ravel()
+        array([ 1., 10., 10.])
     """
     _operands.check_rank(a, "a", 2)
     _operands.check_rank(b, "b", 3)
@@ -101,6 +119,11 @@ def gather_mm(a: _Any, b: _Any, *, idx_b: _Any) -> _Any:
     """Does as `dgl.ops.gather_mm`.
 
     It computes `a[i] @ b[idx_b[i]]` for each i, and an id outside `b` gives zeros.
+
+    Example:
+        >>> b = np.array([[[1.0]], [[10.0]]])
+        >>> compat.gather_mm(np.ones((3, 1)), b, idx_b=np.array([1, 0, 1])).ravel()
+        array([10.,  1., 10.])
     """
     return _routed.gather(a, b, None, idx_b, "idx_b")
 
@@ -116,6 +139,11 @@ def grouped_mm(
         offs: Where each of the G groups ends. Output past the last is zero.
         bias: One vector for each group.
         out_dtype: The operands' type, or float32 from 16-bit operands.
+
+    Example:
+        >>> b = np.array([[[1.0]], [[10.0]]])
+        >>> compat.grouped_mm(np.ones((4, 1)), b, offs=np.array([1, 3], np.int32)).ravel()
+        array([ 1., 10., 10.,  0.])
     """
     result = _options.result_type(out_dtype)
     spec = _Spec(
@@ -137,6 +165,11 @@ def ragged_dot(
 
     With `group_offset`, `rhs` holds only the groups from that index on, while `group_sizes` lists
     all. The rows of the other groups are zero.
+
+    Example:
+        >>> rhs = np.array([[[1.0]], [[10.0]]])
+        >>> compat.ragged_dot(np.ones((3, 1)), rhs, np.array([1, 2])).ravel()
+        array([ 1., 10., 10.])
     """
     _operands.check_rank(lhs, "lhs", 2)
     _operands.check_rank(rhs, "rhs", 3)
@@ -159,6 +192,13 @@ def ragged_dot_general(
 
     The dimension numbers are JAX's own, or any object with their three attributes. For a ragged
     contracting axis, entry j of the result is that of group `group_offset + j`.
+
+    Example:
+        >>> import jax
+        >>> ragged_k = jax.lax.RaggedDotDimensionNumbers((([1], [0]), ([], [])), [1], [])
+        >>> lhs, rhs, sizes = np.ones((1, 3)), np.ones((3, 1)), np.array([1, 2])
+        >>> compat.ragged_dot_general(lhs, rhs, sizes, ragged_k).ravel()
+        array([1., 2.])
     """
     axes = _dot_general.Axes.of(ragged_dot_dimension_numbers)
     settings = precision, preferred_element_type, group_offset, out_sharding

@@ -18,6 +18,13 @@ def register_transformers(*, mxfp4: bool = False) -> None:
     Args:
         mxfp4: Whether gpt-oss checkpoints that are loaded with it keep their experts in MXFP4, on
             our kernels, and frozen. Otherwise transformers dequantizes them or runs them itself.
+
+    Example:
+        >>> import transformers
+        >>> integrations.register_transformers()
+        >>> sizes = {"hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1}
+        >>> model = transformers.MixtralModel(transformers.MixtralConfig(**sizes))
+        >>> model.set_experts_implementation("cublas_grouped")
     """
     _require("transformers", (5, 8))
     from . import _transformers
@@ -32,6 +39,16 @@ def register_jax() -> list[_Any]:
 
     Returns:
         The `disabled_checks` that `jax.export.export` needs for a program that calls us.
+
+    Example:
+        >>> import jax
+        >>> product = jax.jit(cg.ragged_matmul)
+        >>> export = jax.export.export(
+        ...     product, platforms=["cuda"], disabled_checks=integrations.register_jax()
+        ... )
+        >>> a, b = np.ones((3, 8), np.float16), np.ones((2, 8, 8), np.float16)
+        >>> export(a, b, np.array([1, 2], np.int32)).out_avals
+        (ShapedArray(float16[3,8]),)
     """
     _require("jax", (0, 10))
     _require("llvmlite", (0, 45))
@@ -46,6 +63,13 @@ def patch_pyg() -> None:
 
     It holds for layers that exist already, needs no pyg_lib, and changes no model's results beyond
     rounding. `torch_geometric.backend.use_segment_matmul = False` turns it off again.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.nn import HeteroLinear
+        >>> integrations.patch_pyg()
+        >>> HeteroLinear(4, 2, num_types=3)(torch.ones(5, 4), torch.tensor([0, 2, 1, 1, 0])).shape
+        torch.Size([5, 2])
     """
     _require("torch_geometric", (2, 6))
     from . import _pyg

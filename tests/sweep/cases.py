@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from processes import ROOT
 
-from cublas_grouped._backends.common.passes import FEW_SLOTS
+from cublas_grouped._backends.common.sorting import FEW_SLOTS
 
 MOST_TOKENS = 32768
 ROUTINGS = "even", "skewed", "one_expert"
