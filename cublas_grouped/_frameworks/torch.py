@@ -109,6 +109,13 @@ def stand_in(x: Any, out_dtype: str | None) -> Any:
     return x.detach() if dtype == x.dtype else torch.empty_like(x, dtype=dtype)
 
 
+def _is_watched_by_a_mode(arrays: Arrays) -> bool:
+    """Returns whether plain tensors are under a mode, such as a selective checkpoint's."""
+    if torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing():
+        return False
+    return bool(private.has_modes()) and not any_needs_operator(arrays)
+
+
 class _PyTorch:
     """Runs each operation in the quickest way that lets PyTorch see what it has to."""
 
@@ -124,6 +131,9 @@ class _PyTorch:
             if private.is_under_torch_func() or (is_recording and not operation.has_gradient):
                 return operation.in_steps(self, arrays, spec)
             spec = operation.keeping(spec) if is_recording else spec
+            if is_recording and _is_watched_by_a_mode(arrays):
+                record = Record(self, operation, spec, arrays)
+                return [torch_autograd.AroundOperator.apply(record, *arrays)]
         if (
             torch.compiler.is_dynamo_compiling()
             or private.is_recording_operators()

@@ -162,7 +162,10 @@ class Eager(torch.autograd.Function):  # type: ignore[misc]
 
 
 class AroundOperator(torch.autograd.Function):  # type: ignore[misc]
-    """Stands in for an operator's own node where that would lack the originals before autocast."""
+    """Stands in for an operator's own node, which would lack the originals before autocast.
+
+    It also takes the host less time, which counts where no compiler removes that.
+    """
 
     @staticmethod
     def forward(ctx: Any, record: Record, *inputs: Any) -> Any:

@@ -4,7 +4,6 @@ import json
 import re
 import sys
 from contextlib import nullcontext
-from pathlib import Path
 
 import numpy as np
 import processes
@@ -22,7 +21,7 @@ from cublas_grouped._frameworks import xla_calls, xla_handler  # noqa: E402
 
 STORED = {
     name: calls
-    for path in sorted(Path(__file__).parent.glob("jax_calls_v1*.json"))
+    for path in sorted((processes.ROOT / "tests").glob("jax_calls_v1*.json"))
     for name, calls in json.loads(path.read_text()).items()
 }
 each_function = pytest.mark.parametrize("name", FUNCTIONS)

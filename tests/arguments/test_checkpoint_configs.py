@@ -6,7 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from checker import F32
-from test_checkpoints import CASES, assert_values, from_checkpoint, load
+
+from arguments.test_checkpoints import CASES, assert_values, from_checkpoint, load
 
 E4M3 = ml_dtypes.float8_e4m3fn
 ASYMMETRIC = "compressed-tensors int4 zeros"

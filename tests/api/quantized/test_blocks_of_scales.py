@@ -5,10 +5,10 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
+from arguments.test_checkpoints import from_checkpoint, load, put
 from arrays import convert, to_numpy
 from checker import BF16, F16, F32, roundoff
 from processes import ROOT
-from test_checkpoints import from_checkpoint, load, put
 
 import cublas_grouped as cg
 

@@ -140,7 +140,7 @@ def test_a_model_that_has_run_saves_its_checkpoint(checkpoint, device, tmp_path)
 
 ON_EACH_RANK = """
 import sys, torch, torch.distributed.tensor, transformers
-from test_transformers_quantized import TOKENS, integrations, load
+from integrations.test_transformers_quantized import TOKENS, integrations, load
 transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING["fp8"].validate_environment = lambda *_, **k: 0
 integrations.register_transformers()
 original, again, store, rank = sys.argv[1:]

@@ -1,16 +1,16 @@
 """`from_checkpoint` gives the values that each format's own package does. See makers.py."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 from arrays import convert, to_numpy
 from checker import F32
+from processes import ROOT
 
 import cublas_grouped as cg
 
-FILE = dict(np.load(Path(__file__).with_name("checkpoints.npz")))
+FILE = dict(np.load(ROOT / "tests/checkpoints.npz"))
 CASES = json.loads(FILE["index"].item())["cases"]
 from_checkpoint = cg.QuantizedWeights.from_checkpoint
 each_case = pytest.mark.parametrize("case", [x for x in CASES if "configured" not in x])

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from api.routed.test_gather import integers, reference
 from arrays import convert, to_numpy
 from checker import BF16, C64, F16, F32, F64, assert_exact
 from harness import Placed
-from test_gather import integers, reference
 
 import cublas_grouped as cg
 from cublas_grouped._arguments import gather

@@ -148,7 +148,7 @@ def test_the_backward_pass_does_not_report_again():
 
 @each_library
 def test_each_replay_of_a_graph_reports(own_runner, library):
-    from test_streams import capture, shared
+    from array_libraries.test_streams import capture, shared
 
     given = *operands("cupy"), on_gpu([3, 5])
     arrays = tuple(shared(library, *given))

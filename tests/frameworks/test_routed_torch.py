@@ -239,7 +239,7 @@ WRAPPERS = {
 @pytest.mark.parametrize("route", WRAPPERS)
 def test_float32_weights_get_their_gradients_unrounded(device, call, route, fake):
     """257 ones add up to a number that bfloat16 lacks."""
-    if route == "compiled" and (fake or torch.__version__ < "2.11"):
+    if route in ("compiled", "dynamic") and (fake or torch.__version__ < "2.11"):
         pytest.skip("the compiler cannot read it")
     x, ids = (
         torch.ones(257, 8, device=device),

@@ -146,7 +146,7 @@ def test_tile_remainder_in_float32(general_runner):
 def test_temporaries_outlive_their_use(gpu_runner, library):
     """Each operand is dropped while its product waits, and its allocator is asked for more."""
     import cupy
-    from test_streams import spin
+    from array_libraries.test_streams import spin
 
     def temporary(value):
         return convert(np.full((16, 16), value, BF16), library, True)

@@ -171,7 +171,7 @@ def check_dtensors(device, rank, ranks, store):
 def test_dtensors(device, tmp_path):
     """Two gloo ranks on loopback, or NCCL with the one GPU that there is sure to be."""
     ranks, local = 2 if device == "cpu" else 1, {"GLOO_SOCKET_IFNAME": "lo"}
-    script = "import test_torch_wrappers as t; t.check_dtensors({!r}, {}, {}, {!r})"
+    script = "import frameworks.test_torch_wrappers as t; t.check_dtensors({!r}, {}, {}, {!r})"
     scripts = (script.format(device, i, ranks, str(tmp_path / "store")) for i in range(ranks))
     processes = [start("-c", each, NCCL_SOCKET_IFNAME="lo", **local) for each in scripts]
     assert all("A_list[0] is a DTensor with no memory" in output_of(each) for each in processes)

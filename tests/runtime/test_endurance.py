@@ -64,7 +64,7 @@ def measure_growth(device):
 
 @pytest.mark.exhaustive
 def test_nothing_grows_in_100_000_calls(device):
-    script = f"import test_endurance; print(test_endurance.measure_growth({device!r}))"
+    script = f"from runtime import test_endurance; print(test_endurance.measure_growth({device!r}))"
     first, second = eval(run("-c", script))
     # The caches' joint peak is not the same in both halves. A leak of one object a call is more.
     allowed = {"resident": 16 << 20, "objects": CALLS // 4, "pool": 1 << 20}

@@ -1,0 +1,1 @@
+"""`moe` and `gather_matmul`."""

@@ -1,0 +1,1 @@
+"""How arguments and checkpoints are read, and which are refused."""

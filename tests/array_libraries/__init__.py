@@ -1,0 +1,1 @@
+"""The arrays, streams and memory pools of each library."""

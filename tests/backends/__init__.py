@@ -1,0 +1,1 @@
+"""Which backend takes a call, and what it launches."""

@@ -1,0 +1,1 @@
+"""The kernels' builds, their machine code, and the sweep over real sizes."""

@@ -1,0 +1,1 @@
+"""Gradients, compilers and other transformations in PyTorch and JAX."""

@@ -1,0 +1,1 @@
+"""The hooks for transformers and PyG."""

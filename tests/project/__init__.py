@@ -1,0 +1,1 @@
+"""The package as a whole: its installs, manual, examples, benchmarks and promises."""
