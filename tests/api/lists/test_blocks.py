@@ -44,6 +44,8 @@ def test_it_is_a_sequence_of_views():
         blocks[3]
     by_columns = cg.Blocks(buffer, [(2, 3)], [10], transposed=True)
     assert by_columns[0].tolist() == [[10, 12, 14], [11, 13, 15]]
+    for some in by_columns[:], by_columns[[0]]:
+        assert some.transposed and some[0].tolist() == by_columns[0].tolist()
     for again in pickle.loads(pickle.dumps(by_columns)), copy.deepcopy(by_columns):
         assert again[0].tolist() == by_columns[0].tolist() and again.buffer is not buffer
 
