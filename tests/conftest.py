@@ -31,12 +31,18 @@ def pytest_addoption(parser):
     add("--require-gpu", action="store_true", help="fail GPU tests that would be left out")
     add("--exhaustive", action="store_true", help="add the compile matrix and the long runs")
     add("--sweep", action="store_true", help="run only the sweep over real sizes, on the GPU")
-    add("--cases", type=int, default=600, help="random calls on the CPU, and on the GPU")
+    add("--cases", type=int, help="random calls on the CPU, and on the GPU")
     add("--as-card", choices=emulation.CARDS, help="run the GPU as one of this compute capability")
     add("--seed", type=int, default=0, help="for those calls")
 
 
+def has_time(config):
+    """A plain `pytest` has to end within a few minutes on two cores."""
+    return config.getoption("--exhaustive") or config.getoption("--require-gpu")
+
+
 def pytest_configure(config):
+    config.option.cases = config.option.cases or (600 if has_time(config) else 100)
     if card := config.getoption("--as-card"):
         emulation.pretend(emulation.CARDS[card])
 
@@ -74,6 +80,8 @@ def can_run(item):
     if bool(item.get_closest_marker("sweep")) != option("--sweep"):
         return False
     if item.get_closest_marker("exhaustive") and not option("--exhaustive"):
+        return False
+    if item.get_closest_marker("slow") and not has_time(item.config):
         return False
     if is_faked(item):
         return not HAS_GPU and find_spec("cupy") is not None

@@ -2,11 +2,12 @@
 
     python tests/makers.py
 
-It needs compressed-tensors, nvidia-modelopt, gptqmodel, autoawq and transformers. The file names
-the releases that made it.
+It makes the cases that the file lacks, for which it may need any of `PACKAGES`. The file names the
+releases that made it.
 """
 
 import json
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import torch
 
 EXPERTS, N, K = 2, 32, 256
 PACKAGES = "compressed-tensors", "nvidia-modelopt", "gptqmodel", "autoawq", "transformers"
+PACKAGES += ("auto-round",)
 
 
 def compressed(w, format, **arguments):
@@ -49,6 +51,45 @@ def modelopt(w, is_fp4):
     codes, scale, second = NVFP4QTensor.quantize(w, 16)
     tensors = {"weight": codes._quantized_data, "weight_scale": scale, "weight_scale_2": second}
     return tensors, codes.dequantize(scale=scale, double_scale=second, block_sizes={-1: 16}), config
+
+
+def other_modelopt(w, algorithm):
+    from modelopt.torch.quantization import qtensor
+
+    if algorithm == "FP8_PB_WO":
+        blocks = {-1: 32, -2: 32}
+        codes, scale = qtensor.FP8QTensor.quantize(w, block_sizes=blocks)
+        values, scale = codes.dequantize(scale=scale, block_sizes=blocks), scale[:, None, :, None]
+    elif algorithm == "W8A16":
+        codes, scale = qtensor.INT8QTensor.quantize(w, axis=0)
+        values, scale = codes.dequantize(scale=scale), scale.flatten()
+    else:
+        codes, scale = qtensor.MXFP4QTensor.quantize(w, 32)
+        values, scale = codes.dequantize(scale=scale, block_sizes={-1: 32}), scale.reshape(N, -1)
+    config = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": algorithm}}
+    config["quantization"]["group_size"] = 32
+    return {"weight": codes._quantized_data, "weight_scale": scale}, values, config
+
+
+def auto_round(w, packing):
+    """Its symmetric scales have the sign that puts the largest weight on the code -8."""
+    from auto_round.data_type.int import quant_tensor_asym, quant_tensor_sym
+    from auto_round.export.export_to_autoround.export import dynamic_import_quant_linear_for_packing
+
+    is_symmetric = packing != "auto_round"
+    rounded, scales, zeros = (quant_tensor_sym if is_symmetric else quant_tensor_asym)(w, 4, 64)
+    assert (scales < 0).any() == is_symmetric
+    linear = torch.nn.Linear(K, N, bias=False)
+    linear.weight.data = rounded
+    kind = dynamic_import_quant_linear_for_packing(packing, 4, 64, is_symmetric)
+    layer = kind(4, 64, K, N, False)
+    layer.device = "cpu"
+    layer.pack(linear, scales.reshape(N, -1), zeros if is_symmetric else zeros.reshape(N, -1))
+    config = {"quant_method": "auto-round", "packing_format": packing, "data_type": "int"}
+    config |= {"bits": 4, "group_size": 64, "sym": is_symmetric, "autoround_version": "0.16.1"}
+    config["extra_config"] = {"lm_head": {"bits": 16, "data_type": "float"}, "q": {"bits": 8}}
+    tensors = {name: getattr(layer, name) for name in ("qweight", "qzeros", "scales")}
+    return tensors, layer(torch.eye(K).half()).T, config
 
 
 def asymmetric(w, bits, group):
@@ -202,7 +243,12 @@ CASES = {
     "gptq int8": lambda w: gptq(w, 8, -1, "gptq"),
     "gptq_v2 int4": lambda w: gptq(w, 4, 32, "gptq_v2"),
     "awq": lambda w: awq(w, 64),
+    "modelopt int8": lambda w: other_modelopt(w, "W8A16"),
     # These cannot be read without their configs.
+    "configured modelopt fp8 blocks": lambda w: other_modelopt(w, "FP8_PB_WO"),
+    "configured modelopt mxfp4": lambda w: other_modelopt(w, "W4A8_MXFP4_FP8"),
+    "configured auto-round gptq": lambda w: auto_round(w, "auto_round:auto_gptq"),
+    "configured auto-round zeros": lambda w: auto_round(w, "auto_round"),
     "configured symmetric gptq": symmetric_gptq,
     "configured inverse fp8 tensor": lambda w: inverse_fp8(w, "tensor"),
     "configured inverse fp8 row": lambda w: inverse_fp8(w, "row"),
@@ -212,8 +258,15 @@ CASES = {
 
 def main():
     torch.manual_seed(0)
-    arrays, index = {}, {"makers": {name: metadata.version(name) for name in PACKAGES}, "cases": {}}
+    path = Path(__file__).with_name("checkpoints.npz")
+    arrays = dict(np.load(path))
+    index = json.loads(arrays.pop("index").item())
+    for name in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            index["makers"].setdefault(name, metadata.version(name))
     for case, make in CASES.items():
+        if case in index["cases"]:
+            continue
         made = [make(torch.randn(N, K) * torch.rand(N, 1)) for _ in range(EXPERTS)]
         experts = [tensors | {"values": values.T} for tensors, values, _ in made]
         index["cases"][case] = {"config": made[0][2], "tensors": (kinds := {})}
@@ -221,9 +274,7 @@ def main():
             x = torch.stack([expert[name].detach() for expert in experts]).contiguous()
             kinds[name] = str(x.dtype).removeprefix("torch."), list(x.shape)
             arrays[f"{case}/{name}"] = x.flatten().view(torch.uint8).numpy()
-    np.savez_compressed(
-        Path(__file__).with_name("checkpoints.npz"), index=json.dumps(index), **arrays
-    )
+    np.savez_compressed(path, index=json.dumps(index), **arrays)
 
 
 if __name__ == "__main__":

@@ -49,6 +49,15 @@ def _computation(outputs: tuple[tuple[tuple[int, ...], Any], ...], *inputs: Any)
     return buffer_callback(_callback, shapes)(*inputs)
 
 
+def put_beside(values: Any, first: Any) -> Any:
+    """Returns host arrays on the device of `first`, and committed to it only if that is.
+
+    JAX moves an uncommitted array to wherever it is needed, as `shard_map` expects of weights.
+    """
+    with jax.default_device(first.device):
+        return jax.device_put(values, first.device if first.committed else None)
+
+
 class Jax(Library):
     """Adapts JAX's arrays, where they have memory."""
 
@@ -118,7 +127,7 @@ class Jax(Library):
             if call.device != HOST:
                 return self._run_on_xla_stream(call, results, work)
             first = next(arrays[0] for library, arrays in call.inputs if library is self)
-            return list(jax.device_put(super().allocate_and_run(call, results, work), first.device))
+            return list(put_beside(super().allocate_and_run(call, results, work), first))
 
     def _run_on_xla_stream(self, call: Call, results: Results, work: Work) -> list[Any]:
         """Has XLA allocate the results and call the work back on its own stream, and waits until

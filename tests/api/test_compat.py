@@ -234,6 +234,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.slow
 def test_ragged_dot_general_against_jax(device, name):
     jax, torch = pytest.importorskip("jax"), pytest.importorskip("torch")
     *base, contracting, batch, ragged, group = LAYOUTS[name]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from checker import F32
 
-from arguments.test_checkpoints import CASES, assert_values, from_checkpoint, load
+from arguments.test_checkpoints import CASES, assert_values, from_checkpoint, load, put
 
 E4M3 = ml_dtypes.float8_e4m3fn
 ASYMMETRIC = "compressed-tensors int4 zeros"
@@ -178,3 +178,41 @@ def test_other_spellings_of_compressed_tensors():
     assert_values(from_checkpoint(tensors, with_weights(config, block_structure="16x64")), values)
     with pytest.raises(TypeError, match="block_structure is 'large', but must be two integers"):
         from_checkpoint(tensors, with_weights(config, block_structure="large"))
+
+
+@pytest.mark.fakeable
+@pytest.mark.parametrize("case", [x for x in CASES if "auto-round" in x or "d modelopt" in x])
+def test_layouts_that_only_a_config_tells(case, on_gpu):
+    tensors, values, config = load(case)
+    given = {name: put(x, "numpy", on_gpu) for name, x in tensors.items()}
+    assert_values(from_checkpoint(given, config), values)
+
+
+def test_auto_round_has_to_name_its_packing():
+    tensors, _, config = load("configured auto-round zeros")
+    with pytest.raises(ValueError, match="no packing_format"):
+        from_checkpoint(tensors, without(config, "packing_format"))
+    with pytest.raises(ValueError, match="rotation_config is set"):
+        from_checkpoint(tensors, config | {"rotation_config": {"block_size": 32}})
+
+
+def test_the_method_mxfp8():
+    tensors, values, _ = load("compressed-tensors mxfp8")
+    tensors = {"weight": tensors["weight"], "weight_scale_inv": tensors["weight_scale"]}
+    config = {"quant_method": "mxfp8", "activation_scheme": "dynamic"}
+    assert_values(from_checkpoint(tensors, config), values)
+    assert_values(from_checkpoint(tensors, config | {"weight_block_size": [1, 32]}), values)
+    with pytest.raises(ValueError, match=r"must be \[1, 32\]"):
+        from_checkpoint(tensors, config | {"weight_block_size": [128, 128]})
+
+
+def test_fp4_as_unsigned_bytes_under_the_method_fp8():
+    tensors, values, config = load("fp8 with fp4")
+    tensors["weight"] = tensors["weight"].view("uint8")
+    assert_values(from_checkpoint(tensors, config | {"store_dtype": "mxfp4"}), values)
+
+
+def test_a_bias_of_zeros_is_no_bias():
+    tensors, values, config = load("gptq int4")
+    zeros = np.zeros((2, 32), "float16")
+    assert_values(from_checkpoint(tensors | {"bias": zeros}, config), values)

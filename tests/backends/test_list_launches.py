@@ -143,6 +143,7 @@ def test_a_heavy_list_is_planned_once_for_any_addresses(monkeypatch, no_plans):
 
 @types
 @pytest.mark.parametrize("trans_a", [True, "H"])
+@pytest.mark.slow
 def test_gram_matrices_and_their_near_misses(dtype, trans_a, splits):
     runner = Runner("portable")
     values = sample(runner.rng, (40_000, 150), dtype, exact=True)

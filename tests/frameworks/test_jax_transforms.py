@@ -1,5 +1,6 @@
 """jit, grad, vmap and shard_map."""
 
+import pickle
 from functools import partial
 from itertools import product
 
@@ -186,6 +187,7 @@ def add_axes(base, axes, size=3):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_vmap_is_one_product(form, axes):
     if form == "batch" and axes[:3] == (None,) * 3:
         axes = 0, None, 0, 0
@@ -243,6 +245,23 @@ def test_vmap_of_a_list_and_of_group_offsets():
         )
     )
     assert jax.vmap(lambda x: cg.ragged_matmul(x, w[0], [1, 2]))(x[:0]).shape == (0, 12, 4)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "int4"])
+def test_new_quantized_weights_can_be_sharded_with_shard_map(device, format):
+    mesh = jax.sharding.Mesh(jax.devices(device)[:2], "experts")
+    with jax.default_device(jax.devices(device)[0]):
+        x, w = jnp.ones((4, 32)), jnp.arange(4.0)[:, None, None] * jnp.ones((32, 8))
+    weights = cg.quantize(w, format)
+    product = jax.shard_map(
+        cg.ragged_matmul, mesh=mesh, in_specs=jax.P("experts"), out_specs=jax.P("experts")
+    )
+    copies = pickle.loads(pickle.dumps(weights)), cg.QuantizedWeights.concatenate([weights])
+    for each in weights, *copies:
+        y = jax.jit(product)(x, each, jnp.ones(4, int))
+        np.testing.assert_allclose(y[:, 0], [0, 32, 64, 96], rtol=1e-3)
+    (pinned,) = jax.tree.leaves(cg.quantize(jax.device_put(w, mesh.devices[-1]), format))
+    assert pinned.committed and pinned.device == mesh.devices[-1]
 
 
 @pytest.mark.parametrize("check_vma", [True, False])

@@ -168,6 +168,7 @@ def check_dtensors(device, rank, ranks, store):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="DTensor lacks operators")
+@pytest.mark.slow
 def test_dtensors(device, tmp_path):
     """Two gloo ranks on loopback, or NCCL with the one GPU that there is sure to be."""
     ranks, local = 2 if device == "cpu" else 1, {"GLOO_SOCKET_IFNAME": "lo"}

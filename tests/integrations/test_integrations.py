@@ -151,6 +151,7 @@ def test_an_old_or_missing_library_names_the_versions_that_work(package, hook, o
         ("jax", "jax.jit(f)(jax.numpy.ones((1, 1, 1)))", "JAX 0.10"),
     ],
 )
+@pytest.mark.slow
 def test_an_old_framework_names_the_versions_that_work(package, call, needs):
     pytest.importorskip(package)
     script = f"import {package}, cublas_grouped as cg; {package}.__version__ = '0.4.1'; "

@@ -30,6 +30,7 @@ def bench(arguments, device="cpu"):
         ("--shapes 8x16x24 0x8x8 64x8x32 --dtype tf32", "3 pairs, tf32", 1e-2),
     ],
 )
+@pytest.mark.slow
 def test_a_table_of_every_backend(device, arguments, title, tolerance):
     table, progress, status = bench(arguments, device)
     assert status == 0 and "round 5 of 5" in progress, progress
@@ -52,6 +53,7 @@ def test_a_table_of_every_backend(device, arguments, title, tolerance):
         ("--report", "needs a GPU"),
     ],
 )
+@pytest.mark.slow
 def test_bad_arguments(arguments, message):
     table, errors, status = bench(arguments)
     assert status == 2 and message in errors and "Traceback" not in errors and not table

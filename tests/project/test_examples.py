@@ -13,6 +13,7 @@ def only(device):
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax"])
+@pytest.mark.slow
 def test_a_layer_learns(framework, device):
     pytest.importorskip(framework)
     losses = re.findall(r"loss (\S+)", run(f"examples/moe_{framework}.py", **only(device)))
@@ -31,6 +32,7 @@ def test_a_decode_step_in_a_graph():
     assert run("examples/decode_graph.py").count("matches") == 5
 
 
+@pytest.mark.slow
 def test_experts_sharded_over_ranks(device):
     """Two gloo ranks on loopback, or NCCL with the one GPU that there is sure to be."""
     pytest.importorskip("torch")
@@ -46,6 +48,7 @@ def test_experts_sharded_over_ranks(device):
     assert ranks == 1 or "rank 1 receives 0 tokens" in output
 
 
+@pytest.mark.slow
 def test_the_notebook_runs(device):
     pytest.importorskip("matplotlib")
     notebook = json.loads((ROOT / "examples/microbenchmarks.ipynb").read_text())["cells"]

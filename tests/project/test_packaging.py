@@ -21,6 +21,7 @@ def files_in(package):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_install_is_whole_and_runs(source, tmp_path):
     if source == "wheel":
         run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, ROOT)

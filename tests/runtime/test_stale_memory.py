@@ -161,6 +161,7 @@ def locks_freed_afterwards():
 @pytest.mark.usefixtures("locks_freed_afterwards")
 @pytest.mark.parametrize("backend", ["hopper", "portable"])
 @pytest.mark.parametrize("kind", ["list", "ragged"])
+@pytest.mark.slow
 def test_an_interrupt_at_any_line_spoils_no_later_call(fake, backend, kind, monkeypatch):
     """The stand-in lets the interrupted call's work wait until the next call's is queued too."""
     monkeypatch.setattr(fake, "contexts", [4096])

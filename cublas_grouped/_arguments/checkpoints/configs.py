@@ -35,6 +35,7 @@ class Scheme(NamedTuple):
     is_symmetric: bool | None = None
     is_reordered: bool = False  # a tensor has to say which group each row is in
     divides: bool = False  # the codes by the scales
+    has_fp4_bytes: bool = False  # codes of type uint8 are pairs of FP4, and not FP8
 
 
 def read(config: Any) -> list[Scheme]:
@@ -44,9 +45,9 @@ def read(config: Any) -> list[Scheme]:
     if not isinstance(config, Mapping):
         raise ValueError(f"layout is {config!r}, but must be a config's mapping or in {LAYOUTS}.")
     keys = Keys(config)
-    method = keys.choice("quant_method", "method", among=LAYOUTS)
+    method = keys.choice("quant_method", "method", among=_READERS)
     if method is None and word(keys.within("producer").value("name")) != "modelopt":
-        raise ValueError(f"The config has no quant_method, which must be one of {LAYOUTS}.")
+        raise ValueError(f"The config has no quant_method, which must be one of {tuple(_READERS)}.")
     return list(dict.fromkeys(_READERS[method or "modelopt"](keys)))
 
 
@@ -86,7 +87,7 @@ def _fp8(keys: Keys) -> Scheme:
         keys.choice(key, among=_E4M3)
     keys.choice("scale_fmt", among=["float", "ue8m0"])
     keys.choice("expert_dtype", among=["fp8", "fp4"])  # the codes' own type tells these
-    keys.choice("store_dtype", among=["fp8", "mxfp4"])
+    stored_as = keys.choice("store_dtype", among=["fp8", "mxfp4"])
     keys.choice("mxfp4_block_size", among=["32"])
     n, k = keys.block("weight_block_size") or (None, None)
 
@@ -98,7 +99,16 @@ def _fp8(keys: Keys) -> Scheme:
     if scaled_by in ("tensor", "row"):
         n, k = WHOLE if scaled_by == "tensor" else 1, WHOLE
     keys.require_all_known(harmless.ANY_METHOD | harmless.FP8 | harmless.GPTQMODEL)
-    return Scheme("fp8", block_k=k, block_n=n, divides=bool(semantics or scaled_by))
+    scheme = Scheme("fp8", block_k=k, block_n=n, divides=bool(semantics or scaled_by))
+    return scheme._replace(has_fp4_bytes=stored_as == "mxfp4")
+
+
+def _mxfp8(keys: Keys) -> Scheme:
+    """Returns the scheme of "fp8" with a scale for each 32 weights of a column."""
+    scheme = _fp8(keys)
+    if (scheme.block_n, scheme.block_k) not in ((None, None), (1, 32)):
+        raise ValueError(f"{keys.name('weight_block_size')} must be [1, 32] for mxfp8.")
+    return scheme._replace(block_k=32, block_n=1)
 
 
 def _grouped_integers(keys: Keys, layout: str) -> Scheme:
@@ -126,6 +136,37 @@ def _awq(keys: Keys) -> Scheme:
     keys.choice("version", "checkpoint_format", "format", among=["gemm"])
     keys.refuse("desc_act", "but AWQ's packing has no place for the rows' order")
     return _grouped_integers(keys, "awq")
+
+
+# ---- AutoRound
+
+_AUTO_ROUND_PACKINGS = {
+    "auto_round": "gptq_v2",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:auto_awq": "awq",
+}
+
+
+def _auto_round(keys: Keys) -> list[Scheme]:
+    """Returns the config's own scheme, and those of the layers that `extra_config` sets apart."""
+    extra, schemes = keys.within("extra_config"), []
+    for layer in None, *extra.given:
+        changes = Keys({}) if layer is None else extra.within(layer)
+        if (changes.integer("bits") or 0) >= 16:  # it is not quantized
+            continue
+        own = Keys({**keys.given, **changes.given}, changes.path)
+        own.value("extra_config")
+        own.value("quant_method")
+        own.refuse("rotation_config", _NEEDS_A_TRANSFORM)
+        for key in "super_bits", "super_group_size":
+            own.refuse(key, "but we read only one scale for a block")
+        if (packing := own.choice("packing_format", among=_AUTO_ROUND_PACKINGS)) is None:
+            raise ValueError("The config has no packing_format, which tells how zeros are stored.")
+        is_symmetric = own.flag("sym")
+        scheme = _grouped_integers(own, _AUTO_ROUND_PACKINGS[packing])
+        schemes.append(scheme._replace(is_symmetric=is_symmetric))
+    return schemes
 
 
 # ---- compressed-tensors
@@ -188,6 +229,14 @@ _MODELOPT_SCHEMES = {
     "fp8_pb_wo": Scheme("modelopt", 8, block_k=128, block_n=128),
     "mxfp8": Scheme("modelopt", 8, block_k=32, block_n=1),
     **dict.fromkeys(["nvfp4", "w4a16_nvfp4", "w4a8_nvfp4_fp8"], Scheme("modelopt", 4, block_k=16)),
+    **dict.fromkeys(
+        ["mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8"],
+        Scheme("modelopt", 4, block_k=32, has_fp4_bytes=True),
+    ),
+    **dict.fromkeys(
+        ["w8a16", "w8a8_sq_per_channel"],
+        Scheme("modelopt", 8, is_float=False, block_k=WHOLE, block_n=1),
+    ),
 }
 
 
@@ -221,10 +270,12 @@ def _algorithms(keys: Keys) -> list[Scheme]:
 
 _READERS: dict[str, Callable[[Keys], list[Scheme]]] = {
     "fp8": _with_overrides(_fp8),
+    "mxfp8": _with_overrides(_mxfp8),
     "mxfp4": _mxfp4,
     "compressed-tensors": _compressed,
     "modelopt": _modelopt,
     "gptq": _with_overrides(_gptq),
     "gptq_v2": _with_overrides(_gptq),
     "awq": _with_overrides(_awq),
+    "auto-round": _auto_round,
 }

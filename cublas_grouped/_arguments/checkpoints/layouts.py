@@ -82,6 +82,8 @@ def _float8(expert: Expert, name: str, scheme: Scheme) -> Projection:
     data = expert.codes("weight", _FP8, "N, K")
     (n, k, _), given = data.shape, expert.values(name, (*REAL_NAMES, *_EXPONENTS))
     _require_floats(scheme, 8)
+    if given.ndim == 4 and given.shape[1::2] == (1, 1):  # ModelOpt keeps the blocks' own axes
+        given = given[:, 0, :, 0]
     block, scales = block_of(given.shape, name, k, n, scheme), _as_grid(finite(given, name))
     if scheme.divides:
         with np.errstate(all="ignore"):
@@ -115,7 +117,8 @@ def _nvfp4(expert: Expert, name: str, factor_name: str, divides: bool) -> Projec
 
 def _fp8(expert: Expert, scheme: Scheme) -> Projection:
     name = next((x for x in ("scale", "weight_scale") if x in expert), "weight_scale_inv")
-    if expert.type_of("weight") in _FP4[1:] and not scheme.divides:
+    fp4_types = _FP4 if scheme.has_fp4_bytes else _FP4[1:]
+    if expert.type_of("weight") in fp4_types and not scheme.divides:
         return _mxfp4(expert, expert.codes("weight", _FP4, "N, K / 2"), name)
     return _float8(expert, name, scheme)
 
@@ -128,10 +131,22 @@ def _gpt_oss(expert: Expert, scheme: Scheme) -> Projection:
 
 
 def _modelopt(expert: Expert, scheme: Scheme) -> Projection:
-    if "weight_scale_2" not in expert:
-        return _float8(expert, "weight_scale", scheme)
-    _require_floats(scheme, 4, 16)
-    return _nvfp4(expert, "weight", "weight_scale_2", divides=False)
+    """Reads any of ModelOpt's formats. Only a config tells bytes of MXFP4 from those of FP8."""
+    if "weight_scale_2" in expert:
+        _require_floats(scheme, 4, 16)
+        return _nvfp4(expert, "weight", "weight_scale_2", divides=False)
+    if expert.type_of("weight") == "int8":
+        return _signed_bytes(expert, scheme)
+    if scheme.has_fp4_bytes:
+        _require_floats(scheme, 4, 32)
+        return _mxfp4(expert, expert.codes("weight", _FP4, "N, K / 2"), "weight_scale")
+    return _float8(expert, "weight_scale", scheme)
+
+
+def _signed_bytes(expert: Expert, scheme: Scheme) -> Projection:
+    codes = Codes(expert.codes("weight", ["int8"], "N, K"), _require_bits(8, scheme), flip=0x80)
+    n, k, _ = codes.data.shape
+    return _compressed_integers(expert, scheme, codes, k, n)
 
 
 def _compressed(expert: Expert, scheme: Scheme) -> Projection:
@@ -142,24 +157,20 @@ def _compressed(expert: Expert, scheme: Scheme) -> Projection:
     if expert.type_of("weight_packed") == "uint8":
         _require_floats(scheme, 4, 32)
         return _mxfp4(expert, expert.codes("weight_packed", _FP4, "N, K / 2"), "weight_scale")
-    if "weight_packed" in expert:
-        data = expert.codes("weight_packed", _WORDS, "N, K bits / 32")
-        n, k = expert.values("weight_shape", _INTEGERS, (2,)).tolist()
-        fitting = [bits for bits in range(1, 9) if data.shape[:2] == (n, ceil_div(k * bits, 32))]
-        if scheme.bits not in fitting and len(fitting) != 1:
-            raise ValueError(
-                f"weight_packed of {data.shape[:2]} and weight_shape {n, k} tell no width. "
-                "Pass the config."
-            )
-        codes = Codes(
-            data, _require_bits(scheme.bits if scheme.bits in fitting else fitting[0], scheme)
-        )
-    elif expert.type_of("weight") == "int8":
-        codes = Codes(expert.codes("weight", ["int8"], "N, K"), _require_bits(8, scheme), flip=0x80)
-        n, k, _ = codes.data.shape
-    else:
+    if expert.type_of("weight") == "int8" and "weight_packed" not in expert:
+        return _signed_bytes(expert, scheme)
+    if "weight_packed" not in expert:
         return _float8(expert, "weight_scale", scheme)
-    return _compressed_integers(expert, scheme, codes, k, n)
+    data = expert.codes("weight_packed", _WORDS, "N, K bits / 32")
+    n, k = expert.values("weight_shape", _INTEGERS, (2,)).tolist()
+    fitting = [bits for bits in range(1, 9) if data.shape[:2] == (n, ceil_div(k * bits, 32))]
+    if scheme.bits not in fitting and len(fitting) != 1:
+        raise ValueError(
+            f"weight_packed of {data.shape[:2]} and weight_shape {n, k} tell no width. "
+            "Pass the config."
+        )
+    bits = _require_bits(scheme.bits if scheme.bits in fitting else fitting[0], scheme)
+    return _compressed_integers(expert, scheme, Codes(data, bits), k, n)
 
 
 def _compressed_integers(
@@ -203,6 +214,8 @@ def _zero_points(expert: Expert, shape: tuple[int, int], bits: int) -> Any:
 
 def _grouped(expert: Expert, n: int) -> tuple[Any, Any]:
     """Returns the scales of GPTQ or AWQ as they are given, and their packed zero points."""
+    if "bias" in expert and expert.values("bias", REAL_NAMES).any():  # AutoGPTQ always saves one
+        raise ValueError("bias is not zero, but weights hold none. Pass a bias to the product.")
     scales, zeros = expert.values("scales", REAL_NAMES), expert.values("qzeros", _WORDS)
     if not (
         scales.ndim == zeros.ndim == 2 and len(scales) == len(zeros) and scales.shape[1] == n > 0

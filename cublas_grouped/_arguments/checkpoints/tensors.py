@@ -16,7 +16,7 @@ from ..._quant.forms import Coded
 from .. import operands
 from ..quantized import begin, detached, on_host
 
-_OF_ACTIVATIONS = {
+OF_ACTIVATIONS = {
     "activation_scale", "input_scale", "input_zero_point", "input_global_scale", "output_scale",
     "output_zero_point",
 }  # fmt: skip
@@ -67,7 +67,7 @@ class Expert:
     def __init__(self, source: _Source, index: int | None) -> None:
         """Takes the expert at that `index` of stacked arrays, or with None the only one."""
         self._source, self._index = source, index
-        self._unused = [name for name in source.arrays if name not in _OF_ACTIVATIONS]
+        self._unused = [name for name in source.arrays if name not in OF_ACTIVATIONS]
 
     def anew(self) -> "Expert":
         """Returns the same expert with none of its tensors used, to be read in another way."""
@@ -137,7 +137,7 @@ def experts_of(tensors: Any) -> tuple[Callable[[], Call], list[Expert]]:
         return lambda: calls[0], [Expert(_Source(each, calls), None) for each in tensors]
     source, counts = _Source(tensors, calls), {}
     for name, array in tensors.items():
-        if name not in _OF_ACTIVATIONS:
+        if name not in OF_ACTIVATIONS:
             counts[name] = (
                 array.shape if operands.has_shape(array) else source.values(name).shape
             )[:1]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from numpy.typing import NDArray
 
 from ..._core.problem import HOST
-from ..jax import LIBRARY
+from ..jax import LIBRARY, put_beside
 from .numpy import Namespace
 
 
@@ -37,7 +37,7 @@ class Jax(Namespace):
         return jax.lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x
 
     def from_host(self, values: NDArray[Any], like: Any) -> Any:
-        return jax.device_put(values, None if self.device(like) is None else like.device)
+        return jax.device_put(values) if self.device(like) is None else put_beside(values, like)
 
     def as_result(self, x: Any) -> Any:
         return x

@@ -168,6 +168,7 @@ def test_more_pairs_than_fit_in_parameters_or_on_the_gpu(runner, count):
     ids=str,
 )
 @pytest.mark.parametrize("count", [3, 40])
+@pytest.mark.slow
 def test_odd_sizes_in_aligned_rows(runner, dtype, result, precision, count):
     """Every layout and epilogue that the hopper kernel takes, side by side."""
     rng = runner.rng

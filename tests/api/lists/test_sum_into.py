@@ -102,6 +102,7 @@ def test_stacks_and_vectors(general_runner):
 @functions
 @pytest.mark.parametrize("side", [1, 24])
 @pytest.mark.parametrize(("dtype", "count"), [(F16, 3000), (BF16, 300)], ids=str)
+@pytest.mark.slow
 def test_a_sum_is_rounded_once(runner, function, side, dtype, count):
     """Rounded after each product, it would stop growing at 2,048 or at 256."""
     a, b = np.zeros((side, 8), dtype), np.ones((8, side), dtype)

@@ -115,6 +115,7 @@ def check(
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_sizes(runner, is_given, sizes, k, n):
     check(runner, sizes, k, n, is_given)
     check(runner, sizes, k, n, is_given, first=3)

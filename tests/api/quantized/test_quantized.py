@@ -66,6 +66,7 @@ def test_every_scale_of_mxfp4(runner, dtype):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_sizes(runner, format, dtype, sizes, k, n):
     runner.check_quantized(format, sizes, k, n, dtype)
     runner.check_quantized(

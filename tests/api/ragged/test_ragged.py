@@ -148,6 +148,7 @@ def test_tile_remainders(runner, k, n, b):
 
 
 @either_way
+@pytest.mark.slow
 def test_more_tiles_than_the_gpu_holds(runner, b):
     sizes = runner.rng.permutation([5000, 1500, 700, *runner.rng.integers(0, 200, 40)])
     runner.check_ragged(sizes, 328, 1032, BF16, b=b, bias="plain", after=600)
