@@ -33,3 +33,15 @@ def python(script, without=(), **environment):
     """Runs `script` where the modules `without` cannot be imported."""
     prelude = f"import sys; sys.modules.update(dict.fromkeys({list(without)}))\n"
     return run("-c", prelude + script, **environment)
+
+
+def on_ranks(count, *arguments):
+    """Runs Python once for each rank of a group on the CPU, which talk over the loopback."""
+    shared = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": str(count)}
+    ranks = [start(*arguments, RANK=str(i), LOCAL_RANK=str(i), **shared) for i in range(count)]
+    try:
+        results = [rank.communicate(timeout=300) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert not any(rank.returncode for rank in ranks), "\n".join(errors for _, errors in results)

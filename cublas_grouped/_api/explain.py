@@ -148,7 +148,8 @@ def _explain_moe(
     x: Any, w_in: Any, w_out: Any, expert_ids: Any, expert_weights: Any, bias_in: Any,
     bias_out: Any, **settings: Any,
 ) -> Explanation:  # fmt: skip
-    (w_in, layout_in), (w_out, layout_out) = unpacked(w_in), unpacked(w_out)
+    trans_b = settings["trans_b"]
+    (w_in, layout_in), (w_out, layout_out) = unpacked(w_in, trans_b), unpacked(w_out, trans_b)
     x, w_in, _, w_out, bias_in, bias_out = _as_run([x, w_in, None, w_out, bias_in, bias_out], None)
     weights, _, _ = _as_run([expert_weights, None, None], _NO_AUTOCAST)
     given = LayerArrays(x, w_in, w_out, bias_in, bias_out, expert_ids, weights)

@@ -12,7 +12,7 @@ from .._ops import RAGGED, SCALED
 from .._runtime import guard
 from . import lists
 from .plan import Plan
-from .quantized import QuantizedWeights
+from .quantized import Packed, unpacked
 from .rows import QuantizedRows
 
 Array = Any  # of CuPy, PyTorch, JAX, NumPy or any other DLPack producer
@@ -171,8 +171,8 @@ def ragged_matmul(
                [10., 10.]])
     """
     miss, sizes, layout = None, offsets if group_sizes is None else group_sizes, None
-    if type(b) is QuantizedWeights:
-        b, layout = b._memory, b._layout
+    if isinstance(b, Packed):
+        b, layout = unpacked(b)
     if (group_sizes is None or offsets is None) and not is_compiling():
         settings = trans_b, trans_a, offsets is None, out_dtype, precision, backend, layout
         results, miss = guard.run_if_repeated(

@@ -23,7 +23,17 @@ FormatName = Literal[PackedName, "nvfp4", "int8", "int4"]
 _FIELDS = {1: ("format", "data", "scales", "dtype"), 2: ("format", "block", "k", "data", "dtype")}
 
 
-class QuantizedWeights:
+class Packed:
+    """Marks whatever our products take as quantized weights."""
+
+    __slots__ = ()
+
+    def _as_operand(self, trans_b: Any) -> tuple[Any, Quantization]:
+        """Returns the array of bytes, and its layout."""
+        raise NotImplementedError
+
+
+class QuantizedWeights(Packed):
     """Holds frozen weights for `ragged_matmul`, `gather_matmul` and `moe`. See `quantize`.
 
     Example:
@@ -126,7 +136,7 @@ class QuantizedWeights:
             (1, 2, 3)
         """
         call, layout, source = quantized.read_packed(data, scales, format)
-        return _new_weights(
+        return new_weights(
             layout, layout.format.block, "bfloat16", convert.repack(call, layout, source)
         )
 
@@ -156,8 +166,8 @@ class QuantizedWeights:
             >>> cg.QuantizedWeights.from_checkpoint([expert, expert], config).shape
             (2, 128, 256)
         """
-        call, own, block, dtype, matrices = checkpoints.parse(tensors, layout)
-        return _new_weights(
+        call, own, block, dtype, matrices, _ = checkpoints.parse(tensors, layout)
+        return new_weights(
             own, block, dtype, convert.assemble(call, own, block, len(matrices), matrices)
         )
 
@@ -179,7 +189,10 @@ class QuantizedWeights:
         memory, layout, block = joined.join(
             [joined.Part(x._memory, x._layout, x._block) for x in given]
         )
-        return _new_weights(layout, block, given[0]._dtype, memory)
+        return new_weights(layout, block, given[0]._dtype, memory)
+
+    def _as_operand(self, trans_b: Any) -> tuple[Any, Quantization]:
+        return self._memory, self._layout
 
     def _convert(self, kind: Any, shapes: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
         call, memory = quantized.begin(self._memory, "The array in these weights")
@@ -214,7 +227,7 @@ class QuantizedWeights:
             weights = self.from_packed(state["data"], state["scales"], state["format"])
         else:
             memory, layout, block = stored.restore(state)
-            weights = _new_weights(layout, block, "", memory)
+            weights = new_weights(layout, block, "", memory)
         self._memory, self._layout, self._block = weights._memory, weights._layout, weights._block
         self._dtype = quantized.value_type(state["dtype"]).name
 
@@ -241,17 +254,20 @@ def quantize(
         array([32., 32.], dtype=float32)
     """
     call, layout, source, block = quantized.read_values(b, format, block)
-    return _new_weights(
+    return new_weights(
         layout, block, source.values.dtype.name, convert.repack(call, layout, source, block)
     )
 
 
-def unpacked(b: Any) -> tuple[Any, Quantization | None]:
+def unpacked(b: Any, trans_b: Any = False) -> tuple[Any, Quantization | None]:
     """Returns the array in `b`, and its layout if it is quantized."""
-    return (b._memory, b._layout) if isinstance(b, QuantizedWeights) else (b, None)
+    if not isinstance(b, Packed):
+        return b, None
+    return type(b)._as_operand(b, trans_b)  # torch.compile would not look into a tensor's method
 
 
-def _new_weights(layout: Quantization, block: Block, dtype: str, memory: Any) -> QuantizedWeights:
+def new_weights(layout: Quantization, block: Block, dtype: str, memory: Any) -> QuantizedWeights:
+    """Returns weights on that memory, which is not checked."""
     if "jax" in sys.modules:
         _register_pytree()
     weights = object.__new__(QuantizedWeights)
@@ -274,4 +290,4 @@ def _of_leaves(fixed: Any, leaves: Any) -> QuantizedWeights:
     (layout, block, dtype), (memory,) = fixed, leaves
     if first_leaf.is_first_leaf(memory, layout) and library_for(memory):
         memory = first_leaf.converted(memory, layout, namespace_of(memory).xp)
-    return _new_weights(layout, block, dtype, memory)
+    return new_weights(layout, block, dtype, memory)

@@ -128,7 +128,8 @@ def moe(
         >>> cg.moe(np.array([[2.0, -2.0]]), w_in, w_out, ids, weights, activation="relu")
         array([[6., 0.]])
     """
-    (w_in, layout_in), (w_out, layout_out), miss = unpacked(w_in), unpacked(w_out), None
+    (w_in, layout_in), (w_out, layout_out) = unpacked(w_in, trans_b), unpacked(w_out, trans_b)
+    miss = None
     arrays = x, w_in, w_out, bias_in, bias_out, expert_ids, expert_weights
     settings = trans_b, activation, first_expert, precision, backend, layout_in, layout_out
     if is_compiling():

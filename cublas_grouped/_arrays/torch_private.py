@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 
 _guards = torch._C._dynamo.guards
 
@@ -21,6 +21,11 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_under_torch_func = torch._C._are_functorch_transforms_active
 has_modes = torch._C._len_torch_dispatch_stack  # guards overlook that of make_fx
 assert_async = torch._assert_async
+
+# These are how PyTorch's manual says to write a tensor that wraps another.
+new_wrapper = torch.Tensor._make_wrapper_subclass
+no_torch_function = torch._C._disabled_torch_function_impl
+map_only = _pytree.tree_map_only
 
 # A build for the CPU has none of these.
 empty_on_current_gpu: Any = getattr(_guards, "_empty_strided_cuda", None)
@@ -53,6 +58,11 @@ def is_collective(kind: type) -> bool:
     return module is not None and kind is module.AsyncCollectiveTensor
 
 
+def wait_for(result: Any) -> Any:
+    """Returns the result of a functional collective, once it has arrived."""
+    return torch.ops._c10d_functional.wait_tensor(result)
+
+
 def has_hooks(module: Any) -> bool:
     return bool(module._forward_pre_hooks or module._forward_hooks or module._backward_hooks)
 
@@ -75,3 +85,25 @@ def flop_registries() -> list[dict[Any, Any]]:
     modes = _python_dispatch._get_current_dispatch_mode_stack()
     counters = (getattr(mode, "counter", mode) for mode in modes)  # it was its own mode in 2.4
     return [each.flop_registry for each in counters if hasattr(each, "flop_registry")]
+
+
+def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Returns the arguments that an operator writes into.
+
+    The schemas of collectives do not say, so their names have to.
+    """
+    if operator.namespace == "c10d":
+        return _pytree.tree_leaves(args[0]) if operator._opname.endswith("_") else []
+    declared = operator._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    names = [each.name for each in declared if each.alias_info and each.alias_info.is_write]
+    return _pytree.tree_leaves([given.get(name) for name in names])  # type: ignore[no-any-return]
+
+
+def replace_parameters(module: Any, parameters: dict[str, Any]) -> None:
+    """Replaces several parameters in one step, which no thread and no interrupt can split."""
+    module._parameters.update(parameters)
+
+
+def is_under_fsdp(module: Any) -> bool:
+    return bool(getattr(module, "_is_fsdp_managed_module", False))

@@ -8,6 +8,8 @@ from .._core.dtypes import UINT8, DType
 from .._core.problem import View, round_up
 from .formats import Block, Quantization
 
+AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of each column in one of AWQ's words
+
 
 class Plain(NamedTuple):
     """Holds weights as (G, K, N) numbers."""

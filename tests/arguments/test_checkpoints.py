@@ -9,6 +9,10 @@ from checker import F32
 from processes import ROOT
 
 import cublas_grouped as cg
+from cublas_grouped._api.joined import matrices_of
+from cublas_grouped._arguments import checkpoints
+from cublas_grouped._arguments.checkpoints import writers
+from cublas_grouped._arguments.checkpoints.tensors import OF_ACTIVATIONS
 
 FILE = dict(np.load(ROOT / "tests/checkpoints.npz"))
 CASES = json.loads(FILE["index"].item())["cases"]
@@ -197,3 +201,24 @@ def test_experts_that_differ():
         ValueError, match=r"Expert 1 is int4 .* \(32, 1\), but expert 0 .* zero points"
     ):
         from_checkpoint(experts, "compressed-tensors")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_writing_gives_the_makers_own_bits(case):
+    tensors, _, config = load(case)
+    given = {name: np.asarray(x[1]) for name, x in tensors.items() if name not in OF_ACTIVATIONS}
+    given = {name.replace("down_proj", "weight"): x for name, x in given.items()}
+    parsed, weights = checkpoints.parse([given], config), from_checkpoint([given], config)
+    made = [x for x in given if writers.is_made_from_the_matrix(x, parsed.scheme, weights.format)]
+    kinds = {name: writers.Kind(given[name].dtype.name, given[name].shape) for name in made}
+    template = writers.Template(parsed.scheme, weights.format, parsed.block, 32, kinds, {})
+
+    (matrix,) = matrices_of(weights._memory, parsed.layout)
+    written = writers.write(template, weights.format, matrix, parsed.layout.format.block)
+    assert len(written) >= 2
+    if "inverse" in case:  # of which we keep only the reciprocals
+        assert_values(from_checkpoint([given | written], config), weights.dequantize("float32"))
+        del written["weight_scale_inv"]
+    for name, x in written.items():
+        assert (x.dtype, x.shape) == (given[name].dtype, given[name].shape), name
+        assert x.tobytes() == given[name].tobytes(), name

@@ -171,7 +171,7 @@ def test_an_unknown_part_is_left_to_transformers(part, products, monkeypatch):
 
     members = {part: lambda self, x: x} if part == "_apply_bonus" else {}
     experts, *inputs = filled(type("Later", (MixtralExperts,), members)(config := TinyConfig()))
-    monkeypatch.setitem(_transformers._OTHER_FLAGS, "has_bonus", False)
+    monkeypatch.setitem(_transformers.modules._OTHER_FLAGS, "has_bonus", False)
     parts = {"norm": torch.nn.Tanh(), "has_bonus": True}
     if part not in members:
         setattr(experts, part, parts.get(part, torch.nn.Parameter(torch.ones(1))))
@@ -206,6 +206,33 @@ def test_an_activation_is_replaced_only_as_transformers_made_it(change):
     expected = experts(*inputs)
     assert_close(with_our_hook(config, lambda: experts(*inputs))[0], expected, 1e-4)
     assert callable(integrations._transformers.activation_of(experts)) == (change != "nothing")
+
+
+class Silu(torch.nn.Module):
+    """Stands in for the hub's layer of that name, which needs a GPU and a download."""
+
+    def forward(self, x):
+        return x * x.sigmoid()
+
+
+@pytest.mark.parametrize("source", ["kernels-community/activation", "other/activation", "replaced"])
+def test_an_activation_with_the_hubs_own_kernel_is_still_fused(source):
+    kernels = pytest.importorskip("kernels", "0.19")
+    from kernels._internals.layer.layer import _replace_forward
+
+    experts, *inputs = filled(built(*MIXTRAL, config := TinyConfig()))
+    name = source if "/" in source else "kernels-community/activation"
+    repository = kernels.LayerRepository(repo_id=name, layer_name="Silu", version=2)
+    _replace_forward(experts.act_fn, Silu, repo=repository)
+    if source == "replaced":
+        experts.act_fn.forward = torch.tanh
+    is_fused = not callable(integrations._transformers.activation_of(experts))
+    assert is_fused == source.startswith("kernels")
+
+    expected = experts(*inputs)
+    torch.compiler.reset()
+    compiled = torch.compile(experts, fullgraph=torch.__version__ >= "2.11", backend="eager")
+    assert_close(with_our_hook(config, lambda: compiled(*inputs))[0], expected, 1e-4)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="transformers runs it")

@@ -2,7 +2,10 @@
 
 import copy
 import json
+import os
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import processes
 import pytest
@@ -14,6 +17,8 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 accelerate, files = pytest.importorskip("accelerate"), pytest.importorskip("safetensors.torch")
 
 from cublas_grouped.integrations import _transformers  # noqa: E402
+from cublas_grouped.integrations._torch.tensor import QuantizedTensor  # noqa: E402
+from cublas_grouped.integrations._transformers import packed  # noqa: E402
 
 SMALL = {"vocab_size": 50, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 8}
 SMALL |= {"num_key_value_heads": 2, "num_experts_per_tok": 2}
@@ -51,7 +56,7 @@ def fp8_checkpoint(folder, experts=5):
     return saved(folder, config, quantization | {"modules_to_not_convert": dense}, quantize)
 
 
-def mxfp4_checkpoint(folder):
+def mxfp4_checkpoint(folder, experts=5):
     def quantize(name, x):
         shape = len(x), x.shape[2], x.shape[1] // 32
         return {
@@ -60,7 +65,7 @@ def mxfp4_checkpoint(folder):
         }
 
     config = transformers.GptOssConfig(
-        **SMALL, hidden_size=64, intermediate_size=96, num_local_experts=5
+        **SMALL, hidden_size=64, intermediate_size=96, num_local_experts=experts
     )
     return saved(folder, config, {"quant_method": "mxfp4"}, quantize)
 
@@ -96,7 +101,7 @@ def dequantized(folder, implementation="eager"):
 
 def bytes_of_experts(model):
     experts = model.model.layers[0].mlp.experts
-    return sum(x.nbytes for x in (*experts.parameters(), *experts.buffers()))
+    return sum(getattr(x, "packed", x).nbytes for x in (*experts.parameters(), *experts.buffers()))
 
 
 def assert_same_tensors(got, expected):
@@ -138,62 +143,144 @@ def test_a_model_that_has_run_saves_its_checkpoint(checkpoint, device, tmp_path)
     )
 
 
-ON_EACH_RANK = """
-import sys, torch, torch.distributed.tensor, transformers
-from integrations.test_transformers_quantized import TOKENS, integrations, load
-transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING["fp8"].validate_environment = lambda *_, **k: 0
-integrations.register_transformers()
-original, again, store, rank = sys.argv[1:]
-torch.distributed.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=2)
+def on_each_rank(original, again, store, how):
+    """Runs and saves a model whose experts are sharded by transformers, by us, or by FSDP2."""
+    from torch.distributed.fsdp import fully_shard
 
-def gathered_as_bytes(x):  # gloo has no FP8
-    as_bytes = DTensor.from_local(x.to_local().view(torch.uint8), x.device_mesh, x.placements)
-    return full_tensor(as_bytes).view(x.dtype)
+    transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING["fp8"].validate_environment = mock.Mock()
+    integrations.register_transformers(mxfp4=True)
+    rank = int(os.environ["RANK"])
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    if how == "fsdp":
+        for layer in (model := load(original)).model.layers:
+            fully_shard(layer.mlp.experts)
+    else:
+        only_experts = transformers.DistributedConfig(tp_size=2, tp_plan={}, ep_size=2)
+        opening = integrations.from_pretrained if how == "ours" else load
+        model = opening(original, distributed_config=only_experts, dtype=torch.float32)
+    shard = model.model.layers[0].mlp.experts.down_proj.to_local()
+    assert isinstance(shard, QuantizedTensor) and len(shard) == 2
+    expected = logits_and_gradient(load(original))
+    for _ in range(2):
+        assert_close(logits_and_gradient(model), expected, 1e-3)
+    model.save_pretrained(again)
+    torch.distributed.destroy_process_group()
 
-DTensor = torch.distributed.tensor.DTensor
-full_tensor, DTensor.full_tensor = DTensor.full_tensor, gathered_as_bytes
 
-only_experts = transformers.DistributedConfig(tp_size=2, tp_plan={}, ep_size=2)
-model = load(original, distributed_config=only_experts)
-expected = load(original)(TOKENS).logits
-for _ in range(2):
-    torch.testing.assert_close(model(TOKENS).logits, expected, atol=1e-3, rtol=0)
-model.save_pretrained(again)
-torch.distributed.destroy_process_group()
-"""
-
-
-@pytest.mark.skipif(
-    not hasattr(getattr(transformers, "DistributedConfig", None), "ep_size"),
-    reason="this release of transformers shards experts in another way",
-)
-def test_experts_that_are_sharded_over_ranks_are_all_saved(tmp_path):
-    original = fp8_checkpoint(tmp_path / "original", experts=2)
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["theirs", "ours", "fsdp"])
+@pytest.mark.parametrize("make", [fp8_checkpoint, mxfp4_checkpoint])
+def test_experts_that_are_sharded_over_ranks_run_and_are_all_saved(make, how, tmp_path):
+    if how != "fsdp" and not hasattr(getattr(transformers, "DistributedConfig", None), "ep_size"):
+        pytest.skip("this release of transformers shards experts in another way")
+    original = make(tmp_path / "original", experts=4)
     paths = map(str, [original, tmp_path / "again", tmp_path / "store"])
-    arguments, environment = ["-c", ON_EACH_RANK, *paths], {"CUDA_VISIBLE_DEVICES": ""}
-    environment |= {"GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "2"}
-    ranks = [
-        processes.start(*arguments, rank, RANK=rank, LOCAL_RANK=rank, **environment)
-        for rank in "01"
-    ]
-    for rank in ranks:
-        processes.output_of(rank)
-    saved, given = (
-        files.load_file(x / "model.safetensors") for x in (tmp_path / "again", original)
+    script = f"import sys; from {__name__} import on_each_rank; on_each_rank(*sys.argv[1:])"
+    processes.on_ranks(2, "-c", script, *paths, how)
+    assert_same_tensors(
+        *(files.load_file(x / "model.safetensors") for x in (tmp_path / "again", original))
     )
-    assert sum(".experts." in name for name in saved) == 24
-    assert_same_tensors(saved, given)
 
 
-def test_a_state_dict_replaces_packed_weights(checkpoint):
+# ---- New weights
+
+
+def rolled(state):
+    """Returns the experts' weights among the tensors, each moved to the next expert."""
+    moved = torch.arange(5).roll(1)
+    own = {name: x for name, x in state.items() if ".experts." in name and "bias" not in name}
+    return {name: torch.cat([x[i : i + 1] for i in moved]) for name, x in own.items()}
+
+
+def assign(model, new):
+    for key, x in new.items():
+        path, _, name = key.rpartition(".")
+        setattr(model.get_submodule(path), name, torch.nn.Parameter(x, requires_grad=False))
+
+
+def copy_into(tensors, new):
+    for key, x in new.items():
+        tensors[key].copy_(x)
+
+
+def through_meta(model, new):
+    state, buffers = model.state_dict() | new, copy.deepcopy(model.model.rotary_emb)
+    model.to("meta").load_state_dict(state, assign=True)
+    model.model.rotary_emb = buffers
+
+
+IN_PLACE = {
+    "load_state_dict": lambda model, new: model.load_state_dict(new, strict=False),
+    "named_parameters": lambda model, new: copy_into(dict(model.named_parameters()), new),
+    "state_dict": lambda model, new: copy_into(model.state_dict(), new),
+}
+UPDATES = IN_PLACE | {"assignment": assign, "meta": through_meta}
+
+
+@pytest.mark.parametrize("form", ["packed", "dense", "codes and scales"])
+@pytest.mark.parametrize("update", UPDATES)
+def test_new_weights_run(checkpoint, update, form):
+    model, expected = load(checkpoint), dequantized(checkpoint)
+    expected.load_state_dict(dense := rolled(expected.state_dict()), strict=False)
+    before, memory = model(TOKENS).logits, model.model.layers[0].mlp.experts.down_proj.packed
+    states = {"packed": model.state_dict(), "codes and scales": packed.state_as_stored(model)}
+    new = dense if form == "dense" else rolled(states[form])
+    if form == "codes and scales" and update in ("named_parameters", "state_dict"):
+        with pytest.raises((KeyError, TypeError), match=r"Use load_state_dict|_blocks"):
+            UPDATES[update](model, new)
+        return
+    UPDATES[update](model, new)
+    got, expected = model(TOKENS).logits, expected(TOKENS).logits
+    is_rounded_again = form == "dense" and update in IN_PLACE
+    assert (got - expected).norm() < (0.2 if is_rounded_again else 1e-3) * (
+        before - expected
+    ).norm()
+    assert update not in IN_PLACE or model.model.layers[0].mlp.experts.down_proj.packed is memory
+
+
+def test_functional_call_takes_other_weights_for_one_call(checkpoint):
     before = (model := load(checkpoint))(TOKENS).logits
-    state = copy.deepcopy(model.state_dict())
-    theirs = {name: x for name, x in state.items() if ".experts." in name and "bias" not in name}
-    assert not model.load_state_dict({name: x.roll(1, 0) for name, x in theirs.items()}, False)[1]
-    assert not model(TOKENS).logits.allclose(before, atol=0.01)
-    assert set(model.load_state_dict({}, strict=False).missing_keys) == set(state)
-    model.load_state_dict(state)
+    got = torch.func.functional_call(model, new := rolled(model.state_dict()), (TOKENS,)).logits
     assert model(TOKENS).logits.equal(before)
+    model.load_state_dict(new, strict=False)
+    assert model(TOKENS).logits.equal(got) and not got.allclose(before, atol=0.01)
+
+
+@pytest.mark.gpu("portable")
+@pytest.mark.parametrize("update", IN_PLACE)
+def test_a_captured_graph_follows_new_weights(checkpoint, update):
+    experts = (model := load(checkpoint, dtype=torch.bfloat16).cuda()).model.layers[0].mlp.experts
+    x = torch.randn(7, model.config.hidden_size).to("cuda", torch.bfloat16)
+    inputs = x, torch.randint(5, (7, 2)).cuda(), torch.rand(7, 2).cuda()
+    with torch.no_grad():
+        before = experts(*inputs)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = experts(*inputs)
+        IN_PLACE[update](model, rolled(model.state_dict()))
+        graph.replay()
+        assert y.equal(experts(*inputs)) and not y.equal(before)
+
+
+def test_experts_that_get_our_hook_later_are_packed_once_and_saved(tmp_path, monkeypatch):
+    """Their first call is interrupted, and then made by four threads at once."""
+    folder = fp8_checkpoint(tmp_path / "original")
+    expected, model = load(folder)(TOKENS).logits, load(folder, "eager")
+    model.set_experts_implementation("cublas_grouped")
+    pack = packed._packed
+    interrupted = mock.Mock(wraps=pack, side_effect=[mock.DEFAULT, KeyboardInterrupt])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(packed, "_packed", interrupted)
+        model(TOKENS)
+    original = files.load_file(folder / "model.safetensors")
+    model.save_pretrained(tmp_path / "interrupted")
+    assert_same_tensors(files.load_file(tmp_path / "interrupted/model.safetensors"), original)
+
+    monkeypatch.setattr(packed, "_packed", counted := mock.Mock(wraps=pack))
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(lambda _: model(TOKENS).logits.allclose(expected), range(4)))
+    assert counted.call_count == 3
+    model.save_pretrained(tmp_path / "again")
+    assert_same_tensors(files.load_file(tmp_path / "again/model.safetensors"), original)
 
 
 def test_offloaded_experts_stay_offloaded(checkpoint, tmp_path):
@@ -216,7 +303,7 @@ def test_packed_experts_compile_to_one_operator(checkpoint):
         return graph
 
     with torch.no_grad():
-        expected = torch.compile(experts, backend="eager")(*inputs)  # which packs FP8
+        expected = experts(*inputs)
         torch.compiler.reset()
         assert torch.compile(experts, fullgraph=True, backend=backend)(*inputs).equal(expected)
     assert [name for name in targets if "cublas_grouped" in name] == ["cublas_grouped.moe"]
@@ -231,10 +318,11 @@ def test_mxfp4_is_packed_only_when_asked(tmp_path, quantizers):
         assert model.model.layers[0].mlp.experts.down_proj.requires_grad
 
 
-def test_packed_mxfp4_refuses_another_implementation(tmp_path):
-    (model := load(mxfp4_checkpoint(tmp_path))).set_experts_implementation("eager")
-    with pytest.raises(ValueError, match="Load the model again"):
-        model(TOKENS)
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
+def test_another_implementation_dequantizes_packed_mxfp4(tmp_path, implementation):
+    expected = (model := load(mxfp4_checkpoint(tmp_path)))(TOKENS).logits
+    model.set_experts_implementation(implementation)
+    assert_close(model(TOKENS).logits, expected, 1e-4)
 
 
 # ---- FP8 experts by themselves. The kernels of transformers come from a hub, so a mock answers.
@@ -299,7 +387,7 @@ def test_each_kind_of_scale_is_read_and_given_back(fp8_experts, kind):
         setattr(experts, f"{name}_scale_inv", torch.nn.Parameter(scales, False))
     original = copy.deepcopy(experts.state_dict())
     assert_close(experts(*inputs), by_definition(experts, *inputs, values.get), 1e-4)
-    assert experts.down_proj is None
+    assert isinstance(experts.down_proj, QuantizedTensor) and experts.down_proj_scale_inv is None
 
     experts.config._experts_implementation = "eager"
     _, seen = experts(*inputs)
@@ -324,4 +412,5 @@ def test_a_bad_scale_loses_nothing(fp8_experts):
     original = copy.deepcopy(experts.state_dict())
     with pytest.raises(ValueError, match=r"scales\[1\] has NaN, Inf"):
         experts(*inputs)
+    packed.unpack(experts)
     assert_same_tensors(experts.state_dict(), original)

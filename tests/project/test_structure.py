@@ -72,6 +72,9 @@ PUBLIC = {
         ),
     },
     integrations: {
+        "as_parameter": "(weights, transposed=False)",
+        "from_pretrained": "(name_or_folder, **options)",
+        "quantize_experts": "(model, format, *, block=None)",
         "patch_pyg": "()",
         "register_jax": "()",
         "register_transformers": "(*, mxfp4=False)",

@@ -21,6 +21,7 @@ class Parsed(NamedTuple):
     block: Block
     dtype: str
     matrices: list[Coded]
+    scheme: configs.Scheme  # the first of the config's that fits
 
 
 def parse(tensors: Any, layout: Any) -> Parsed:
@@ -29,10 +30,11 @@ def parse(tensors: Any, layout: Any) -> Parsed:
     call, experts = experts_of(tensors)
     if not experts:
         raise ValueError("tensors has no expert.")
-    readings, errors = [], []
+    readings, fitting, errors = [], [], []
     for scheme in schemes:
         try:
             readings.append(_read(experts, scheme, are_stacked=isinstance(tensors, Mapping)))
+            fitting.append(scheme)
         except (TypeError, ValueError) as error:
             errors.append(error)
     if not readings:
@@ -50,7 +52,8 @@ def parse(tensors: Any, layout: Any) -> Parsed:
     first = found[0]
     name = format_for(first.format, first.block, first.coded.zeros is not None).name
     matrices = [each.coded for each in found]
-    return Parsed(call(), Quantization(name, first.k, first.n), first.block, first.dtype, matrices)
+    own = Quantization(name, first.k, first.n)
+    return Parsed(call(), own, first.block, first.dtype, matrices, fitting[0])
 
 
 def _read(experts: list[Expert], scheme: configs.Scheme, are_stacked: bool) -> list[Projection]:

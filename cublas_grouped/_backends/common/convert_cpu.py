@@ -21,10 +21,9 @@ from ..._quant.formats import (
     Format,
     Quantization,
 )
-from ..._quant.forms import Checkpoint, Coded, Codes, Plain, Repacked, Weights
+from ..._quant.forms import AWQ_PLACES, Checkpoint, Coded, Codes, Plain, Repacked, Weights
 
 _BAND = 128  # the most columns that share a stored scale
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word's columns
 
 
 class Matrix(NamedTuple):
@@ -84,7 +83,7 @@ def unpacked(codes: Codes, k: int, n: int) -> Any:
     if codes.bits == 4:
         lines = np.stack([lines & 15, lines >> 4], -1).reshape(len(lines), 2 * lines.shape[1])
     if codes.is_awq:
-        lines = lines.reshape(k, n // 8, 8)[..., _AWQ_PLACES].reshape(k, n).T
+        lines = lines.reshape(k, n // 8, 8)[..., AWQ_PLACES].reshape(k, n).T
     return lines[:n, :k]
 
 

@@ -1,68 +1,56 @@
-"""The forward pass of a transformers experts module.
-
-Any release may give experts a step that we have never heard of. So we run only those that consist
-of known parts, and leave the others to transformers.
-"""
+"""The forward pass of a transformers experts module."""
 
 import inspect
 import warnings
+from collections.abc import Callable
 from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from transformers.integrations import finegrained_fp8, moe
 
 from ..._api.routed import moe as layer
-from ..._arrays import torch_private as private
-from ..._frameworks.torch_steps import can_compile
-from . import packed
+from ..._core.locks import once
+from . import fp8, packed
 from .gates import activation_of
-from .packed import FP8_ENDINGS, MXFP4_ENDINGS, NAME
-
-_KNOWN_FLAGS = {"is_concatenated", "is_transposed", "has_bias", "has_gate"}
-_KNOWN_HOOKS = {"_apply_gate"}
-_PROJECTIONS = "gate_up_proj", "up_proj", "down_proj"
-_DENSE, _FP8, _MXFP4 = (  # the parts that each kind of experts may have
-    {"act_fn", *others, *(name + end for name in _PROJECTIONS for end in ("", "_bias", *endings))}
-    for endings, others in (
-        ((), ["parametrizations"]),
-        ((*FP8_ENDINGS, packed.BUFFER, "_activation_scale"), []),
-        ((*MXFP4_ENDINGS, packed.BUFFER), []),
-    )
+from .modules import (
+    DENSE_PARTS,
+    NAME,
+    is_dtensor,
+    parts_with,
+    projections_of,
+    unknown_part,
+    unknown_weights,
 )
-_TYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
-# The decorator's other keywords, each with the value at which it asks for nothing.
-_OTHER_FLAGS = {
-    name: keyword.default
-    for name, keyword in inspect.signature(moe.use_experts_implementation).parameters.items()
-    if name not in {"experts_class", "experts_interface", *_KNOWN_FLAGS}
-}
-
-# A parametrization, such as PEFT's, gives a module a new class in every step. None may be kept.
-_unknown_hooks: WeakKeyDictionary[type, str | None] = WeakKeyDictionary()
+_FP8_PARTS = parts_with(*packed.FP8_ENDINGS, "_activation_scale")
+_MXFP4_PARTS = parts_with(*packed.MXFP4_ENDINGS)
 
 
+@once
 def register() -> None:
     moe.ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
     finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, _fp8_forward)
+    fp8.extend_quantizer()
 
 
-def experts_forward(self: Any, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
+def experts_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs dense, packed or MXFP4 experts, or leaves dense ones to transformers."""
     if packed.is_mxfp4(self):
-        if unknown := _unknown_part(self, _MXFP4):
+        if unknown := unknown_part(self, _MXFP4_PARTS):
             raise ValueError(f"{NAME} does not support {unknown} in MXFP4 experts.")
-        return _forward(self, MXFP4_ENDINGS, hidden_states, *args, **kwargs)
-    if unknown := _unknown_part(self, _DENSE) or _unknown_weights(self.down_proj):
+        return _forward(self, packed.weights_of, *args, **kwargs)
+    if unknown := unknown_part(self, DENSE_PARTS) or unknown_weights(self.down_proj):
         _warn(type(self), unknown)
-        return _default(moe.ALL_EXPERTS_FUNCTIONS)(self, hidden_states, *args, **kwargs)
-    return _forward(self, None, hidden_states, *args, **kwargs)
+        return _default(moe.ALL_EXPERTS_FUNCTIONS)(self, *args, **kwargs)
+    return _forward(self, getattr, *args, **kwargs)
 
 
 def _fp8_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-    if not (unknown := _unknown_part(self, _FP8) or packed.unsupported(self, _projections(self))):
-        return _forward(self, FP8_ENDINGS, *args, **kwargs)
+    """Runs transformers' FP8 experts, or leaves them to it."""
+    unknown = "DTensor weights" if is_dtensor(self.down_proj) else None
+    if not (unknown := unknown or unknown_part(self, _FP8_PARTS) or packed.unsupported(self)):
+        return _forward(self, packed.weights_of, *args, **kwargs)
     _warn(type(self), unknown)
     packed.unpack(self)
     if self.activation_scheme == "static":  # which only the class's own loop takes
@@ -75,37 +63,9 @@ def _default(implementations: Any) -> Any:
     return implementations["auto" if "auto" in implementations else "grouped_mm"]
 
 
-def _unknown_part(experts: Any, known: set[str]) -> str | None:
-    for name, unused in _OTHER_FLAGS.items():
-        if getattr(experts, name, unused) != unused:
-            return name
-    for name in private.members(experts):
-        if name not in known:
-            return str(name)
-    if torch.compiler.is_dynamo_compiling() and not can_compile(()):
-        return "torch.compile before PyTorch 2.11"
-    return _unknown_hook(type(experts))  # type: ignore[no-any-return]
-
-
-def _unknown_weights(weights: Any) -> str | None:
-    if weights.dtype not in _TYPES or not (weights.is_cuda or weights.is_cpu or weights.is_meta):
-        return f"{weights.dtype} weights on {weights.device.type}"
-    return "DTensor weights" if type(weights).__name__ == "DTensor" else None
-
-
-# torch.compile runs these two while it traces, and leaves them out of the graph.
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _unknown_hook(kind: type) -> str | None:
-    if kind not in _unknown_hooks:
-        hooks = {name for name in dir(kind) if name.startswith("_apply_")}
-        _unknown_hooks[kind] = min(hooks - _KNOWN_HOOKS, default=None)
-    return _unknown_hooks[kind]
-
-
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _warn(kind: type, part: str) -> None:
+    """Warns once. torch.compile runs this while it traces, and leaves it out of the graph."""
     _warn_once(kind.__name__, part)
 
 
@@ -118,22 +78,19 @@ def _warn_once(class_name: str, part: str) -> None:
     )
 
 
-def _projections(experts: Any) -> tuple[str, str]:
-    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
-
-
 def _forward(
-    self: Any, endings: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any
-) -> Any:
+    self: Any, weights_of: Callable[[Any, str], Any], hidden_states: Any, top_k_index: Any,
+    top_k_weights: Any,
+) -> Any:  # fmt: skip
     """Runs the experts as one layer.
 
     An id past the last expert is another rank's, and so adds nothing.
     """
-    (first, second), has_bias = _projections(self), self.has_bias
+    (first, second), has_bias = projections_of(self), self.has_bias
     y = layer(
         hidden_states,
-        packed.weights_of(self, first, endings) if endings else getattr(self, first),
-        packed.weights_of(self, second, endings) if endings else self.down_proj,
+        weights_of(self, first),
+        weights_of(self, second),
         top_k_index,
         top_k_weights,
         activation=activation_of(self),

@@ -29,6 +29,13 @@ _FUNCTIONS: dict[type, Function] = {
 _PLAIN = {
     kind: (Activation(name, gated=False), Activation(name)) for kind, name in _FUNCTIONS.items()
 }
+_HUB_REPOSITORY = "kernels-community/activation"
+_HUB_LAYERS = {
+    activations.SiLUActivation: "Silu",
+    activations.GELUActivation: "Gelu",
+    activations.GELUTanh: "GeluTanh",
+    activations.NewGELUActivation: "NewGELU",
+}
 _TOLERANCE = 1e-5  # some gates compute in float32
 
 _Settings = tuple[tuple[str, Any], ...]
@@ -38,9 +45,9 @@ def activation_of(experts: Any) -> Any:
     """Ours only where it is known to be the same. Otherwise the module's own function."""
     function: Any = getattr(experts, "act_fn", None)
     kind, attributes = type(experts), vars(experts)
-    is_stock = type(function) in _PLAIN and not (
-        private.has_hooks(function) or "forward" in vars(function)
-    )
+    is_stock = type(function) in _PLAIN and not private.has_hooks(function)
+    if is_stock and "forward" in vars(function):
+        is_stock = _has_stock_kernel(function)
     if not experts.has_gate:
         return _PLAIN[type(function)][0] if is_stock else function
     if "_apply_gate" in attributes or not (is_stock or function is None):
@@ -59,7 +66,22 @@ def activation_of(experts: Any) -> Any:
     return _match(kind._apply_gate, function.__class__, settings) or experts._apply_gate
 
 
-# torch.compile runs these two while it traces, and leaves them out of the graph.
+# torch.compile runs these three while it traces, and leaves them out of the graph.
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_stock_kernel(function: Any) -> bool:
+    """Returns whether the `forward` that a module has been given computes what its class's does.
+
+    transformers puts a kernel from the hub there, and the kernels package notes from where.
+    """
+    given = getattr(function.forward, "__func__", None)
+    source = vars(function).get("_kernel_repo")
+    layer = _HUB_LAYERS.get(type(function))
+    return given is type(function).forward or (
+        getattr(source, "_repo_id", None) == _HUB_REPOSITORY
+        and getattr(given, "__qualname__", None) == f"{layer}.forward"
+    )
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

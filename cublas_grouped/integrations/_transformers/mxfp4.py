@@ -10,6 +10,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from ..._frameworks.torch_steps import can_compile
 from . import packed
+from .modules import NAME
 
 _PROJECTIONS = "gate_up_proj", "down_proj"
 
@@ -28,7 +29,7 @@ class _Undecided(Mxfp4HfQuantizer):  # type: ignore[misc]
 
     def preprocess_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         is_ours = (
-            model.config._experts_implementation == packed.NAME
+            model.config._experts_implementation == NAME
             and self.pre_quantized
             and not (self.quantization_config.dequantize or kwargs.get("use_kernels"))
             and any(type(module) is GptOssExperts for module in model.modules())
@@ -53,12 +54,18 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         for path, module in model.named_modules():
             if type(module) is GptOssExperts and should_convert_module(path, dense):
                 _expect_blocks(module)
+        plan = model._ep_plan or {}  # which has to shard the codes and scales as it does the biases
+        for key in [key for key in plan if key.endswith(_PROJECTIONS)]:
+            plan.update({key + ending: plan[key] for ending in packed.MXFP4_ENDINGS})
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         for module in model.modules():
-            if packed.is_mxfp4(module) and not packed.is_offloaded(module):
+            if packed.is_mxfp4(module) and not packed.is_borrowing(module):
                 for name in _PROJECTIONS:
-                    packed.pack(module, name, packed.MXFP4_ENDINGS)
+                    packed.pack(module, name)
+
+    def get_state_dict_and_metadata(self, model: Any, *_: Any) -> tuple[Any, dict[str, str]]:
+        return packed.state_as_stored(model), {}
 
 
 def _expect_blocks(experts: Any) -> None:
@@ -78,8 +85,9 @@ def _expect_blocks(experts: Any) -> None:
 
 
 def _require_our_implementation(experts: Any, _: object) -> None:
-    if (name := experts.config._experts_implementation) != packed.NAME:
+    """Refuses another implementation for experts that are packed anew in each call."""
+    if (name := experts.config._experts_implementation) != NAME and experts.down_proj is None:
         raise ValueError(
-            f"These MXFP4 experts were loaded for {packed.NAME!r}, so {name!r} cannot run them. "
+            f"These MXFP4 experts were loaded for {NAME!r}, so {name!r} cannot run them. "
             f"Load the model again with experts_implementation={name!r}."
         )
