@@ -217,6 +217,41 @@ def against(suite: str, *sections: str) -> Table:
             yield _name(row), *_times(row, "ours", "theirs"), row["ratio"]
 
 
+def layer_routes() -> Table:
+    titles = {
+        "compiled": "`torch.compile`",
+        "jitted": "`jax.jit`",
+        "biases": "Both biases",
+        "autocast": "Autocast",
+        "selective_checkpoint": "A selective checkpoint",
+    }
+    report = committed("layer_routes")
+    yield "Step", *map(_name, report["compiled"])
+    for section, title in titles.items():
+        yield title, *(row["ratio"] for row in report[section])
+
+
+def finetuning() -> Table:
+    """Has a row for each layer, and gives our time and our memory as multiples of the peer's."""
+    report = committed("finetuning")
+    by_layer: dict[str, list[Row]] = {}
+    for row in report["frozen"] + report["adapters"]:
+        by_layer.setdefault(row["workload"].rpartition(", ")[0], []).append(row)
+    formats = "`int4`", "`nvfp4`", "`mxfp4`", "LoRA on bfloat16", "LoRA on `int4`"
+    yield "Layer", "Baseline, µs", *formats, "Memory with LoRA"
+    for layer, rows in by_layer.items():
+        multiples = [row["microseconds"]["ours"] / row["microseconds"]["theirs"] for row in rows]
+        memory = rows[-1]["ours_mebibytes"] / rows[-1]["theirs_mebibytes"]
+        yield layer, *_times(rows[0], "theirs"), *multiples, memory
+
+
+def loading() -> Table:
+    yield "Format", "Seconds", "The model", "One layer's experts", "Peak"
+    for row in committed("loading")["models"]:
+        sizes = (f"{row[name]:,}" for name in ("model", "layer", "peak"))
+        yield f"`{row['workload']}`", f"{row['seconds']:.1f}", *sizes
+
+
 def _optional_cells(row: Row) -> dict[str, Any]:
     """Those that only some sections of `layers` have, by their heading."""
     cells = {}

@@ -6,6 +6,7 @@ and `integrations` by their own names. The same calls take arrays of CuPy, PyTor
 
 from ._api.capabilities import capabilities
 from ._api.explain import explain
+from ._api.lora import LoRA
 from ._api.plan import Plan
 from ._api.products import grouped_gemm, plan, ragged_matmul
 from ._api.quantized import QuantizedWeights, quantize
@@ -19,6 +20,7 @@ __all__ = [
     "Activation",
     "BackendError",
     "Blocks",
+    "LoRA",
     "Plan",
     "QuantizedRows",
     "QuantizedWeights",

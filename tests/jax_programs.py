@@ -43,6 +43,19 @@ def _layer_step(x, w, sizes):
     return jax.grad(total, (0, 1, 2))(x, w, w[:, 0])
 
 
+def _adapter_step(x, w, sizes):
+    def total(w_in, w_out):
+        ids, gates = (x[:, :2].astype("int32") + 3) % 4, x[:, 2:4]
+        return cg.moe(x, w_in, w_out, ids, gates, activation="reglu")[:1].astype(F32).sum()
+
+    def with_adapters(a, b):
+        return total(cg.LoRA(w, a, b), cg.LoRA(w[:, :36], a[:, :36], b, 2.0))
+
+    few = jax.numpy.arange(72) % 36 == 0  # so that every sum is small, and so exact
+    x = x * few
+    return jax.grad(with_adapters, (0, 1))(w[:, :, :1] * few[:, None], w[:, :1] * few)
+
+
 def _gather_step(x, w, sizes):
     ids = x[:, 0].astype("int32") + 1
     y, pull = jax.vjp(lambda x, w: cg.gather_matmul(x, w, ids, bias=w[:, 0]), x, w)
@@ -63,6 +76,7 @@ FUNCTIONS = {
     "fp8": _fp8,
     "layer": _layer,
     "layer step": _layer_step,
+    "adapter step": _adapter_step,
     "gather step": _gather_step,
 }
 

@@ -19,10 +19,12 @@ from .._runtime import layer as layer_plans
 from .._runtime import list_parts
 from .._runtime.checked import CheckedCall
 from .._runtime.planning import Description
-from . import products, routed
+from . import lora, products, routed
+from .lora import LoRA
 from .quantized import unpacked
 from .rows import QuantizedRows
 
+_ADAPTER_APART = "the adapter of b is added by two narrow products of its own"
 _NO_AUTOCAST = "float64"  # as an `out_dtype`, which no cast to 16 bits could give
 
 
@@ -67,6 +69,10 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     bound.apply_defaults()
     arguments = dict(bound.arguments)
     if explainer := _EXPLAINED[function]:
+        if isinstance(weights := arguments.get("b"), LoRA):
+            arguments["b"], arguments["trans_b"] = lora.base_of(weights, "b", arguments["trans_b"])
+            of_base = explainer(**arguments)
+            return replace(of_base, copies=[*of_base.copies, _ADAPTER_APART])
         return explainer(**arguments)
     given = [arguments.pop(name) for name in ("A_list", "B_list", "out", "bias")]
     return _explain_list(given, Settings(**arguments), function is products.plan)
@@ -149,12 +155,17 @@ def _explain_moe(
     bias_out: Any, **settings: Any,
 ) -> Explanation:  # fmt: skip
     trans_b = settings["trans_b"]
-    (w_in, layout_in), (w_out, layout_out) = unpacked(w_in, trans_b), unpacked(w_out, trans_b)
+    w_in, layout_in, a_in, b_in, scale_in = lora.parts_of(w_in, trans_b)
+    w_out, layout_out, a_out, b_out, scale_out = lora.parts_of(w_out, trans_b)
+    a_in, b_in, _, a_out, b_out = _as_run([a_in, b_in, None, a_out, b_out], None)
     x, w_in, _, w_out, bias_in, bias_out = _as_run([x, w_in, None, w_out, bias_in, bias_out], None)
     weights, _, _ = _as_run([expert_weights, None, None], _NO_AUTOCAST)
-    given = LayerArrays(x, w_in, w_out, bias_in, bias_out, expert_ids, weights)
+    factors = a_in, b_in, a_out, b_out
+    given = LayerArrays(x, w_in, w_out, bias_in, bias_out, *factors, expert_ids, weights)
+    settings |= {"scale_in": scale_in, "scale_out": scale_out}
     chosen = layer.LayerOptions(**settings, layout_in=layout_in, layout_out=layout_out)
-    arrays, spec, function, _ = layer.normalized(given, chosen)
+    normalized = layer.normalized(given, chosen)
+    arrays, spec, function = normalized.with_usable_factors(), normalized.spec, normalized.function
     arrays = arrays._replace(expert_ids=_as_uploaded(arrays.expert_ids, "expert_ids", arrays.x))
     checked = layer_plans.checked_call(*layer.parse(arrays, spec, function is not None), spec)
     return _read_plan(checked, arrays._fields)

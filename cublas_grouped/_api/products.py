@@ -10,7 +10,8 @@ from .._core.tracing import is_compiling
 from .._frameworks import call
 from .._ops import RAGGED, SCALED
 from .._runtime import guard
-from . import lists
+from . import lists, lora
+from .lora import LoRA
 from .plan import Plan
 from .quantized import Packed, unpacked
 from .rows import QuantizedRows
@@ -140,7 +141,7 @@ def ragged_matmul(
     Args:
         a: The left operand, or in the first form `QuantizedRows`, which imply "fp8" and by default
             a bfloat16 result.
-        b: The right operand, or `QuantizedWeights`, which take the type of `a`.
+        b: The right operand, a `LoRA`, or `QuantizedWeights`, which take the type of `a`.
         group_sizes: G integers, in a sequence or an array on the host or the operands' GPU.
         offsets: G + 1 boundaries, like a CSR pointer, in place of `group_sizes`.
         out: An array of the result's shape to write into. It may overlap nothing.
@@ -173,6 +174,21 @@ def ragged_matmul(
     miss, sizes, layout = None, offsets if group_sizes is None else group_sizes, None
     if isinstance(b, Packed):
         b, layout = unpacked(b)
+    elif isinstance(b, LoRA):
+        of_base, trans_base = lora.base_of(b, "b", trans_b)
+
+        def by_base() -> Any:
+            return ragged_matmul(
+                a, of_base, group_sizes, offsets=offsets, out=out, bias=bias, alpha=alpha,
+                beta=beta, trans_a=trans_a, trans_b=trans_base, out_dtype=out_dtype,
+                precision=precision, backend=backend,
+            )  # fmt: skip
+
+        spec = ragged.specify(
+            group_sizes, offsets, alpha, trans_a, trans_b, out_dtype, precision, backend, None
+        )
+        dense = a.dequantize() if isinstance(a, QuantizedRows) else a
+        return lora.multiply(RAGGED, spec, dense, (sizes, None), b, by_base, out is not None)
     if (group_sizes is None or offsets is None) and not is_compiling():
         settings = trans_b, trans_a, offsets is None, out_dtype, precision, backend, layout
         results, miss = guard.run_if_repeated(

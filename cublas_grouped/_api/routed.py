@@ -11,11 +11,14 @@ from .._arguments.layer import LayerOptions
 from .._arrays.namespaces import namespace_of
 from .._core.activation import Activation
 from .._core.layer import LayerArrays
+from .._core.spec import precision_for_gradients
 from .._core.tracing import is_compiling, never_compiled
 from .._frameworks import call, layer_with_function
 from .._ops import GATHER, LAYER
 from .._runtime import guard
 from .._runtime.guard import Miss
+from . import lora
+from .lora import LoRA, parts_of
 from .products import Array, Backend, RowsPrecision, Transpose
 from .quantized import unpacked
 
@@ -42,7 +45,7 @@ def gather_matmul(
 
     Args:
         a: Rows of shape (M, K).
-        b: Matrices of shape (G, K, N), or `QuantizedWeights`.
+        b: Matrices of shape (G, K, N), `QuantizedWeights` or a `LoRA`.
         ids: M integers in any order, on the host or the operands' GPU. A row whose id is outside
             [0, G) has no matrix and no bias, and becomes `beta * out`.
         bias: Of shape (G, N).
@@ -99,8 +102,9 @@ def moe(
 
     Args:
         x: Tokens of shape (..., H).
-        w_in: (G, H, 2I) if the activation is gated, and otherwise (G, H, I). May be quantized.
-        w_out: (G, I, H). May be quantized.
+        w_in: (G, H, 2I) if the activation is gated, and otherwise (G, H, I). It may be
+            quantized, and may be a `LoRA`.
+        w_out: (G, I, H), likewise.
         expert_ids: Integers of shape (..., top_k), on the host or the operands' GPU.
         expert_weights: Of that shape and any real floating type.
         activation: An `Activation`, the name of one, or a function that takes rows of `h` and gives
@@ -128,10 +132,14 @@ def moe(
         >>> cg.moe(np.array([[2.0, -2.0]]), w_in, w_out, ids, weights, activation="relu")
         array([[6., 0.]])
     """
-    (w_in, layout_in), (w_out, layout_out) = unpacked(w_in, trans_b), unpacked(w_out, trans_b)
+    w_in, layout_in, a_in, b_in, scale_in = parts_of(w_in, trans_b)
+    w_out, layout_out, a_out, b_out, scale_out = parts_of(w_out, trans_b)
+    arrays = x, w_in, w_out, bias_in, bias_out, a_in, b_in, a_out, b_out, expert_ids, expert_weights
+    settings = (
+        trans_b, activation, first_expert, precision, backend,
+        layout_in, layout_out, scale_in, scale_out,
+    )  # fmt: skip
     miss = None
-    arrays = x, w_in, w_out, bias_in, bias_out, expert_ids, expert_weights
-    settings = trans_b, activation, first_expert, precision, backend, layout_in, layout_out
     if is_compiling():
         if _breaks_the_graph(*arrays):
             return _uncompiled(_checked_moe, arrays, settings, None)
@@ -159,6 +167,8 @@ def gather(
     beta: Any = 0.0, settings: Sequence[Any] = _DEFAULTS,
 ) -> Any:  # fmt: skip
     """Does as `gather_matmul`, whose other options are the `settings`. Errors use `ids_name`."""
+    if isinstance(b, LoRA):
+        return _gather_adapted(a, b, bias, ids, ids_name, out, alpha, beta, settings)
     (memory, layout), miss = unpacked(b), None
     if not is_compiling():
         watched = a, memory, bias, ids, out
@@ -175,6 +185,29 @@ def gather(
     with namespace_of(arrays.a).working_on(arrays.a):
         arrays = arrays._replace(ids=companions.beside(arrays.a, arrays.ids, ids_name))
         return call(GATHER, arrays, spec, None if out is None else [out], beta, miss)[0]
+
+
+def _gather_adapted(
+    a: Any, b: LoRA, bias: Any, ids: Any, ids_name: str, out: Any, alpha: Any, beta: Any,
+    settings: Sequence[Any],
+) -> Any:  # fmt: skip
+    """Does as `gather` for weights with an adapter."""
+    if is_compiling() and _breaks_the_graph(a, ids, bias, out):
+        return _uncompiled(gather, a, b, bias, ids, ids_name, out, alpha, beta, settings)
+    chosen = GatherOptions(*settings)
+    base, trans_b = lora.base_of(b, "b", chosen.trans_b)
+    of_base = tuple(chosen._replace(trans_b=trans_b))
+    dense = chosen._replace(precision=precision_for_gradients(chosen.precision))
+    arrays, spec = gather_arguments.normalized(
+        GatherArrays(a, b.a, None, ids), ids_name, alpha, dense, None
+    )
+    with namespace_of(arrays.a).working_on(arrays.a):
+        ids = companions.beside(arrays.a, arrays.ids, ids_name)
+
+        def by_base() -> Any:
+            return gather(a, base, bias, ids, ids_name, out, alpha, beta, of_base)
+
+        return lora.multiply(GATHER, spec, arrays.a, (ids,), b, by_base, out is not None)
 
 
 def _breaks_the_graph(*arrays: Any) -> bool:

@@ -9,12 +9,21 @@ from .._arrays.library import Call
 from .._arrays.namespaces import namespace_of
 from .._core.activation import NAMED, Activation
 from .._core.dtypes import BY_NAME, FLOAT32, REAL_NAMES, DType, accumulator, name_of, promote
-from .._core.layer import LayerArrays, LayerSpec, activation_fields, activation_of, product_specs
+from .._core.layer import (
+    FACTORS,
+    AnyLayerSpec,
+    LayerArrays,
+    LayerSpec,
+    activation_fields,
+    activation_of,
+    product_specs,
+)
 from .._core.problem import MAX_EXTENT, Product, View
 from .._core.spec import Spec
 from .._core.tracing import is_compiling
 from .._quant.formats import Quantization
-from . import companions, operands, options, ragged, routed
+from . import companions, lora, operands, options, ragged, routed
+from .routed import SortedProduct
 
 _MOST_AXES = 4  # of an array that XLA hands to us
 
@@ -29,6 +38,8 @@ class LayerOptions(NamedTuple):
     backend: Any
     layout_in: Quantization | None  # of weights that are quantized
     layout_out: Quantization | None
+    scale_in: float  # of adapters
+    scale_out: float
 
 
 class Layer(NamedTuple):
@@ -44,9 +55,9 @@ class Layer(NamedTuple):
 
         An array as `first_expert` has been taken off the ids.
         """
-        x, w_in, w_out, *small = self.arrays
+        x, w_in, w_out, *small = self.with_usable_factors()
         ns, names = namespace_of(x), LayerArrays._fields[3:]
-        bias_in, bias_out, ids, weights = [
+        *others, ids, weights = [
             None if array is None else companions.beside(x, array, name)
             for array, name in zip(small, names, strict=True)
         ]
@@ -55,7 +66,22 @@ class Layer(NamedTuple):
             ids = ns.cast(ids, ns.index_type) - ns.cast(first, ns.index_type)
         if not 2 <= x.ndim <= _MOST_AXES:
             x, ids, weights = by_token(x), by_token(ids), by_token(weights)
-        return LayerArrays(x, w_in, w_out, bias_in, bias_out, ids, weights)
+        return LayerArrays._make([x, w_in, w_out, *others, ids, weights])
+
+    def with_usable_factors(self) -> LayerArrays:
+        """Returns the arrays with any adapter's factors in the operands' type, and padded."""
+        arrays, spec = self.arrays, self.spec
+        if arrays.a_in is not None:
+            a, b = lora.for_kernels(
+                arrays.a_in, arrays.b_in, operand_type(arrays, spec), spec.trans_b
+            )
+            arrays = arrays._replace(a_in=a, b_in=b)
+        if arrays.a_out is not None:
+            a, b = lora.for_kernels(
+                arrays.a_out, arrays.b_out, operand_type(arrays, spec), spec.trans_b
+            )
+            arrays = arrays._replace(a_out=a, b_out=b)
+        return arrays
 
 
 def count_tokens(array: Any) -> Any:
@@ -90,12 +116,20 @@ def normalized(given: LayerArrays, chosen: LayerOptions) -> Layer:
     """
     check_slots(given.x, given.expert_ids)
     x = companions.computable(given.x, "x")
+
+    def factor(array: Any, name: str) -> Any:
+        return None if array is None else lora.factor(array, name, x)
+
     arrays = LayerArrays(
         x,
         companions.on_same_device(given.w_in, "w_in", x),
         companions.on_same_device(given.w_out, "w_out", x),
         routed.on_same_device_if_given(given.bias_in, "bias_in", x),
         routed.on_same_device_if_given(given.bias_out, "bias_out", x),
+        factor(given.a_in, "w_in.a"),
+        factor(given.b_in, "w_in.b"),
+        factor(given.a_out, "w_out.a"),
+        factor(given.b_out, "w_out.b"),
         companions.integers(given.expert_ids, "expert_ids", x),
         companions.on_same_device(given.expert_weights, "expert_weights", x),
     )
@@ -111,6 +145,8 @@ def normalized(given: LayerArrays, chosen: LayerOptions) -> Layer:
         format_in=layout_in.name if layout_in else None,
         format_out=layout_out.name if layout_out else None,
         extents=(*_extents(layout_in), *_extents(layout_out)),
+        scale_in=chosen.scale_in,
+        scale_out=chosen.scale_out,
     )  # type: ignore[misc]
     _check_shapes(arrays, spec, has_function=not is_named)
     return Layer(
@@ -147,6 +183,7 @@ def _check_shapes(arrays: LayerArrays, spec: LayerSpec, has_function: bool) -> N
     experts, inner, width = routed.stack_shape(arrays.w_out, "w_out", spec_out)
     if experts != groups:
         raise ValueError(f"w_out has {experts} experts but w_in has {groups}.")
+    check_adapters(arrays, spec)
     hint = " Dense weights stored as nn.Linear does need trans_b=True, and others must not have it."
     if hidden != x.shape[-1]:
         raise ValueError(f"w_in has {hidden} rows but x has {x.shape[-1]} columns.{hint}")
@@ -166,6 +203,27 @@ def _check_shapes(arrays: LayerArrays, spec: LayerSpec, has_function: bool) -> N
         )
     reason = "each of expert_ids has one"
     routed.require_shape(arrays.expert_weights, "expert_weights", ids.shape, reason)
+
+
+def check_adapters(arrays: Any, spec: AnyLayerSpec) -> None:
+    """Raises unless each projection has either no factors, or two that fit it."""
+    spec_in, spec_out = product_specs(spec)
+    first = "w_in", arrays.w_in, spec_in, arrays.a_in, arrays.b_in
+    for name, base, own, a, b in (
+        first,
+        ("w_out", arrays.w_out, spec_out, arrays.a_out, arrays.b_out),
+    ):
+        if (a is None) != (b is None):
+            raise TypeError(f"The adapter of {name} has only one of its two factors.")
+        if a is not None:
+            shape = routed.stack_shape(base, name, own)
+            lora.check_shapes(name, shape if own.format else base.shape, shape, a, b, spec.trans_b)
+
+
+def check_factor_types(arrays: Any, operand: str) -> None:
+    for name in FACTORS:
+        if (x := getattr(arrays, name)) is not None:
+            operands.check_type_among(name_of(x.dtype), name, (operand,))
 
 
 # ---- Types
@@ -264,13 +322,27 @@ def checked_activation(function: Callable[[Any], Any], h: Any, inner: int) -> An
 class LayerProblem:
     """Describes a checked forward pass to its plan, and keeps no array alive."""
 
-    up: Product  # from each slot's row of x to h
-    down: Product  # from the activated rows to each slot's result
+    first: SortedProduct  # from each slot's row of x to h
+    second: SortedProduct  # from the activated rows to each slot's result
+    narrow_in: SortedProduct | None  # from the same rows to those of an adapter's rank
+    narrow_out: SortedProduct | None
     activation: Activation | None  # None for a function of the caller's
     top_k: int
     first_expert: int
     ids_type: DType
     weights_type: DType
+
+    @property
+    def up(self) -> Product:
+        return self.first.with_term
+
+    @property
+    def down(self) -> Product:
+        return self.second.with_term
+
+    @property
+    def products(self) -> list[SortedProduct]:
+        return [x for x in (self.first, self.second, self.narrow_in, self.narrow_out) if x]
 
     @property
     def hidden(self) -> int:
@@ -305,6 +377,7 @@ def parse(
     _check_shapes(views, spec, has_function)
     routed.require_integers(views.expert_ids, "expert_ids")
     types, slots = types_of(views, spec), prod(views.expert_ids.shape)
+    check_factor_types(views, types.operand)
 
     def product(own: Spec, weights: View, bias: View | None, bias_type: str) -> Product:
         groups, k, _ = routed.stack_shape(weights, "", own)
@@ -314,9 +387,22 @@ def parse(
         return routed.sorted_product(call, groups, own, rows, weights, bias)
 
     spec_in, spec_out = typed_specs(spec, types, has_function)
+    first = SortedProduct(product(spec_in, views.w_in, views.bias_in, types.bias_in))
+    second = SortedProduct(product(spec_out, views.w_out, views.bias_out, types.bias_out))
+    narrow_in = narrow_out = None
+    if views.a_in:
+        adapter = (views.a_in, views.b_in), spec.trans_b, spec.scale_in
+        narrow, term = routed.adapter_products(call, first.product, spec_in, *adapter)
+        narrow_in, first = SortedProduct(narrow, "a"), first._replace(term=term)
+    if views.a_out:
+        adapter = (views.a_out, views.b_out), spec.trans_b, spec.scale_out
+        narrow, term = routed.adapter_products(call, second.product, spec_out, *adapter)
+        narrow_out, second = SortedProduct(narrow), second._replace(term=term)
     problem = LayerProblem(
-        product(spec_in, views.w_in, views.bias_in, types.bias_in),
-        product(spec_out, views.w_out, views.bias_out, types.bias_out),
+        first,
+        second,
+        narrow_in,
+        narrow_out,
         None if has_function else activation_of(spec),
         views.expert_ids.shape[-1],
         companions.first_id(spec.first_expert, None),

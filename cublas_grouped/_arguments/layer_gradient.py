@@ -15,22 +15,32 @@ from .._core.layer import (
     Gradients,
     GradientSpec,
     activation_of,
+    adapter_spec,
     product_specs,
     sorted_spec,
 )
-from .._core.problem import Product, View
+from .._core.problem import View
 from .._core.spec import TRANSPOSE, Spec
 from . import operands, options, routed
-from .layer import read_all, real_type, weights_type
+from .layer import check_adapters, check_factor_types, read_all, real_type, weights_type
+from .routed import SortedProduct
 
 _REASON = "the forward pass has made it so"
 
 
-class TokenProduct(NamedTuple):
-    """Holds a product of which one operand has each slot's row of some tokens."""
+class AdapterGradient(NamedTuple):
+    """Holds the products that go back through `scale * rows @ a @ b`, or None for those not needed.
 
-    product: Product
-    role: str  # of that operand: "a" or "b"
+    `d` is the gradient of that term.
+    """
+
+    back: SortedProduct | None  # q = scale * d @ b.T
+    da: SortedProduct | None  # rows.T @ q
+    forth: SortedProduct | None  # p = scale * rows @ a, made again since that is cheap
+    db: SortedProduct | None  # p.T @ d
+
+
+NO_ADAPTER = AdapterGradient(None, None, None, None)
 
 
 @dataclass(frozen=True)
@@ -47,9 +57,21 @@ class GradientProblem:
     h_columns: int
     top_k: int
     results: Gradients  # the type of each that is wanted
-    t: TokenProduct | None  # dy @ w_out.T
-    dw: TokenProduct | None
-    dx: Product | None
+    t: SortedProduct | None  # dy @ w_out.T
+    dw: SortedProduct | None
+    dx: SortedProduct | None
+    adapter_in: AdapterGradient
+    adapter_out: AdapterGradient
+    rank: int  # the larger of theirs
+
+    @property
+    def products(self) -> list[SortedProduct]:
+        every = self.t, self.dw, self.dx, *self.adapter_in, *self.adapter_out
+        return [each for each in every if each]
+
+    @property
+    def reads_dh(self) -> bool:
+        return bool(self.results.dx or self.results.da_in or self.results.db_in)
 
     @property
     def lacks_range(self) -> bool:
@@ -66,7 +88,7 @@ class FirstGradientProblem:
     hidden: int
     h_columns: int
     top_k: int
-    dw: TokenProduct | None
+    dw: SortedProduct | None
     dbias_type: DType | None
 
 
@@ -89,18 +111,64 @@ def _check_routing(
     return count * top_k
 
 
-def _weight_gradient(
-    call: Call, groups: int, tokens: View, other: View, are_tokens_left: bool,
-    spec: GradientSpec | FirstGradientSpec,
-) -> TokenProduct | None:  # fmt: skip
-    """Returns the sum over each group of the outer products of two kinds of sorted rows."""
-    if _result_type(spec.dw_dtype) is None:
+def _outer_sums(
+    call: Call, groups: int, rows: tuple[View, View], of_tokens: int | None, is_transposed: bool,
+    spec: Spec, dtype: DType | None,
+) -> SortedProduct | None:  # fmt: skip
+    """Returns the sum over each group of the outer products of two kinds of sorted `rows`.
+
+    `of_tokens` is the place among those of any that are tokens' rows. With no `dtype` it is None.
+    """
+    if dtype is None:
         return None
     own = sorted_spec("a b out bias offsets", spec.precision, spec.backend)
-    own = own._replace(op_a=TRANSPOSE, out_dtype=spec.dw_dtype)
-    a, b = (tokens, other) if are_tokens_left else (other, tokens)
-    product = routed.sorted_product(call, groups, own, a, b)
-    return TokenProduct(product, "a" if are_tokens_left else "b")
+    own = own._replace(op_a=TRANSPOSE, out_dtype=dtype.name)
+    a, b = rows[::-1] if is_transposed else rows
+    role = None if of_tokens is None else "ab"[of_tokens ^ is_transposed]
+    return SortedProduct(routed.sorted_product(call, groups, own, a, b), role, is_transposed)
+
+
+class _Projection(NamedTuple):
+    """Describes one of the layer's two products to its backward pass."""
+
+    spec: Spec
+    weights: View
+    rows: View  # that it has multiplied
+    d: View  # the gradient of its result
+    has_tokens_as_rows: bool  # and otherwise as `d`
+    a: View | None
+    b: View | None
+    scale: float
+
+
+def _back_through(
+    call: Call, of: _Projection, is_transposed: bool, result: DType | None,
+    of_factors: tuple[DType | None, DType | None],
+) -> tuple[SortedProduct | None, AdapterGradient]:  # fmt: skip
+    """Returns the products for the gradient of a projection's rows, and of its adapter's factors.
+
+    The types are those of the gradients, with None for one that is not needed.
+    """
+    groups, (da, db) = of.weights.shape[0], of_factors
+    role_of_rows, role_of_d = ("a", None) if of.has_tokens_as_rows else (None, "a")
+    own = of.spec._replace(op_b=of.spec.op_b ^ TRANSPOSE, out_dtype=result.name if result else None)
+    main = SortedProduct(routed.sorted_product(call, groups, own, of.d, of.weights), role_of_d)
+    if of.a is None or of.b is None:
+        return main if result else None, NO_ADAPTER
+
+    factors, own = (of.b, of.a), adapter_spec(of.spec, is_transposed)
+    back, term = routed.adapter_products(
+        call, main.product, of.spec, factors, not is_transposed, of.scale
+    )
+    forth = routed.sorted_product(call, groups, own._replace(alpha=of.scale), of.rows, of.a)
+    narrow = routed.temporary(call, back.out.shape, of.d.dtype)
+    places = (0, None) if of.has_tokens_as_rows else (None, 1)
+    return main._replace(term=term) if result else None, AdapterGradient(
+        SortedProduct(back, role_of_d) if result or da else None,
+        _outer_sums(call, groups, (of.rows, narrow), places[0], is_transposed, own, da),
+        SortedProduct(forth, role_of_rows) if db else None,
+        _outer_sums(call, groups, (narrow, of.d), places[1], is_transposed, own, db),
+    )
 
 
 def parse(
@@ -120,22 +188,32 @@ def parse(
     operands.check_type_among(views.h.dtype.name, "h", (dtype.name,))
     if routed.stack_shape(views.w_in, "w_in", spec_in) != (groups, hidden, h_columns):
         raise ValueError(f"w_in has shape {views.w_in.shape}, which does not fit w_out.")
-    if spec.dbias_dtype and views.bias_out is None:
-        raise ValueError("The gradient of bias_out is asked for, but there is no bias_out.")
+    check_adapters(views, spec)
+    check_factor_types(views, dtype.name)
+    routed.require_shape(views.x, "x", dy.shape, _REASON)
+    results = Gradients._make(map(_result_type, spec.gradient_types(dtype.name)))
+    _check_sources(views, results)
 
     def rows(columns: int) -> View:
         return routed.sorted_rows(call, slots, columns, dtype)
 
-    def backwards(own: Spec, gradient: View, matrices: View, result: DType) -> Product:
-        own = own._replace(op_b=own.op_b ^ TRANSPOSE, out_dtype=result.name)
-        return routed.sorted_product(call, groups, own, gradient, matrices)
-
-    names = spec.dx_dtype, spec.dweights_dtype, spec.dw_dtype, spec.dbias_dtype
-    results = Gradients(*map(_result_type, names), dh=dtype if spec.wants_dh else None)  # type: ignore[misc]
-    t = None
-    if results.dx or results.dweights or results.dh:
+    adapter_in, adapter_out = (views.a_in, views.b_in), (views.a_out, views.b_out)
+    first = _Projection(
+        spec_in, views.w_in, rows(hidden), rows(h_columns), True, *adapter_in, spec.scale_in
+    )
+    second = _Projection(
+        spec_out, views.w_out, rows(inner), rows(hidden), False, *adapter_out, spec.scale_out
+    )
+    type_of_t = None
+    if results.dx or results.dweights or results.dh or results.da_in or results.db_in:
         type_of_t = FLOAT32 if dtype is FLOAT16 else dtype
-        t = TokenProduct(backwards(spec_out, rows(hidden), views.w_out, type_of_t), "a")
+    t, of_out = _back_through(
+        call, second, spec.trans_b, type_of_t, (results.da_out, results.db_out)
+    )
+    dx, of_in = _back_through(
+        call, first, spec.trans_b, results.dx and dtype, (results.da_in, results.db_in)
+    )
+    ranks = [a.shape[1 if spec.trans_b else 2] for a in (views.a_in, views.a_out) if a]
     problem = GradientProblem(
         activation_of(spec),
         dtype,
@@ -148,10 +226,34 @@ def parse(
         top_k,
         results,
         t,
-        _weight_gradient(call, groups, rows(hidden), rows(inner), spec.is_dw_transposed, spec),
-        results.dx and backwards(spec_in, rows(h_columns), views.w_in, dtype),
+        _outer_sums(
+            call,
+            groups,
+            (second.rows, second.d),
+            1,
+            spec.is_dw_transposed,
+            spec_out,
+            results.dw_out,
+        ),
+        dx,
+        of_in,
+        of_out,
+        max(ranks, default=0),
     )
     return call, problem, views
+
+
+def _check_sources(views: GradientArrays, results: Gradients) -> None:
+    """Raises for a gradient that is asked for without the array that it is made from."""
+    needs = {
+        "bias_out": results.dbias_out,
+        "a_in": results.da_in or results.db_in,
+        "x": results.da_in or results.db_in,
+        "a_out": results.da_out or results.db_out,
+    }
+    for name, is_needed in needs.items():
+        if is_needed and getattr(views, name) is None:
+            raise ValueError(f"A gradient that needs {name} is asked for, but there is no {name}.")
 
 
 def parse_first(
@@ -170,6 +272,9 @@ def parse_first(
     routed.require_shape(views.dh, "dh", (slots, h_columns), _REASON)
 
     x, dh = (routed.sorted_rows(call, slots, columns, dtype) for columns in (hidden, h_columns))
-    dw = _weight_gradient(call, groups, x, dh, not spec.is_dw_transposed, spec)
+    own = sorted_spec("", spec.precision, spec.backend)
+    dw = _outer_sums(
+        call, groups, (x, dh), 0, spec.is_dw_transposed, own, _result_type(spec.dw_dtype)
+    )
     shape = groups, hidden, h_columns, top_k
     return call, FirstGradientProblem(dtype, *shape, dw, _result_type(spec.dbias_dtype)), views

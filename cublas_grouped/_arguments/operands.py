@@ -26,6 +26,11 @@ def inspect(array: Any, name: str) -> tuple[Library, View]:
                 f"{name} is quantized, as only the weights of ragged_matmul, gather_matmul and moe "
                 "may be. Pass its dequantize()."
             )
+        if type(array).__name__ == "LoRA":
+            raise TypeError(
+                f"{name} is a LoRA, as only the weights of ragged_matmul, gather_matmul and moe "
+                "may be."
+            )
         if type(array).__name__ == "QuantizedRows":
             raise TypeError(
                 f"{name} is quantized rows, as only the a of ragged_matmul may be. Pass its "

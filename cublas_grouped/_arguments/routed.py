@@ -1,12 +1,14 @@
 """What the arguments of `gather_matmul`, `moe` and their gradients have in common."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._arrays.library import Call
 from .._core.dtypes import INT32, DType
+from .._core.layer import adapter_spec
 from .._core.problem import HOST, MAX_EXTENT, Product, View
 from .._core.spec import TRANSPOSE, Spec
 from . import companions, operands, ragged
@@ -70,3 +72,31 @@ def sorted_product(
     _, product = ragged.parse((a, b, bias, offsets, None), spec, out, beta)
     product.arithmetic = call.library.arithmetic(product.operand, spec.precision)
     return product
+
+
+class SortedProduct(NamedTuple):
+    """Holds one of a layer's products."""
+
+    product: Product
+    role: str | None = None  # "a" or "b", if that operand has each slot's row of some tokens
+    is_swapped: bool = False  # it makes the transpose, from its operands in the other order
+    term: Product | None = None  # which adds an adapter's narrow rows times a factor to the result
+
+    @property
+    def with_term(self) -> Product:
+        """The product as a kernel that adds the term by itself takes it."""
+        return replace(self.product, low_rank=self.term.b) if self.term else self.product
+
+
+def adapter_products(
+    call: Call, base: Product, of_base: Spec, factors: tuple[View, View], is_transposed: bool,
+    scale: float,
+) -> tuple[Product, Product]:  # fmt: skip
+    """Returns the products that make an adapter's narrow rows, and that add those to `base`'s."""
+    (first, second), spec = factors, adapter_spec(of_base, is_transposed)
+    narrow = sorted_product(call, base.groups, spec._replace(alpha=scale), base.a, first)
+    rows = temporary(call, narrow.out.shape, base.operand)
+    term = sorted_product(
+        call, base.groups, spec._replace(out_dtype=base.out.dtype.name), rows, second
+    )
+    return narrow, replace(term, beta=1.0)

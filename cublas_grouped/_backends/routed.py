@@ -1,6 +1,7 @@
 """Says which backend fuses what into a product whose rows pick their matrix.
 
-It may apply a layer's activation, read its rows through their sorted order, or need no order.
+It may apply a layer's activation, add an adapter's term, read its rows through their sorted order,
+or need no order.
 """
 
 from dataclasses import replace
@@ -27,7 +28,7 @@ def _fusing(name: str) -> FusedMethod:
 
 
 def prepare_fused(name: str, product: Product, device: Device) -> RaggedLaunch:
-    """Returns that backend's launch of a product with an `activation` or a `gathered` operand."""
+    """Returns that backend's launch of a product with other work fused into it."""
     return _fusing(name).prepare(product, device)  # type: ignore[no-any-return]
 
 
@@ -46,9 +47,14 @@ class Fusion(NamedTuple):
 def for_layer(
     up: Product, down: Product, activation: Activation, device: Device, backend: str
 ) -> Fusion:
-    """Returns what is fused into the first of a layer's two products."""
+    """Returns what is fused into the first of a layer's two products.
+
+    If that has a `low_rank` term, the activation cannot be fused without it.
+    """
     if fp8.activates(up, activation) and all(_is_fp8_alone(x, device, backend) for x in (up, down)):
         return Fusion("hopper", float("inf"), quantizes=True)
+    if up.low_rank and not adding_backend(up, device, backend):
+        return Fusion()
     name, most_slots = select.for_ragged(up, device, backend).of_own_kernels()
     if most_slots < 0 or not (method := _fusing(name)).activates(up, activation):
         return Fusion()
@@ -58,19 +64,26 @@ def for_layer(
 
 
 def _is_fp8_alone(product: Product, device: Device, backend: str) -> bool:
-    """Returns whether one kernel with FP8 arithmetic runs the product, with no copy after it."""
+    """Returns whether one kernel with FP8 arithmetic runs the product, with no step after it."""
     is_hopper = select.for_ragged(product, device, backend).backend == "hopper"
-    return is_hopper and fp8.multiplies(product) and not epilogue_copies(product)
+    is_last = not (epilogue_copies(product) or product.low_rank)
+    return is_hopper and fp8.multiplies(product) and is_last
+
+
+def adding_backend(product: Product, device: Device, backend: str) -> str | None:
+    """Returns the backend that adds the product's `low_rank` term in the same kernel, if any."""
+    name, most_slots = select.for_ragged(product, device, backend).of_own_kernels()
+    return name if most_slots == float("inf") and _fusing(name).adds_low_rank(product) else None
 
 
 def is_always_activated(up: Product, activation: Activation) -> bool:
     """Returns whether our kernels apply the activation on every GPU, if all arrays are dense."""
-    is_plain = up.operand.size == 2 and not up.is_fp8 and up.a.shape[1] % 8 == 0
+    is_plain = up.operand.size == 2 and not (up.is_fp8 or up.low_rank) and up.a.shape[1] % 8 == 0
     return is_plain and suits_epilogue(up, activation)
 
 
 def gathering_backend(product: Product, h_columns: int, device: Device, backend: str) -> str | None:
-    """Returns the backend that reads the `gathered` operand of a backward product, if that pays."""
+    """Returns the backend that reads the `gathered` operand of a plain product, if that pays."""
     if select.for_ragged(product, device, backend).at(FEW_SLOTS) != "hopper":
         return None
     method = _fusing("hopper")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .activation import Activation
 from .problem import Encoding
-from .spec import TRANSPOSE, Spec
+from .spec import TRANSPOSE, Spec, backend_for_gradients, precision_for_gradients
 
 
 class LayerArrays(NamedTuple):
@@ -19,6 +19,13 @@ class LayerArrays(NamedTuple):
     w_out: Any
     bias_in: Any
     bias_out: Any
+
+    # The factors of each projection's adapter, if it has one.
+    a_in: Any
+    b_in: Any
+    a_out: Any
+    b_out: Any
+
     expert_ids: Any
     expert_weights: Any
 
@@ -36,6 +43,16 @@ class GradientArrays(NamedTuple):
     places: Any
     offsets: Any
 
+    # Only for adapters. The gradients of the first one's factors need x.
+    a_in: Any
+    b_in: Any
+    a_out: Any
+    b_out: Any
+    x: Any
+
+
+FACTORS = "a_in", "b_in", "a_out", "b_out"
+
 
 class Gradients(NamedTuple):
     """Holds the results of the first half of the backward pass, with None for those not wanted."""
@@ -45,6 +62,10 @@ class Gradients(NamedTuple):
     dw_out: Any
     dbias_out: Any
     dh: Any
+    da_in: Any
+    db_in: Any
+    da_out: Any
+    db_out: Any
 
 
 class FirstGradientArrays(NamedTuple):
@@ -80,6 +101,10 @@ class LayerSpec(NamedTuple):
     format_out: str | None
     extents: tuple[int, ...]  # k and n of quantized `w_in`, and then of `w_out`, or zeros
 
+    # Of the adapters, whose factors are always stored as `trans_b` says.
+    scale_in: float = 1.0
+    scale_out: float = 1.0
+
     keeps: bool = False  # h and the routing are results too, for the backward pass
 
 
@@ -108,6 +133,20 @@ class GradientSpec(NamedTuple):
     dbias_dtype: str | None
     wants_dh: bool  # which has the type of h
     is_dw_transposed: bool  # it is (G, H, I), and not (G, I, H)
+
+    # For adapters. A factor's gradient has that one's shape.
+    scale_in: float = 1.0
+    scale_out: float = 1.0
+    da_in_dtype: str | None = None
+    db_in_dtype: str | None = None
+    da_out_dtype: str | None = None
+    db_out_dtype: str | None = None
+
+    def gradient_types(self, of_h: str) -> Gradients:
+        """Returns the type of each gradient, or None if it is not wanted."""
+        own = self.dx_dtype, self.dweights_dtype, self.dw_dtype, self.dbias_dtype
+        of_factors = self.da_in_dtype, self.db_in_dtype, self.da_out_dtype, self.db_out_dtype
+        return Gradients(*own, of_h if self.wants_dh else None, *of_factors)
 
 
 class FirstGradientSpec(NamedTuple):
@@ -147,6 +186,15 @@ def product_specs(spec: AnyLayerSpec) -> tuple[Spec, Spec]:
         product("x w_in out bias_in expert_ids", spec.format_in, k_in, n_in),
         product("h w_out out bias_out expert_ids", spec.format_out, k_out, n_out),
     )
+
+
+def adapter_spec(of_base: Spec, is_transposed: bool) -> Spec:
+    """Returns the spec of a product with an adapter's factor, which may be stored transposed.
+
+    Like a gradient, it is never in FP8 and may have widths that `hopper` does not take.
+    """
+    settings = precision_for_gradients(of_base.precision), backend_for_gradients(of_base.backend)
+    return sorted_spec(of_base.names, *settings)._replace(op_b=TRANSPOSE if is_transposed else 0)
 
 
 def sorted_spec(names: str, precision: str | None, backend: str) -> Spec:

@@ -229,6 +229,7 @@ class Product:
     gathered: str | None = None  # the operand whose pointer is that of tokens yet to be sorted
     top_k: int = 1  # the slots of each of those
     activation: Activation | None = None  # of the sums that `out` describes, before they are stored
+    low_rank: View | None = None  # the right factor, (G, r, N), of a term that is added to them
 
     def arguments(self) -> tuple[Any, ...]:
         """Returns all that may vary between the runs of one plan.
@@ -298,11 +299,8 @@ class Product:
 
     @property
     def is_decodable(self) -> bool:
-        """Whether a kernel can decode the weights.
-
-        They lie as 16-bit tensor cores need them for `a @ b`, and not for `a @ b.T`.
-        """
-        return bool(self.quantization) and self.operand.size == 2 and not self.is_b_transposed
+        """Whether a kernel can decode the weights, which lie as 16-bit tensor cores need them."""
+        return bool(self.quantization) and self.operand.size == 2
 
     def host_offsets(self) -> list[list[int]]:
         """Returns each batch's offsets, counted from its own start."""

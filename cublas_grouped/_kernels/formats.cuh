@@ -9,6 +9,10 @@
 #include "types.cuh"
 
 [[maybe_unused]] constexpr u32 kUnitColumns = 64, kUnitK = 64, kUnitThreads = 128;
+#ifndef TRANSPOSED
+#define TRANSPOSED 0  // the product is `a @ b.T`: see transposing.cuh
+#endif
+[[maybe_unused]] constexpr bool kIsTransposed = TRANSPOSED;
 [[maybe_unused]] constexpr u32 kPairs = 16;  // of codes in a thread, which are neighbours along k
 
 __device__ inline u32 pair_column(u32 thread, u32 pair) {

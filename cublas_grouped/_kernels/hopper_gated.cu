@@ -6,15 +6,19 @@
 #include "hopper/ragged_work.cuh"
 
 struct Work : RaggedWork<RaggedRows<kTileRows>, AlternatingMap> {
+  __device__ Alternating columns() const { return {problem.tiling.columns / 2}; }
+
   __device__ void finish(const Tile& tile, const Slice& slice, Accumulator& sum, const TileAffine&,
                          Epilogue& epilogue) const {
-    const Alternating columns{problem.tiling.columns / 2};
-    TileAffine(problem.out, tile.group, slice, columns).apply(sum, tile.k_length > 0);
+#ifdef LOW_RANK
+    add_low_rank<Operand>(sum, problem.low_rank, tile.group, slice, columns());
+#endif
+    TileAffine(problem.out, tile.group, slice, columns()).apply(sum, tile.k_length > 0);
 #pragma unroll
     for (u32 i = 0; i < kParts; ++i) {
       epilogue.write_activated(sum.part(i), problem.activation, problem.out, slice.part(i));
     }
-    if (problem.kept) epilogue.take(sum, kept_sums<Operand>(problem), 0, slice, columns);
+    if (problem.kept) epilogue.take(sum, kept_sums<Operand>(problem), 0, slice, columns());
   }
 };
 

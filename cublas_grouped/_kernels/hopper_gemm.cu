@@ -1,7 +1,7 @@
 // Ragged products on Hopper.
 //
-// Defined by the build: FORM (from tiles.cuh), what roles.cuh needs, and FORMAT (from formats.cuh)
-// if b is quantized.
+// Defined by the build: FORM (from tiles.cuh), what roles.cuh needs, FORMAT (from formats.cuh)
+// and perhaps TRANSPOSED if b is quantized, and LOW_RANK if it has an adapter.
 #include "hopper/activating_epilogue.cuh"
 #include "hopper/ragged_work.cuh"
 
@@ -23,6 +23,9 @@ struct Work : RaggedWork<Form, Weights> {
   __device__ void finish(const Tile& tile, const Slice& slice, Accumulator& sum,
                          const TileAffine& affine, Epilogue& epilogue) const {
     StageOf<Layout<0>>::finish(sum, b, tile, slice);
+#ifdef LOW_RANK
+    add_low_rank<Operand>(sum, problem.low_rank, tile.group, slice, columns());
+#endif
     if (Form::kRaggedK && tile.partial >= 0) {
       write_directly<float>(problem.partials, 0, sum, tile.partial, slice);
       epilogue.take(sum, problem.out, 0, Slice{});

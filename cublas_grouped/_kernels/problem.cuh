@@ -5,6 +5,14 @@
 #include "scheduler.cuh"
 #include "tokens.cuh"
 
+// A term `rows @ right[group]` that is added to the sums. See hopper/low_rank.cuh.
+struct LowRank {
+  const char* rows;  // contiguous, with `rank` 16-bit elements each
+  const char* right;
+  i64 group_stride, rank_stride, column_stride;
+  u32 rank;  // a multiple of 4
+};
+
 // Mirrored in structs.py.
 struct Problem {
   TileCounters* counters;
@@ -12,6 +20,7 @@ struct Problem {
   Output partials;  // with slots for groups
   Tokens tokens;
   char* kept;  // for an epilogue that activates the sums: where they go rounded, if anywhere
+  LowRank low_rank;
   Activation activation;
   Tiling tiling;
   GroupSizes sizes;

@@ -9,6 +9,7 @@ from .._arguments.routed import stack_shape
 from .._arrays.namespaces import namespace_of
 from .._core.dtypes import name_of
 from .._core.layer import (
+    FACTORS,
     FirstGradientArrays,
     FirstGradientSpec,
     GradientArrays,
@@ -24,8 +25,9 @@ from .._core.spec import Spec, backend_for_gradients, precision_for_gradients
 from .._runtime import layer as plans
 from .._runtime.checked import CheckedCall
 from .._runtime.passes import among
-from .layer_gradient import FIRST_GRADIENT, LAYER_GRADIENT
+from .layer_gradient import FIRST_GRADIENT, LAYER_GRADIENT, matrix_size
 from .layer_steps import Down, Up
+from .low_rank import Adapter
 from .operation import Arrays, Framework, Operand, Result, Saved
 from .planned import Composite
 from .routing import Routing, route
@@ -35,13 +37,15 @@ Compose = Callable[[Step, Arrays, Spec], Any]  # runs a step such that it can be
 
 
 def _first_step(
-    compose: Compose, arrays: LayerArrays, routing: Routing, spec: Spec, types: LayerTypes
-) -> Any:
+    compose: Compose, arrays: LayerArrays, routing: Routing, layer: LayerSpec, spec: Spec,
+    types: LayerTypes,
+) -> Any:  # fmt: skip
     """Returns h, which has each sorted slot's sums before the activation."""
     ns = namespace_of(arrays.x)
     bias = None if arrays.bias_in is None else ns.cast(arrays.bias_in, types.bias_in)
     x = by_token(ns.cast(arrays.x, types.operand))
-    return compose(Up(), (x, arrays.w_in, bias, *routing), spec)
+    up = Up(Adapter(layer.scale_in, layer.trans_b))
+    return compose(up, (x, arrays.w_in, bias, arrays.a_in, arrays.b_in, *routing), spec)
 
 
 def in_steps(
@@ -53,14 +57,17 @@ def in_steps(
     groups, inner, _ = stack_shape(arrays.w_out, "w_out", spec_out)
     routing = route(ns, by_token(arrays.expert_ids), groups, spec.first_expert)
 
-    h = _first_step(compose, arrays, routing, spec_in, types)
+    h = _first_step(compose, arrays, routing, spec, spec_in, types)
     if function is not None:
         h = routing.with_padding_replaced(ns, ns.cast(h, types.operand))
         h = arguments.checked_activation(function, h, inner)
     bias = None if arrays.bias_out is None else ns.cast(arrays.bias_out, types.bias_out)
     weights = by_token(ns.cast(arrays.expert_weights, types.weights))
-    down = Down(activation_of(spec), types.operand, types.sum)
-    y = compose(down, (h, arrays.w_out, bias, weights, *routing), spec_out).reshape(arrays.x.shape)
+    down = Down(
+        activation_of(spec), types.operand, types.sum, Adapter(spec.scale_out, spec.trans_b)
+    )
+    own = h, arrays.w_out, bias, weights, arrays.a_out, arrays.b_out
+    y = compose(down, (*own, *routing), spec_out).reshape(arrays.x.shape)
     return [y, down.kept(h), *routing] if spec.keeps else [y]
 
 
@@ -71,7 +78,9 @@ class Layer(Composite):
     """
 
     name, spec, has_gradient = "moe", LayerSpec, True
-    roles = "x", "w_in", "w_out", "bias_in?", "bias_out?", "expert_ids", "expert_weights"
+    roles = tuple(
+        name + "?" * name.startswith(("bias", "a_", "b_")) for name in LayerArrays._fields
+    )
 
     def count_cast(self, arrays: Arrays) -> int:
         return self.roles.index("expert_ids")
@@ -91,8 +100,10 @@ class Layer(Composite):
         return [y, Result((slots, h_columns), dtype), *[Result(each, "int32") for each in routing]]
 
     def flops(self, arrays: Arrays, spec: LayerSpec) -> int:
-        _, inner, hidden = stack_shape(LayerArrays(*arrays).w_out, "w_out", product_specs(spec)[1])
-        return 2 * self.count_slots(arrays) * hidden * inner * (2 + spec.gated)  # type: ignore[no-any-return]
+        given = LayerArrays(*arrays)
+        _, inner, hidden = stack_shape(given.w_out, "w_out", product_specs(spec)[1])
+        of_factors = sum(matrix_size(getattr(given, name)) for name in FACTORS)
+        return 2 * self.count_slots(arrays) * (hidden * inner * (2 + spec.gated) + of_factors)  # type: ignore[no-any-return]
 
     def parse(
         self, arrays: Arrays, spec: LayerSpec, out: Any = None, beta: Any = 0.0
@@ -121,12 +132,15 @@ class Layer(Composite):
         h, *routing = saved.kept or framework.apply(self, arrays, self.keeping(spec))[1:]
         if saved.needs_history:  # a gradient of the gradient has to reach the sources of h
             spec_in, _ = arguments.typed_specs(spec, types, has_function=False)
-            h = _first_step(framework.compose, arrays, Routing(*routing), spec_in, types)
+            h = _first_step(framework.compose, arrays, Routing(*routing), spec, spec_in, types)
             h = namespace_of(h).cast(h, types.operand)
         read = dys[0], arrays.w_out, arrays.w_in, arrays.bias_out, arrays.expert_weights
-        made = framework.apply(LAYER_GRADIENT, GradientArrays(*read, h, *routing), second_spec)
+        of_adapters = arrays.a_in, arrays.b_in, arrays.a_out, arrays.b_out
+        x = arrays.x if wanted.a_in or wanted.b_in else None
+        given = GradientArrays._make([*read, h, *routing, *of_adapters, x])
+        made = framework.apply(LAYER_GRADIENT, given, second_spec)
         second = Gradients(*among(made, LAYER_GRADIENT.wanted(second_spec), None))
-        del h
+        del h, given  # the gradient of w_in can then take the memory of h
         if saved.release:
             saved.release()
 
@@ -136,7 +150,17 @@ class Layer(Composite):
             made = framework.apply(FIRST_GRADIENT, first, first_spec)
             dw_in, dbias_in = among(made, (wanted.w_in, wanted.bias_in), None)
         gradients = LayerArrays(
-            second.dx, dw_in, second.dw_out, dbias_in, second.dbias_out, None, second.dweights
+            x=second.dx,
+            w_in=dw_in,
+            w_out=second.dw_out,
+            bias_in=dbias_in,
+            bias_out=second.dbias_out,
+            a_in=second.da_in,
+            b_in=second.db_in,
+            a_out=second.da_out,
+            b_out=second.db_out,
+            expert_ids=None,
+            expert_weights=second.dweights,
         )
         for name in "w_in", "w_out":
             if getattr(wanted, name) and getattr(operands, name).is_transposed:
@@ -149,7 +173,7 @@ class Layer(Composite):
     def batched(self, framework: Framework, arrays: Arrays, spec: LayerSpec) -> list[Any] | None:
         """Returns the result of one layer with the tokens of all, if they share their experts."""
         given = LayerArrays(*arrays)
-        experts = given.w_in, given.w_out, given.bias_in, given.bias_out
+        _, *experts, _, _ = given  # all but the tokens, their ids and their weights
         if spec.keeps or any(x and x.is_mapped for x in experts):
             return None
         x, ids, weights = (
@@ -194,6 +218,12 @@ def _gradient_specs(
         dbias_dtype=of_bias(operands.bias_out, wanted.bias_out),
         wants_dh=wanted.w_in or wanted.bias_in,
         is_dw_transposed=is_transposed(operands.w_out),
+        scale_in=spec.scale_in,
+        scale_out=spec.scale_out,
+        da_in_dtype=of_product(operands.a_in, wanted.a_in),
+        db_in_dtype=of_product(operands.b_in, wanted.b_in),
+        da_out_dtype=of_product(operands.a_out, wanted.a_out),
+        db_out_dtype=of_product(operands.b_out, wanted.b_out),
     )  # type: ignore[misc]
     first = FirstGradientSpec(
         precision,

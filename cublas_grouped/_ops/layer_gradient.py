@@ -8,6 +8,7 @@ from .._arguments.routed import stack_shape
 from .._arrays.namespaces import Namespace, namespace_of
 from .._core.dtypes import name_of
 from .._core.layer import (
+    FACTORS,
     FirstGradientArrays,
     FirstGradientSpec,
     GradientArrays,
@@ -20,6 +21,7 @@ from .._core.layer import (
 from .._runtime import layer_gradient as plans
 from .._runtime.checked import CheckedCall
 from .layer_steps import Down, Up
+from .low_rank import Adapter
 from .operation import Arrays, Framework, Operand, Result, Saved
 from .planned import Composite
 
@@ -42,16 +44,23 @@ def _weights_shape(groups: int, k: int, n: int, is_transposed: bool) -> tuple[in
     return (groups, n, k) if is_transposed else (groups, k, n)
 
 
+def matrix_size(factor: Any) -> Any:
+    """Returns the elements of one group of an adapter's factor, or zero if there is none."""
+    return 0 if factor is None else factor.shape[1] * factor.shape[2]
+
+
+_OPTIONAL = "bias_out", "x", *FACTORS
+
+
 class LayerGradient(Composite):
     """Goes from dy back to dh and dx. Its results are the `Gradients`."""
 
     name, spec, is_promoted = "moe_gradient", GradientSpec, False
-    roles = tuple(name + "?" * (name == "bias_out") for name in GradientArrays._fields)
+    roles = tuple(name + "?" * (name in _OPTIONAL) for name in GradientArrays._fields)
 
     def wanted(self, spec: GradientSpec) -> Gradients:
         """Returns whether each of the `Gradients` is among the results."""
-        types = spec.dx_dtype, spec.dweights_dtype, spec.dw_dtype, spec.dbias_dtype
-        return Gradients._make([*[name is not None for name in types], spec.wants_dh])
+        return Gradients._make([name is not None for name in spec.gradient_types("")])
 
     def count_slots(self, arrays: Arrays) -> Any:
         return GradientArrays(*arrays).h.shape[0]
@@ -59,20 +68,31 @@ class LayerGradient(Composite):
     def results(self, arrays: Arrays, spec: GradientSpec) -> list[Result]:
         given = GradientArrays(*arrays)
         groups, inner, hidden = stack_shape(given.w_out, "w_out", product_specs(spec)[1])
-        results = Gradients(
-            dx=(given.dy.shape, spec.dx_dtype),
-            dweights=(given.expert_weights.shape, spec.dweights_dtype),
-            dw_out=(_weights_shape(groups, inner, hidden, spec.is_dw_transposed), spec.dw_dtype),
-            dbias_out=((groups, hidden), spec.dbias_dtype),
-            dh=(given.h.shape, name_of(given.h.dtype) if spec.wants_dh else None),
-        )
-        return [Result(tuple(shape), dtype) for shape, dtype in results if dtype]
+        factors = given.a_in, given.b_in, given.a_out, given.b_out
+        shapes = [
+            given.dy.shape,
+            given.expert_weights.shape,
+            _weights_shape(groups, inner, hidden, spec.is_dw_transposed),
+            (groups, hidden),
+            given.h.shape,
+            *[() if x is None else x.shape for x in factors],
+        ]
+        pairs = zip(shapes, spec.gradient_types(name_of(given.h.dtype)), strict=True)
+        return [Result(tuple(shape), dtype) for shape, dtype in pairs if dtype]
 
     def flops(self, arrays: Arrays, spec: GradientSpec) -> int:
         given, wanted = GradientArrays(*arrays), self.wanted(spec)
         (slots, h_columns), hidden = given.h.shape, given.dy.shape[-1]
-        inner, needs_t = h_columns // (1 + spec.gated), wanted.dx or wanted.dweights or wanted.dh
-        return 2 * slots * hidden * (inner * (needs_t + wanted.dw_out) + h_columns * wanted.dx)  # type: ignore[no-any-return]
+        inner = h_columns // (1 + spec.gated)
+        needs_t = wanted.dx or wanted.dweights or wanted.dh or wanted.da_in or wanted.db_in
+        each = hidden * (inner * (needs_t + wanted.dw_out) + h_columns * wanted.dx)
+        for a, b, needs_rows, da, db in (
+            (given.a_in, given.b_in, wanted.dx, wanted.da_in, wanted.db_in),
+            (given.a_out, given.b_out, needs_t, wanted.da_out, wanted.db_out),
+        ):
+            each += matrix_size(a) * (needs_rows + da + db)
+            each += matrix_size(b) * ((needs_rows or da) + db)
+        return 2 * slots * each  # type: ignore[no-any-return]
 
     def parse(
         self, arrays: Arrays, spec: GradientSpec, out: Any = None, beta: Any = 0.0
@@ -80,35 +100,70 @@ class LayerGradient(Composite):
         return plans.checked_call(*arguments.parse(arrays, spec), spec).writing_to(out)
 
     def in_steps(self, framework: Framework, arrays: Arrays, spec: GradientSpec) -> list[Any]:
-        dy, w_out, w_in, bias, weights, h, *routing = arrays
+        given = GradientArrays(*arrays)
+        dy, w_out, w_in, bias, weights, h, *_ = given
+        routing = given.order, given.places, given.offsets
         ns, dtype, wanted = namespace_of(dy), name_of(h.dtype), self.wanted(spec)
         (spec_in, spec_out), rows = product_specs(spec), by_token(dy)
         factors = by_token(ns.cast(weights, weights_type(weights)))
+        needs_up = wanted.dx or wanted.da_in or wanted.db_in
+
+        def of_factor(x: Any, gradient_dtype: str | None) -> Operand | None:
+            return None if x is None else _operand(ns, x.shape, dtype, gradient_dtype)
 
         # Go back through the second product and the activation.
         is_transposed = spec.is_dw_transposed != spec.trans_b
         of_w_out = _operand(ns, w_out.shape, dtype, spec.dw_dtype, is_transposed)
         of_bias = None if bias is None else _operand(ns, bias.shape, dtype, spec.dbias_dtype)
-        operands = Operand(h.shape, h.dtype), of_w_out, of_bias
-        needed = wanted.dx or wanted.dh, wanted.dw_out, wanted.dbias_out, wanted.dweights
-        saved = Saved(framework, (h, w_out, bias, factors, *routing), operands, needed, spec_out)
-        down = Down(activation_of(spec), dtype, sum_type(dtype, name_of(factors.dtype)))
-        dh, dw_out, dbias, dweights = down.gradients(rows, saved)
+        of_factors = (
+            of_factor(given.a_out, spec.da_out_dtype),
+            of_factor(given.b_out, spec.db_out_dtype),
+        )
+        needed = needs_up or wanted.dh, wanted.dw_out, wanted.dbias_out, wanted.dweights
+        saved = Saved(
+            framework,
+            (h, w_out, bias, factors, given.a_out, given.b_out, *routing),
+            (Operand(h.shape, h.dtype), of_w_out, of_bias, None, *of_factors),
+            (*needed, wanted.da_out, wanted.db_out),
+            spec_out,
+        )
+        adapter = Adapter(spec.scale_out, spec.trans_b)
+        down = Down(activation_of(spec), dtype, sum_type(dtype, name_of(factors.dtype)), adapter)
+        dh, dw_out, dbias, dweights, da_out, db_out = down.gradients(rows, saved)
 
-        # Go back through the first product. dy stands for x, whose values are not read.
-        dx = None
-        if wanted.dx:
+        # Go back through the first product. dy stands for x where its values are not read.
+        dx = da_in = db_in = None
+        if needs_up:
+            x = rows if given.x is None else by_token(ns.cast(given.x, dtype))
             of_x, of_w_in = (
-                _operand(ns, rows.shape, dtype, spec.dx_dtype),
+                _operand(ns, x.shape, dtype, spec.dx_dtype),
                 Operand(w_in.shape, h.dtype),
             )
-            needed_of_up = True, False, False
-            saved = Saved(
-                framework, (rows, w_in, None, *routing), (of_x, of_w_in), needed_of_up, spec_in
+            of_factors = (
+                of_factor(given.a_in, spec.da_in_dtype),
+                of_factor(given.b_in, spec.db_in_dtype),
             )
-            dx = Up().gradients(dh, saved)[0].reshape(dy.shape)
+            saved = Saved(
+                framework,
+                (x, w_in, None, given.a_in, given.b_in, *routing),
+                (of_x, of_w_in, None, *of_factors),
+                (wanted.dx, False, False, wanted.da_in, wanted.db_in),
+                spec_in,
+            )
+            dx, _, _, da_in, db_in = Up(Adapter(spec.scale_in, spec.trans_b)).gradients(dh, saved)
+        dx = None if dx is None else dx.reshape(dy.shape)
         dweights = None if dweights is None else dweights.reshape(weights.shape)
-        results = dx, dweights, _as_stored(dw_out, of_w_out), dbias, dh
+        results = (
+            dx,
+            dweights,
+            _as_stored(dw_out, of_w_out),
+            dbias,
+            dh,
+            da_in,
+            db_in,
+            da_out,
+            db_out,
+        )
         return [y for y, is_wanted in zip(results, wanted, strict=True) if is_wanted]
 
 
@@ -149,12 +204,12 @@ class FirstGradient(Composite):
         of_bias = _operand(ns, (groups, h_columns), dtype, spec.dbias_dtype)
         saved = Saved(
             framework,
-            (rows, None, None, *routing),
-            (Operand(rows.shape, rows.dtype), of_w_in, of_bias),
-            (False, spec.dw_dtype is not None, spec.dbias_dtype is not None),
+            (rows, None, None, None, None, *routing),
+            (Operand(rows.shape, rows.dtype), of_w_in, of_bias, None, None),
+            (False, spec.dw_dtype is not None, spec.dbias_dtype is not None, False, False),
             sorted_spec("x w_in out bias_in expert_ids", spec.precision, spec.backend),
         )
-        _, dw, dbias = Up().gradients(dh, saved)
+        _, dw, dbias, _, _ = Up().gradients(dh, saved)
         return [y for y in (_as_stored(dw, of_w_in), dbias) if y is not None]
 
 

@@ -13,6 +13,7 @@ from .._core.spec import TRANSPOSE, Spec, backend_for_gradients, precision_for_g
 from .._core.tracing import is_compiling
 from .._runtime import passes
 from .activation import activate
+from .low_rank import Adapter, Factors
 from .operation import Arrays, Operand, Saved
 from .ragged import RAGGED
 from .routing import Routing
@@ -20,6 +21,7 @@ from .rule import ADDEND, LEFT, RIGHT
 from .step import Apply
 
 _WEIGHTS = 3  # of the slots, among the arrays of `Down`
+_UP_FACTORS, _DOWN_FACTORS = 3, 4  # where an adapter's start among the arrays of each step
 
 
 class _Needed(NamedTuple):
@@ -35,16 +37,50 @@ def _routing_in(arrays: Arrays) -> Routing:
     return Routing(*arrays[-len(Routing._fields) :])
 
 
-class Up:
+def _factors_in(values: Arrays, first: int) -> Factors:
+    """Returns the two values from that place on, which are about an adapter's factors."""
+    return Factors(values[first], values[first + 1])
+
+
+def _wanted_factors(saved: Saved, first: int) -> Factors:
+    """Returns the `Operand` of each factor whose gradient is wanted, and None for any other."""
+    return Factors(*[saved.operands[i] if saved.wanted[i] else None for i in (first, first + 1)])
+
+
+def _product(
+    apply: Apply, rows: Any, arrays: Arrays, first_factor: int, adapter: Adapter, spec: Spec
+) -> Any:
+    """Returns a step's product of sorted rows, with its bias and its adapter's term."""
+    offsets, factors = _routing_in(arrays).offsets, _factors_in(arrays, first_factor)
+    (y,) = apply(RAGGED, (rows, arrays[RIGHT], arrays[ADDEND], offsets, None), spec)
+    return y if factors.a is None else y + adapter.term(apply, rows, factors, offsets, spec)
+
+
+def _with_adapter(gradient: Any, dy: Any, first_factor: int, adapter: Adapter, saved: Saved) -> Any:
+    """Returns the gradient of a product's sorted rows, with its adapter's part added."""
+    if (factors := _factors_in(saved.arrays, first_factor)).a is None:
+        return gradient
+    rest = _routing_in(saved.arrays).offsets, saved.spec, gradient.dtype
+    return gradient + adapter.rows_gradient(saved.framework.apply, dy, factors, *rest)
+
+
+def _of_factors(rows: Any, dy: Any, first_factor: int, adapter: Adapter, saved: Saved) -> Factors:
+    factors, offsets = _factors_in(saved.arrays, first_factor), _routing_in(saved.arrays).offsets
+    wanted = _wanted_factors(saved, first_factor)
+    return adapter.gradients(saved.framework, rows, dy, factors, offsets, saved.spec, wanted)
+
+
+class Up(NamedTuple):
     """Goes from each token's row to its slots' products, sorted.
 
-    Its arrays are a, b and the bias.
+    Its arrays are a, b, the bias and an adapter's two factors.
     """
 
+    adapter: Adapter = Adapter()
+
     def forward(self, apply: Apply, arrays: Arrays, spec: Spec) -> Any:
-        (a, b, bias, *_), routing = arrays, _routing_in(arrays)
-        rows = routing.spread(namespace_of(a), a)
-        return apply(RAGGED, (rows, b, bias, routing.offsets, None), spec)[0]
+        rows = _routing_in(arrays).spread(namespace_of(arrays[LEFT]), arrays[LEFT])
+        return _product(apply, rows, arrays, _UP_FACTORS, self.adapter, spec)
 
     def kept(self, a: Any) -> Any:
         return a
@@ -52,42 +88,45 @@ class Up:
     def gradients(self, dy: Any, saved: Saved) -> list[Any]:
         a, routing, wanted = saved.arrays[LEFT], _routing_in(saved.arrays), saved.wanted
         ns, narrow_dy = namespace_of(a), saved.framework.cast(dy, a.dtype)  # float32 is slower
-        da = db = None
-        if wanted[RIGHT]:  # The sorted rows are made again, and freed at once.
+        da, db, of_factors = None, None, Factors(None, None)
+        if wanted[RIGHT] or any(_factors_in(wanted, _UP_FACTORS)):
             if is_compiling():  # abs changes no value, but the forward pass's rows would be kept
                 routing = routing._replace(order=abs(routing.order))
-            db = _gradient(RIGHT, narrow_dy, routing.spread(ns, a), routing, saved)
+            rows = routing.spread(ns, a)  # The sorted rows are made again, and freed at once.
+            db = _gradient(RIGHT, narrow_dy, rows, routing, saved) if wanted[RIGHT] else None
+            of_factors = _of_factors(rows, narrow_dy, _UP_FACTORS, self.adapter, saved)
+            del rows
         if wanted[LEFT]:
-            slots, dtype = (
-                _gradient(LEFT, narrow_dy, a, routing, saved),
-                saved.operands[LEFT].gradient_dtype,
-            )
-            da = routing.summed(ns, slots, None, _accumulator(a), name_of(dtype))
-        return [da, db, _sums(dy, routing, saved) if wanted[ADDEND] else None]
+            slots = _gradient(LEFT, narrow_dy, a, routing, saved)
+            slots = _with_adapter(slots, narrow_dy, _UP_FACTORS, self.adapter, saved)
+            dtype = name_of(saved.operands[LEFT].gradient_dtype)
+            da = routing.summed(ns, slots, None, _accumulator(a), dtype)
+        return [da, db, _sums(dy, routing, saved) if wanted[ADDEND] else None, *of_factors]
 
 
 class Down(NamedTuple):
     """Goes from the sorted `h` to each token's sum.
 
-    Its arrays are h, b, the bias and the slots' weights.
+    Its arrays are h, b, the bias, the slots' weights and an adapter's two factors.
     """
 
     activation: Activation
     dtype: str  # of the product's operands, and of the result
     sum_dtype: str
+    adapter: Adapter = Adapter()
 
     def forward(self, apply: Apply, arrays: Arrays, spec: Spec) -> Any:
-        (h, b, bias, weights, *_), routing = arrays, _routing_in(arrays)
+        h, weights, routing = arrays[LEFT], arrays[_WEIGHTS], _routing_in(arrays)
         ns = namespace_of(h)
         rows = ns.cast(activate(ns, self.activation, h)[0], self.dtype)
-        (slots,) = apply(RAGGED, (rows, b, bias, routing.offsets, None), spec)
+        slots = _product(apply, rows, arrays, _DOWN_FACTORS, self.adapter, spec)
         return routing.summed(ns, slots, weights, self.sum_dtype, self.dtype)
 
     def kept(self, h: Any) -> Any:
         return namespace_of(h).cast(h, self.dtype)
 
     def gradients(self, dy: Any, saved: Saved) -> list[Any]:
-        """Returns the gradients of h, b, the bias and the slots' weights.
+        """Returns the gradients of h, b, the bias, the slots' weights and the factors.
 
         A slot adds `weight * (a @ b + bias)`. With `t = dy @ b.T`, the weight's gradient is `t · a
         + dy · bias`, so the slots' products are not needed again.
@@ -101,16 +140,22 @@ class Down(NamedTuple):
         (h, _, bias, weights, *_), routing = arrays, _routing_in(arrays)
         ns, wide = namespace_of(h), self.sum_dtype
         dy = routing.spread(ns, dy)
-        t = self._unweighted(dy, h, routing, saved) if wanted[LEFT] or wanted[_WEIGHTS] else None
-        needed = _Needed(wanted[RIGHT], wanted[LEFT], wanted[_WEIGHTS])
+        t = None
+        if wanted[LEFT] or wanted[_WEIGHTS]:
+            t = self._unweighted(dy, h, routing, saved)
+            t = _with_adapter(t, dy, _DOWN_FACTORS, self.adapter, saved)
+        reads_activated = wanted[RIGHT] or any(_factors_in(wanted, _DOWN_FACTORS))
+        needed = _Needed(reads_activated, wanted[LEFT], wanted[_WEIGHTS])
         activated, dh, dots = self._through_activation(ns, h, t, weights, routing, needed)
         del t
         db = dbias = weighted_dy = None
-        if wanted[ADDEND] or (wanted[RIGHT] and self._lacks_range()):
+        of_factors = Factors(None, None)
+        if wanted[ADDEND] or (reads_activated and self._lacks_range()):
             weighted_dy = ns.multiply(dy, self._column(ns, weights, routing))
-        if wanted[RIGHT]:
+        if reads_activated:
             factor = ns.cast(weighted_dy, self.dtype) if self._lacks_range() else dy
-            db = _gradient(RIGHT, factor, activated, routing, saved)
+            db = _gradient(RIGHT, factor, activated, routing, saved) if wanted[RIGHT] else None
+            of_factors = _of_factors(activated, factor, _DOWN_FACTORS, self.adapter, saved)
         if wanted[LEFT]:
             dh = framework.cast(dh, operands[LEFT].dtype)
         if wanted[ADDEND]:
@@ -118,7 +163,8 @@ class Down(NamedTuple):
         if wanted[_WEIGHTS] and bias is not None:  # a slot in no group has no bias either
             of_bias = ns.cast(_dots(dy, bias, routing, saved), wide)
             dots = dots + routing.unsorted(ns, of_bias)[:, :, 0]
-        return [dh, db, dbias, framework.cast(dots, weights.dtype) if wanted[_WEIGHTS] else None]
+        dweights = framework.cast(dots, weights.dtype) if wanted[_WEIGHTS] else None
+        return [dh, db, dbias, dweights, *of_factors]
 
     def _lacks_range(self) -> bool:
         """Returns whether `t` has to be in float32, and dy has to carry the slots' weights in place

@@ -101,7 +101,11 @@ class Composite(Planned):
         fixed = []
         for role, x in zip(self.roles, arrays, strict=True):
             if x is not None and role != "order":
-                fixed += x.shape if role.startswith(("w_", "bias", "offsets")) else x.shape[-1:]
+                fixed += (
+                    x.shape
+                    if role.startswith(("w_", "a_", "b_", "bias", "offsets"))
+                    else x.shape[-1:]
+                )
         return fixed
 
     def is_empty(self, arrays: Arrays) -> bool:

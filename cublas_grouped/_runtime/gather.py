@@ -123,7 +123,7 @@ class GatherPlan(LaunchPlan):
             sorted_a = scratch.a if has_copies else 0
             sort.launch(stream, ids, 0, length, routing, scratch.workspace, a, 1, sorted_a)
             if not has_copies:
-                return through_order.fused(routing.order, 0, length, a, b, out, *others)
+                return through_order.fused(routing.order, 0, None, length, a, b, out, *others)
             multiply = on_copies.for_length(length)
             if has_ragged_k:
                 if length:

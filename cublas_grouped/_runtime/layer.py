@@ -12,14 +12,15 @@ from .._backends.common import passes, rows
 from .._backends.common.passes import Routed
 from .._backends.common.sorting import FEW_SLOTS, Sort
 from .._core.dtypes import INT32, UINT8
-from .._core.layer import LayerArrays, LayerSpec
+from .._core.layer import FACTORS, LayerArrays, LayerSpec
 from .._core.problem import View
+from .._core.spec import backend_for_gradients
 from .._cuda.device import Device
 from .._cuda.stream import Stream
-from . import ragged
 from .arena import INDICES, SORT_WORKSPACE, Arena, Buffer, offsets_of
 from .checked import CheckedCall, Input, Output, dense_input
 from .planning import Description, Launches, LaunchPlan, Temporaries
+from .sorted_product import Slots, SortedProductPlan, keys_of, with_terms
 
 
 class _Scratch(NamedTuple):
@@ -28,6 +29,7 @@ class _Scratch(NamedTuple):
     rows: Any  # each slot's row of x, which the slot's result then replaces
     activated: Any
     sums: Any  # of the first product, if the activation is a pass of its own
+    narrow: Any  # an adapter's rows
     order: Any
     places: Any
     offsets: Any
@@ -42,7 +44,9 @@ def _arena(layer: LayerProblem, stores_sums: bool) -> Arena[_Scratch]:
         activated_bytes = max(activated_bytes, rows.scratch_bytes(1, layer.inner))
     sums = Buffer(layer.h_columns * up.out.dtype.size if stores_sums else 0)
     routing = INDICES, INDICES, offsets_of(up.groups), SORT_WORKSPACE
-    return Arena(_Scratch(Buffer(row_bytes), Buffer(activated_bytes), sums, *routing))
+    rank = max((x.low_rank.shape[1] for x in (up, down) if x.low_rank), default=0)
+    narrow = Buffer(rank * up.operand.size)
+    return Arena(_Scratch(Buffer(row_bytes), Buffer(activated_bytes), sums, narrow, *routing))
 
 
 class LayerPlan(LaunchPlan):
@@ -50,11 +54,17 @@ class LayerPlan(LaunchPlan):
 
     def __init__(self, layer: LayerProblem, backend: str, device: Device | None) -> None:
         self._layer, self._device = layer, device
-        self._up = ragged.RaggedPlan(layer.up, backend, device, ("x", "w_in"))
-        self._down = ragged.RaggedPlan(layer.down, backend, device, ("h", "w_out"))
+        settings = layer.top_k, 0, backend, device
+        self._up = SortedProductPlan(layer.first, *settings, ("x", "w_in"))
+        self._down = SortedProductPlan(layer.second, *settings, ("h", "w_out"))
+        settings = layer.top_k, 0, backend_for_gradients(backend), device
+        self._narrow_in = layer.narrow_in and SortedProductPlan(layer.narrow_in, *settings)
+        self._narrow_out = layer.narrow_out and SortedProductPlan(layer.narrow_out, *settings)
         self._fusion = routed.Fusion()
         if device and layer.activation and layer.has_work:
             self._fusion = routed.for_layer(layer.up, layer.down, layer.activation, device, backend)
+        if self._narrow_in and not self._narrow_in.gathering_backend:  # it reads the same rows
+            self._fusion = self._fusion._replace(gathers=False)
 
     def _activates(self, slots: int) -> bool:
         """Returns whether the first product applies the activation."""
@@ -69,7 +79,8 @@ class LayerPlan(LaunchPlan):
 
     def backends(self, length: int) -> set[str]:
         first = {self._fusion.backend} if self._activates(length) else self._up.backends(length)
-        return first | self._down.backends(length)
+        others = filter(None, [self._down, self._narrow_in, self._narrow_out])
+        return first.union(*(plan.backends(length) for plan in others))
 
     def describe(self, length: int) -> Description:
         up, down = self._up.describe(length), self._down.describe(length)
@@ -118,23 +129,27 @@ class LayerPlan(LaunchPlan):
             gathering = replace(activating, gathered="a")
             up_on_tokens = routed.prepare_fused(fusion.backend, gathering, device)
         if fusion.most_slots < math.inf:
-            up_alone = self._up.shared_launches()
+            up_alone = self._up.prepare()
             activate = passes.Activate(device, layer.activation, dtype, inner)
         if fusion.quantizes:
-            down = Launches.always(routed.prepare_fused(fusion.backend, layer.down, device).launch)
+            scaled_down = routed.prepare_fused(fusion.backend, layer.down, device)
         else:
-            down = self._down.shared_launches()
+            down = self._down.prepare()
+        narrow_in = self._narrow_in and self._narrow_in.prepare(fusion.gathers)
+        narrow_out = self._narrow_out and self._narrow_out.prepare()
         add_up = passes.SumSlots(device, slot_type, layer.weights_type, dtype, groups, hidden)
 
         def launch(
-            slots: int, x: int, w_in: int, w_out: int, bias_in: int, bias_out: int, ids: int,
-            weights: int, y: int, h: int, order: int, places: int, offsets: int, stream: Stream,
+            slots: int, x: int, w_in: int, w_out: int, bias_in: int, bias_out: int,
+            a_in: int, b_in: int, a_out: int, b_out: int, ids: int, weights: int,
+            y: int, h: int, order: int, places: int, offsets: int, stream: Stream,
         ) -> None:  # fmt: skip
             tokens, activates, gathers = slots // top_k, activates_at(slots), gathers_at(slots)
             _memory, scratch = arenas[activates].borrow(stream, slots)
             if not h:  # nothing is kept for a backward pass
                 order, places, offsets = scratch.order, scratch.places, scratch.offsets
             routing, rest = Routed(order, places, offsets), (offsets, 0, 1.0, 0.0, stream)
+            sizes = Slots(stream, slots, offsets)
 
             # Sort the slots, and give each its token's row unless the product fetches that itself.
             sorted_x, activated = scratch.rows, scratch.activated
@@ -149,16 +164,25 @@ class LayerPlan(LaunchPlan):
                 quantize.launch(stream, tokens_x, sorted_x, places, top_k)
 
             # Multiply by w_in, and activate.
-            if gathers:
-                up_on_tokens.fused(order, h, slots, x, w_in, activated, bias_in, *rest)
-            elif activates:
-                up_on_rows.fused(0, h, slots, sorted_x, w_in, activated, bias_in, *rest)
+            gather_by, left, term = order if gathers else 0, x if gathers else sorted_x, None
+            if narrow_in:
+                narrow_in(sizes, gather_by, left, a_in, scratch.narrow)
+                term = scratch.narrow, b_in
+            if activates:
+                up = up_on_tokens if gathers else up_on_rows
+                up.fused(gather_by, h, term, slots, left, w_in, activated, bias_in, *rest)
             else:
-                up_alone.for_length(slots)(slots, sorted_x, w_in, scratch.sums, bias_in, *rest)
+                up_alone(sizes, 0, left, w_in, scratch.sums, bias_in, term)
                 activate.launch(stream, scratch.sums, slots, activated, h)
 
             # Multiply by w_out, and add up each token's slots.
-            down.for_length(slots)(slots, activated, w_out, scratch.rows, bias_out, *rest)
+            if narrow_out:
+                narrow_out(sizes, 0, activated, a_out, scratch.narrow)
+            if quantize:
+                scaled_down.launch(slots, activated, w_out, scratch.rows, bias_out, *rest)
+            else:
+                term = (scratch.narrow, b_out) if narrow_out else None
+                down(sizes, 0, activated, w_out, scratch.rows, bias_out, term)
             add_up.launch(stream, scratch.rows, weights, routing, tokens, top_k, y)
 
         return Launches.always(launch)
@@ -167,7 +191,7 @@ class LayerPlan(LaunchPlan):
 def _temporaries(layer: LayerProblem) -> Temporaries:
     assert layer.activation is not None
     stores_sums = not routed.is_always_activated(layer.up, layer.activation)
-    return Temporaries(_arena(layer, stores_sums), [layer.up, layer.down])
+    return Temporaries(_arena(layer, stores_sums), with_terms(layer.products))
 
 
 def checked_call(
@@ -190,6 +214,7 @@ def checked_call(
         w_out=Input(views.w_out.pointer),
         bias_in=of_bias(views.bias_in, up.bias),
         bias_out=of_bias(views.bias_out, down.bias),
+        **{name: (x := getattr(views, name)) and Input(x.pointer) for name in FACTORS},
         expert_ids=dense_input(views.expert_ids),
         expert_weights=dense_input(views.expert_weights, layer.weights_type.name),
     )
@@ -199,11 +224,10 @@ def checked_call(
         Output((tokens, layer.top_k), INT32, is_ragged=True),
         Output((up.groups + 1,), INT32),
     ]
-    products = (ragged.key_of(product, spec.backend) for product in (up, down))
     routing = layer.top_k, layer.first_expert, layer.ids_type, layer.weights_type
     return CheckedCall(
         call,
-        (LayerPlan, layer.activation, routing, *products),
+        (LayerPlan, layer.activation, routing, keys_of(layer.products, spec.backend)),
         partial(LayerPlan, layer, spec.backend),
         slots,
         inputs,

@@ -4,67 +4,30 @@ The first half needs h. The second makes the gradient of w_in, which is the larg
 allocated once h is gone.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from .._arguments.layer_gradient import FirstGradientProblem, GradientProblem, TokenProduct
+from .._arguments.layer_gradient import AdapterGradient, FirstGradientProblem, GradientProblem
 from .._arrays.library import Call
-from .._backends import routed
 from .._backends.common import passes
 from .._backends.common.passes import BiasTiles, Routed
 from .._backends.common.sorting import FEW_SLOTS
 from .._core.layer import (
+    FACTORS,
     FirstGradientArrays,
     FirstGradientSpec,
     GradientArrays,
     Gradients,
     GradientSpec,
 )
-from .._core.problem import Product
+from .._core.spec import backend_for_gradients
 from .._cuda.device import Device
 from .._cuda.stream import Stream
-from . import ragged
 from .arena import Arena, Buffer
 from .checked import CheckedCall, Input, Output, dense_input
 from .planning import Launches, LaunchPlan, Temporaries
-
-
-class _TokenProductPlan:
-    """Multiplies each slot's row of some tokens, which are gathered or have been copied."""
-
-    def __init__(
-        self, of: TokenProduct, top_k: int, h_columns: int, backend: str, device: Device | None
-    ) -> None:
-        self.on_copies = ragged.RaggedPlan(of.product, backend, device)
-        self._gathering = replace(of.product, gathered=of.role, top_k=top_k)
-        self.gathering_backend = device and routed.gathering_backend(
-            self._gathering, h_columns, device, backend
-        )
-
-    def prepare(self, device: Device, may_gather: bool) -> Any:
-        """Returns its launch. With an `order` that takes the tokens, and else their sorted rows."""
-        on_copies, are_left = self.on_copies.shared_launches(), self._gathering.gathered == "a"
-        if may_gather and self.gathering_backend:
-            on_tokens = routed.prepare_fused(self.gathering_backend, self._gathering, device)
-
-        def launch(
-            stream: Stream, slots: int, offsets: int, order: int, rows: int, other: int, y: int
-        ) -> None:
-            a, b = (rows, other) if are_left else (other, rows)
-            arguments: Any = slots, a, b, y, 0, offsets, 0, 1.0, 0.0, stream
-            if order:
-                on_tokens.fused(order, 0, *arguments)
-            else:
-                on_copies.for_length(slots)(*arguments)
-
-        return launch
-
-
-def _keys(products: Sequence[Product | None], backend: str) -> tuple[object, ...]:
-    return tuple(product and ragged.key_of(product, backend) for product in products)
-
+from .sorted_product import Slots, SortedProductPlan, keys_of, with_terms
 
 # ---- The first half
 
@@ -72,11 +35,13 @@ def _keys(products: Sequence[Product | None], backend: str) -> tuple[object, ...
 class _Scratch(NamedTuple):
     """Holds the temporaries of the first half."""
 
-    rows: Any  # each slot's row of dy, and later its part of dx
+    rows: Any  # each slot's row of dy, then that of x for an adapter, and at last its part of dx
     activated: Any  # which first holds t, if that has its type
     wide_t: Any
     dh: Any  # unless it is a result
     bias_dots: Any
+    p: Any  # and q, as `AdapterGradient` has them
+    q: Any
 
 
 def _arena(problem: GradientProblem) -> Arena[_Scratch]:
@@ -89,29 +54,65 @@ def _arena(problem: GradientProblem) -> Arena[_Scratch]:
             rows=Buffer(problem.hidden * size),
             activated=Buffer(problem.inner * size),
             wide_t=Buffer(problem.inner * 4 if problem.lacks_range else 0),
-            dh=Buffer(problem.h_columns * size if results.dx and not results.dh else 0),
+            dh=Buffer(problem.h_columns * size if problem.reads_dh and not results.dh else 0),
             bias_dots=Buffer(dots),
+            p=Buffer(problem.rank * size),
+            q=Buffer(problem.rank * size),
         )
     )
 
 
+class _AdapterPlan:
+    """Goes back through one adapter. A product gathers if it is given an order, and has tokens."""
+
+    def __init__(
+        self, of: AdapterGradient, top_k: int, backend: str, device: Device | None
+    ) -> None:
+        own = top_k, 0, backend_for_gradients(backend), device
+        self._plans = [each and SortedProductPlan(each, *own) for each in of]
+        self.plans = [plan for plan in self._plans if plan]
+        pairs = zip(self._plans, of, strict=True)
+        self.token_readers = [plan for plan, each in pairs if plan and each and each.role]
+
+    def prepare(self, may_gather: bool) -> tuple[Any, Callable[..., None]]:
+        """Returns the launch that makes q, and that which makes the factors' gradients after it."""
+        back, sum_da, forth, sum_db = (plan and plan.prepare(may_gather) for plan in self._plans)
+
+        def of_factors(
+            sizes: Slots, order: int, rows: int, d: int, a: int, scratch: _Scratch, da: int, db: int
+        ) -> None:
+            if sum_da:
+                sum_da(sizes, order, rows, scratch.q, da)
+            if forth and sum_db:
+                forth(sizes, order, rows, a, scratch.p)
+                sum_db(sizes, order, scratch.p, d, db)
+
+        return back, of_factors
+
+
 class GradientPlan(LaunchPlan):
-    """Goes from dy back to dh and dx, and makes the gradients of the second product's arrays."""
+    """Goes from dy back to dh and dx.
+
+    On the way it makes the gradients of the second product's arrays, and of both adapters.
+    """
 
     def __init__(self, problem: GradientProblem, backend: str, device: Device | None) -> None:
         self._problem, self._device = problem, device
         settings = problem.top_k, problem.h_columns, backend, device
-        self._t = problem.t and _TokenProductPlan(problem.t, *settings)
-        self._dw = problem.dw and _TokenProductPlan(problem.dw, *settings)
-        self._dx = ragged.RaggedPlan(problem.dx, backend, device) if problem.dx else None
+        self._t = problem.t and SortedProductPlan(problem.t, *settings)
+        self._dw = problem.dw and SortedProductPlan(problem.dw, *settings)
+        self._dx = problem.dx and SortedProductPlan(problem.dx, *settings)
+        self._in = _AdapterPlan(problem.adapter_in, problem.top_k, backend, device)
+        self._out = _AdapterPlan(problem.adapter_out, problem.top_k, backend, device)
 
-        # One copy of dy serves both of its products, so they gather only if both can.
-        readers = [self._t, None if problem.lacks_range else self._dw]
+        # One copy of dy serves all of its products, so they gather only if all can. So with x.
+        readers = [self._t, None if problem.lacks_range else self._dw, *self._out.token_readers]
         self._may_gather = all(each.gathering_backend for each in readers if each)
+        self._may_gather_x = all(each.gathering_backend for each in self._in.token_readers)
 
     def backends(self, length: int) -> set[str]:
-        plans = [*(x.on_copies for x in (self._t, self._dw) if x), *filter(None, [self._dx])]
-        return {name for plan in plans for name in plan.backends(length)}
+        plans = self._t, self._dw, self._dx, *self._in.plans, *self._out.plans
+        return {name for plan in plans if plan for name in plan.backends(length)}
 
     def prepare(self) -> Launches:
         problem, device, may_gather = self._problem, self._device, self._may_gather
@@ -123,14 +124,17 @@ class GradientPlan(LaunchPlan):
             problem.top_k,
             _arena(problem),
         )
-        lacks_range = problem.lacks_range
+        lacks_range, may_gather_x = problem.lacks_range, self._may_gather_x
 
         # Build the kernels for the gradients that are wanted.
         spread = passes.Spread(device, hidden * dtype.size)
-        multiply_t = self._t and self._t.prepare(device, may_gather)
-        multiply_dw = self._dw and self._dw.prepare(device, may_gather and not lacks_range)
-        reads_dy = multiply_t or (multiply_dw and not lacks_range)
-        if multiply_dw and lacks_range:
+        multiply_t = self._t and self._t.prepare(may_gather)
+        multiply_dw = self._dw and self._dw.prepare(may_gather and not lacks_range)
+        back_in, of_factors_in = self._in.prepare(may_gather_x)
+        back_out, of_factors_out = self._out.prepare(may_gather)
+        reads_activated = bool(results.dw_out or results.da_out or results.db_out)
+        reads_dy = multiply_t or (reads_activated and not lacks_range)
+        if reads_activated and lacks_range:
             spread_weighted = passes.SpreadWeighted(device, dtype, weight, hidden)
         of_bias, bias_tiles = None, 0
         if problem.bias_type and (results.dbias_out or results.dweights):
@@ -147,17 +151,19 @@ class GradientPlan(LaunchPlan):
             problem.inner,
         )
         if self._dx:
-            multiply_dx = self._dx.shared_launches()
+            multiply_dx = self._dx.prepare()
             add_up = passes.SumSlots(device, dtype, dtype, results.dx, groups, hidden)
 
         def launch(
             slots: int, dy: int, w_out: int, w_in: int, bias_out: int, weights: int, h: int,
             order: int, places: int, offsets: int,
-            dx: int, dweights: int, dw_out: int, dbias_out: int, dh: int, stream: Stream,
+            a_in: int, b_in: int, a_out: int, b_out: int, x: int,
+            dx: int, dweights: int, dw_out: int, dbias_out: int, dh: int,
+            da_in: int, db_in: int, da_out: int, db_out: int, stream: Stream,
         ) -> None:  # fmt: skip
             _memory, scratch = arena.borrow(stream, slots)
-            routing, sizes = Routed(order, places, offsets), (stream, slots, offsets)
-            dh = dh or (dx and scratch.dh)
+            routing, sizes = Routed(order, places, offsets), Slots(stream, slots, offsets)
+            dh = dh or (scratch.dh if dx or da_in or db_in else 0)
 
             # Give each slot its token's row of dy, unless the products fetch that themselves.
             gather_by, slots_dy = order, dy
@@ -174,21 +180,37 @@ class GradientPlan(LaunchPlan):
                 )
             if multiply_t:
                 t = scratch.wide_t if lacks_range else scratch.activated
-                multiply_t(*sizes, gather_by, slots_dy, w_out, t)
-            if multiply_t or multiply_dw:
-                outputs = dw_out and scratch.activated, dh, dweights
+                if back_out:
+                    back_out(sizes, gather_by, slots_dy, b_out, scratch.q)
+                multiply_t(sizes, gather_by, slots_dy, w_out, t, 0, back_out and (scratch.q, a_out))
+            if multiply_t or reads_activated:
+                outputs = scratch.activated if reads_activated else 0, dh, dweights
                 inputs = h, t, weights, routing
                 through_activation.launch(stream, slots, *inputs, *outputs, dots, bias_tiles)
 
-            # Make the gradients of w_out and of x.
-            if multiply_dw:
+            # Make the gradients of w_out and of its adapter.
+            if reads_activated:
                 if lacks_range:
                     gather_by, slots_dy = 0, scratch.rows
                     spread_weighted.launch(stream, dy, weights, places, slots, top_k, slots_dy)
-                multiply_dw(*sizes, gather_by, slots_dy, scratch.activated, dw_out)
+                if multiply_dw:
+                    multiply_dw(sizes, gather_by, scratch.activated, slots_dy, dw_out)
+                if da_out and (lacks_range or not multiply_t):  # or q is there already
+                    back_out(sizes, gather_by, slots_dy, b_out, scratch.q)
+                operands = gather_by, scratch.activated, slots_dy, a_out
+                of_factors_out(sizes, *operands, scratch, da_out, db_out)
+
+            # Make the gradients of the first adapter, and of x.
+            if back_in:
+                back_in(sizes, 0, dh, b_in, scratch.q)
+            if da_in or db_in:
+                gather_by, slots_x = order, x
+                if not (may_gather_x and slots > FEW_SLOTS):
+                    gather_by, slots_x = 0, scratch.rows
+                    spread.launch(stream, x, places, slots, top_k, slots_x)
+                of_factors_in(sizes, gather_by, slots_x, dh, a_in, scratch, da_in, db_in)
             if dx:
-                rest = 0, offsets, 0, 1.0, 0.0, stream
-                multiply_dx.for_length(slots)(slots, dh, w_in, scratch.rows, *rest)
+                multiply_dx(sizes, 0, dh, w_in, scratch.rows, 0, back_in and (scratch.q, a_in))
                 add_up.launch(stream, scratch.rows, 0, routing, slots // top_k, top_k, dx)
 
         return Launches.always(launch)
@@ -203,8 +225,9 @@ def checked_call(
     call: Call, problem: GradientProblem, views: GradientArrays, spec: GradientSpec
 ) -> CheckedCall:
     """Describes the first half. Its length is its number of slots."""
-    bias = problem.bias_type and dense_input(views.bias_out, problem.bias_type.name, None)
-    inputs = GradientArrays(
+    bias = dense_input(views.bias_out, problem.bias_type.name, None) if problem.bias_type else None
+    factors = [getattr(views, name) for name in FACTORS]
+    inputs = [
         dense_input(views.dy),
         Input(views.w_out.pointer),
         Input(views.w_in.pointer),
@@ -212,25 +235,27 @@ def checked_call(
         dense_input(views.expert_weights, problem.weights_type.name),
         dense_input(views.h),
         *_routing_inputs(views),
-    )
+        *(each and Input(each.pointer) for each in factors),
+        views.x and dense_input(views.x, problem.dtype.name),
+    ]
     shapes = Gradients(
         dx=views.dy.shape,
         dweights=views.expert_weights.shape,
         dw_out=problem.dw and problem.dw.product.out.shape,
         dbias_out=(problem.groups, problem.hidden),
         dh=views.h.shape,
+        **{f"d{name}": x and x.shape for name, x in zip(FACTORS, factors, strict=True)},
     )
-    are_ragged = Gradients(dx=True, dweights=True, dw_out=False, dbias_out=False, dh=True)
+    are_ragged = [name in ("dx", "dweights", "dh") for name in Gradients._fields]
     outputs = [
         dtype and Output(shape, dtype, is_ragged)
         for shape, dtype, is_ragged in zip(shapes, problem.results, are_ragged, strict=True)
     ]
-    products = problem.t and problem.t.product, problem.dw and problem.dw.product, problem.dx
     shape = problem.groups, problem.hidden, problem.inner, problem.top_k
     types = problem.dtype, problem.weights_type, problem.bias_type
     return CheckedCall(
         call,
-        (GradientPlan, call.device, spec, shape, types, *_keys(products, spec.backend)),
+        (GradientPlan, call.device, spec, shape, types, keys_of(problem.products, spec.backend)),
         partial(GradientPlan, problem, spec.backend),
         views.h.shape[0],
         inputs,
@@ -238,7 +263,7 @@ def checked_call(
         arithmetic=call.library.arithmetic(problem.dtype, spec.precision),
         precision=spec.precision,
         shortest=1,
-        temporaries=lambda: Temporaries(_arena(problem), list(filter(None, products))),
+        temporaries=lambda: Temporaries(_arena(problem), with_terms(problem.products)),
     )
 
 
@@ -261,10 +286,10 @@ class FirstGradientPlan(LaunchPlan):
     def __init__(self, problem: FirstGradientProblem, backend: str, device: Device | None) -> None:
         self._problem, self._device = problem, device
         settings = problem.top_k, problem.h_columns, backend, device
-        self._dw = problem.dw and _TokenProductPlan(problem.dw, *settings)
+        self._dw = problem.dw and SortedProductPlan(problem.dw, *settings)
 
     def backends(self, length: int) -> set[str]:
-        return self._dw.on_copies.backends(length) if self._dw else set()
+        return self._dw.backends(length) if self._dw else set()
 
     def prepare(self) -> Launches:
         problem, device = self._problem, self._device
@@ -273,7 +298,7 @@ class FirstGradientPlan(LaunchPlan):
         if self._dw:
             may_gather = bool(self._dw.gathering_backend)
             spread = passes.Spread(device, problem.hidden * dtype.size)
-            multiply = self._dw.prepare(device, may_gather)
+            multiply = self._dw.prepare(may_gather)
         if problem.dbias_type:
             shape = problem.dbias_type, problem.groups, problem.h_columns
             of_bias = passes.BiasGradient(device, dtype, *shape)
@@ -286,11 +311,12 @@ class FirstGradientPlan(LaunchPlan):
                 of_bias.launch(stream, slots, dh, Routed(order, places, offsets), dbias_in)
             if not dw_in:
                 return
+            sizes = Slots(stream, slots, offsets)
             if may_gather and slots > FEW_SLOTS:
-                return multiply(stream, slots, offsets, order, x, dh, dw_in)  # type: ignore[no-any-return]
+                return multiply(sizes, order, x, dh, dw_in)
             _memory, scratch = arena.borrow(stream, slots)
             spread.launch(stream, x, places, slots, top_k, scratch.rows)
-            multiply(stream, slots, offsets, 0, scratch.rows, dh, dw_in)
+            multiply(sizes, 0, scratch.rows, dh, dw_in)
 
         return Launches.always(launch)
 
@@ -308,7 +334,14 @@ def checked_first_call(
     shape = problem.groups, problem.hidden, problem.h_columns, problem.top_k
     return CheckedCall(
         call,
-        (FirstGradientPlan, call.device, spec, shape, dtype, *_keys([product], spec.backend)),
+        (
+            FirstGradientPlan,
+            call.device,
+            spec,
+            shape,
+            dtype,
+            keys_of([problem.dw] if problem.dw else [], spec.backend),
+        ),
         partial(FirstGradientPlan, problem, spec.backend),
         views.dh.shape[0],
         [dense_input(views.x, dtype.name), dense_input(views.dh), *_routing_inputs(views)],

@@ -101,7 +101,20 @@ def test_each_decoder_neither_spills_nor_serialises(format):
     kinds += [(BFLOAT16, FLOAT32, Form.ROWS, True, 0)]
     shapes = hopper.SHORT, hopper.TALL
     variants = [hopper.variant(*kind, shape, FORMAT=format) for kind in kinds for shape in shapes]
+    variants += (hopper.variant(*kind, FORMAT=format, TRANSPOSED=1) for kind in kinds[:2])
     assert_clean_builds(variants, "sm_90a", 16 * (format in DECODERS[4:]))  # for their scales
+
+
+@pytest.mark.exhaustive
+def test_adapters_neither_spill_nor_serialise():
+    kind, macros = (BFLOAT16, BFLOAT16, Form.ROWS, True, 1), passes.activation_macros(SWIGLU)
+    others = {}, {"GATHERED": 1}, {"FORMAT": "int4_64"}, {"FORMAT": "nvfp4", "TRANSPOSED": 1}
+    variants = [hopper.variant(*kind, LOW_RANK=1, **more) for more in others]
+    variants += (gated.variant(BFLOAT16, LOW_RANK=1, **macros, **more) for more in others[:2])
+    for shape in hopper.SHORT, hopper.TALL:
+        own = macros | {"LOW_RANK": 1, "FORMAT": "mxfp4"}
+        variants.append(hopper.activating_variant(BFLOAT16, True, SWIGLU, shape, **own))
+    assert_clean_builds(variants, "sm_90a")
 
 
 def test_an_operand_that_is_decoded_over_a_running_product_is_found(monkeypatch):
@@ -156,6 +169,9 @@ def fused_variants(device, formats=DECODERS):
     tiles = [decoding(BFLOAT16, FORMATS[x], k, 1, device) for x in formats for k in (256, None)]
     for tile in tall, *tiles:
         yield portable.variant(BFLOAT16, Form.ROWS, tile, aligned, aligned)
+    for format, k in zip(formats, cycle([None, 256])):
+        tile = decoding(BFLOAT16, FORMATS[format], k, 1, device, is_transposed=True)
+        yield portable.variant(BFLOAT16, Form.ROWS, tile, aligned, aligned, TRANSPOSED=1)
     yield portable.variant(BFLOAT16, Form.K, tall, Reading(False, 16), Reading(False, 16))
     shallow, across = portable.shallow_tile(EXACT[BFLOAT16], device), Reading(False, 16)
     yield portable.variant(BFLOAT16, Form.K, shallow, across, across, FEW_GROUPS=1)

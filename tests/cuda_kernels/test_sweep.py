@@ -27,7 +27,10 @@ SETTINGS = {
     "fp8_arithmetic": Setting(format="fp8_e4m3", precision="fp8"),
     "float16": Setting(torch.float16),
     "biases": Setting(has_biases=True),
+    "lora": Setting(rank=16),
+    "lora_of_rank_5_on_int4": Setting(format="int4", rank=5),
     "portable": Setting(backend="portable"),
+    "portable_nvfp4": Setting(format="nvfp4", backend="portable"),
     "cublas": Setting(backend="cublas"),
 }
 LAYERS_FOR_SETTINGS = cases.LAYERS[0], cases.NARROW, cases.UNEVEN
@@ -45,8 +48,8 @@ def watchdog():
 
 
 def differentiable(setting):
-    if setting.format:
-        return GRADIENTS[:2]
+    if setting.format or setting.rank:
+        return GRADIENTS[:2] + ("a_in", "b_in", "a_out", "b_out") * bool(setting.rank)
     return GRADIENTS + ("bias_in", "bias_out") * setting.has_biases
 
 
@@ -75,7 +78,9 @@ def check_layer(case, setting, *subsets):
         def step(batch, wanted=wanted):
             arrays = batch._asdict() | experts
             leaves = {name: arrays[name].detach().requires_grad_() for name in wanted}
-            x, ids, gates, dy, w_in, w_out, bias_in, bias_out = (arrays | leaves).values()
+            x, ids, gates, dy, w_in, w_out, bias_in, bias_out, *factors = (arrays | leaves).values()
+            if setting.rank:
+                w_in, w_out = cg.LoRA(w_in, *factors[:2]), cg.LoRA(w_out, *factors[2:])
             options = {"precision": setting.precision, "backend": setting.backend}
             y = cg.moe(x, w_in, w_out, ids, gates, bias_in=bias_in, bias_out=bias_out, **options)
             gradients = torch.autograd.grad(y, list(leaves.values()), dy) if wanted else ()

@@ -102,6 +102,8 @@ class Ragged(Kernel):
             if k:
                 a, b = left(group, rows, k), right(group, range(tiling.columns), k)
                 sums = conjugate_if(flags.a, wide(a)) @ conjugate_if(flags.b, wide(b)).T
+                if "LOW_RANK" in self.macros:
+                    sums += self.low_rank(problem.low_rank, group, rows, tiling.columns)
             if form == "RaggedK" and len(k) > tiling.split_length:
                 slots = self.partials(problem, start, stop)
                 slots[0], slots[1:] = sums, 0
@@ -112,6 +114,14 @@ class Ragged(Kernel):
                     self.write(problem.out, group, row, values[None], bool(k), vector)
             else:
                 self.write(problem.out, group, rows.start, sums, bool(k), vector)
+
+    def low_rank(self, term, group, rows, columns):
+        """As hopper/low_rank.cuh."""
+        assert self.launch.name in ("hopper_gemm", "hopper_gated") and term.rank % 4 == 0
+        pitch, strides = 2 * term.rank, (term.rank_stride, term.column_stride)
+        first, matrix = term.rows + rows.start * pitch, term.right + group * term.group_stride
+        left = self.array(first, (len(rows), term.rank), (pitch, 2), self.operand, 8)
+        return wide(left) @ wide(self.array(matrix, (term.rank, columns), strides, self.operand))
 
     def order(self, problem, rows):
         pointer = problem.tokens.order + 4 * rows.start
@@ -181,21 +191,21 @@ class Ragged(Kernel):
         return read
 
     def decoded(self, weights, tiling, is_exact=False):
-        layout = Quantization(self.macros["FORMAT"], tiling.k, tiling.columns)
+        is_transposed = "TRANSPOSED" in self.macros
+        extents = (tiling.columns, tiling.k) if is_transposed else (tiling.k, tiling.columns)
+        layout = Quantization(self.macros["FORMAT"], *extents)
+        if is_transposed and self.launch.name == "hopper_gemm":
+            assert self.macros["TILE_ROWS"] == tiling.tile_columns == 256
+        is_exact = is_exact or (layout.name in ("fp6_e3m2", "nvfp4") and not is_transposed)
 
         def read(group, outer, k):
-            assert (weights.slices, weights.units) == (
-                ceil_div(len(outer), 64),
-                ceil_div(len(k), 64),
-            )
-            values = np.empty((1, len(k), len(outer)), np.float32)
+            assert (weights.slices, weights.units) == (layout.slices, layout.units)
+            assert (len(k), len(outer)) == (tiling.k, tiling.columns)
+            values = np.empty((1, *extents), np.float32)
             units = self.units(weights.data + group * np.prod(layout.shape), layout, 1)
             convert_cpu.convert(layout, units, Plain(view_of(values)))
-            return (
-                values[0].T
-                if is_exact or layout.name in ("fp6_e3m2", "nvfp4")
-                else values[0].T.astype(self.operand)
-            )
+            matrix = values[0] if is_transposed else values[0].T
+            return matrix if is_exact else matrix.astype(self.operand)
 
         return read
 

@@ -233,7 +233,7 @@ def test_too_little_scratch(on_a_gpu):
     """A long k is then not split, and what cannot do without says so."""
     less = [
         [*call[:2], re.sub(r"\d+xui8>$", "1024xui8>", call[2])]
-        for call in (STORED["gradient"][0], STORED["quantized"][1])
+        for call in (STORED["gradient"][0], STORED["layer"][0])
     ]
     with on_a_gpu():
         assert (np.asarray(run_stored(*less[0])[0]) == 700).all()

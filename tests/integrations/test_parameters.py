@@ -2,6 +2,7 @@
 
 import copy
 import io
+import operator
 import os
 
 import numpy as np
@@ -75,6 +76,7 @@ WRITES = {
     "add": lambda w: w.add_(1),
     "a column": lambda w: w[:, :, 0].zero_(),
     "a row": lambda w: w[0, :1].copy_(torch.ones(1, 8)),
+    "+=": lambda w: operator.iadd(w, 1),
     "flat": lambda w: w.view(-1).mul_(2),
     "bits": lambda w: w.view(torch.int32).zero_(),
     "a mask": lambda w: w.__setitem__(torch.tensor([True, False, True]), 0),
@@ -93,7 +95,7 @@ WRITES = {
 @pytest.mark.parametrize("write", WRITES)
 def test_any_other_write_raises_and_changes_nothing(write, mode):
     values = (layer := Layer()).w.dequantize()
-    with mode(), pytest.raises((TypeError, ValueError), match=r"[qQ]uantized|NaN"):
+    with mode(), pytest.raises((RuntimeError, TypeError, ValueError), match=r"[qQ]uantized|NaN"):
         WRITES[write](layer.w)
     assert_runs_as(layer, values)
 

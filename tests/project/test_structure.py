@@ -33,7 +33,9 @@ PUBLIC = {
         "explain": "(function, /, *args, **kwargs)",
         "capabilities": "(device=None)",
         "quantize": "(b, format, *, block=None)",
-        **dict.fromkeys(["Activation", "BackendError", "Blocks", "Plan", "QuantizedWeights"]),
+        **dict.fromkeys(
+            ["Activation", "BackendError", "Blocks", "LoRA", "Plan", "QuantizedWeights"]
+        ),
         "quantize_rows": "(a)",
         **dict.fromkeys(["QuantizedRows", "compat", "integrations"]),
     },

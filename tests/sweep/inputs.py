@@ -16,6 +16,7 @@ class Setting(NamedTuple):
     precision: str | None = None
     backend: str = "auto"
     has_biases: bool = False
+    rank: int = 0  # of adapters on both projections
 
 
 class Experts(NamedTuple):
@@ -25,6 +26,10 @@ class Experts(NamedTuple):
     w_out: Any
     bias_in: Any
     bias_out: Any
+    a_in: Any = None
+    b_in: Any = None
+    a_out: Any = None
+    b_out: Any = None
 
 
 class Batch(NamedTuple):
@@ -55,13 +60,16 @@ def integer_weights(layer):
 
 @lru_cache(1)
 def experts(layer, setting):
-    generator, weights, biases = _generator(2), [], []
+    generator, weights, biases, factors = _generator(2), [], [], []
     for k, n in (layer.hidden, 2 * layer.inner), (layer.inner, layer.hidden):
         w = _normal(generator, setting.dtype, layer.experts, n, k).mul_(k**-0.5).mT
         weights.append(cg.quantize(w, setting.format) if setting.format else w)
         bias = _normal(generator, setting.dtype, layer.experts, n)
         biases.append(bias if setting.has_biases else None)
-    return Experts(*weights, *biases)
+        for rows, columns in [(k, setting.rank), (setting.rank, n)] * bool(setting.rank):
+            factor = _normal(generator, setting.dtype, layer.experts, rows, columns)
+            factors.append(factor.mul_(0.7 * rows**-0.5))
+    return Experts(*weights, *biases, *factors)
 
 
 def expert_ids(case, seed):

@@ -51,7 +51,10 @@ def _rounded(rows, precision):
     return rows + (cg.quantize_rows(rows.detach()).dequantize("float32") - rows.detach())
 
 
-def _expert(x, gates, w_in, w_out, bias_in=0, bias_out=0, precision=None):
+def _expert(x, gates, w_in, w_out, bias_in=0, bias_out=0, precision=None, **factors):
+    if factors:
+        w_in = w_in + factors["a_in"] @ factors["b_in"]
+        w_out = w_out + factors["a_out"] @ factors["b_out"]
     gate, up = (_rounded(x, precision) @ w_in + bias_in).chunk(2, 1)
     return gates * (_rounded(torch.nn.functional.silu(gate) * up, precision) @ w_out + bias_out)
 

@@ -61,6 +61,9 @@ class FusedMethod(Protocol):
     def gathers(self, product: Product) -> bool:
         """Returns whether it can read the `gathered` operand."""
 
+    def adds_low_rank(self, product: Product) -> bool:
+        """Returns whether it can add the `low_rank` term to its sums."""
+
     def prepare(self, product: Product, device: Device) -> Any:
         """Returns a `RaggedLaunch`, whose `fused` method runs the product."""
 

@@ -69,7 +69,7 @@ def _ranges(product: Product, b: View) -> Iterator[tuple[range, Product]]:
     for start in range(0, max(groups, 1), step):
         stop = min(start + step, groups)
         bias = product.bias and product.bias.rows(start, stop)
-        part = replace(product, b=b, bias=bias, quantization=None)
+        part = replace(product, b=b, bias=bias, quantization=None, is_b_transposed=False)
         if product.form is Form.BATCH:
             part.a, part.out = product.a.rows(start, stop), product.out.rows(start, stop)
             part.b = b.rows(0, stop - start)

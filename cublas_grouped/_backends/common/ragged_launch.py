@@ -15,7 +15,7 @@ from ..._quant.formats import UNIT
 from . import Copy, Launch, staging
 from .passes import activation_macros, activation_parameter
 from .sizes import group_sizes, macros
-from .structs import MOST_LISTED, Output, Problem, Tokens, has_vectors, packer
+from .structs import MOST_LISTED, LowRank, Output, Problem, Tokens, has_vectors, packer
 
 NEVER = 1 << 31  # longer than any axis
 SPLIT_STEP = 128  # `KSplits::kStep` in tiles.cuh
@@ -138,6 +138,12 @@ class RaggedLaunch(ABC):
         if product.activation:
             problem.activation = activation_parameter(product.activation)
             self._macros |= activation_macros(product.activation)
+        if product.is_b_transposed:
+            self._macros["TRANSPOSED"] = 1
+        self._low_rank = problem.low_rank
+        if factor := product.low_rank:
+            problem.low_rank = LowRank(0, 0, *factor.strides, factor.shape[1])
+            self._macros["LOW_RANK"] = 1
 
     @classmethod
     def prepare(cls, product: Product, copies: list[Copy], device: Device) -> Launch:
@@ -168,15 +174,20 @@ class RaggedLaunch(ABC):
         launcher.
         """
 
-    def fused(self, order: int, kept: int, length: int, a: Any, b: int, *rest: Any) -> None:
+    def fused(
+        self, order: int, kept: int, low_rank: tuple[int, int] | None, length: int, a: Any, b: int,
+        *rest: Any,
+    ) -> None:  # fmt: skip
         """Launches a product with other work fused in.
 
         A gathered operand is read in the slots' `order`. Sums that are activated are also `kept`
-        rounded, unless that is null.
+        rounded, unless that is null. `low_rank` has the addresses of that term's two factors.
         """
         with self._lock:
             if self._gathered:
                 self._tokens.data, self._tokens.order = a if self._gathered == "a" else b, order
+            if low_rank:
+                self._low_rank.rows, self._low_rank.right = low_rank
             self._problem.kept = kept
             self.launch(length, a, b, *rest)
 

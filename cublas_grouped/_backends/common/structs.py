@@ -158,12 +158,21 @@ class Tokens(Structure):
     )
 
 
+class LowRank(Structure):
+    _fields_ = (
+        *_fields_of(c_uint64, "rows right"),
+        *_fields_of(c_int64, "group_stride rank_stride column_stride"),
+        ("rank", c_uint32),
+    )
+
+
 class Problem(Structure):
     _fields_ = (
         ("counters", c_uint64),
         *_fields_of(Output, "out partials"),
         ("tokens", Tokens),
         ("kept", c_uint64),
+        ("low_rank", LowRank),
         ("activation", Activation),
         ("tiling", Tiling),
         ("sizes", GroupSizes),

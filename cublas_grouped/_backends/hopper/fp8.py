@@ -102,12 +102,14 @@ class Fp8Launch(RaggedLaunch):
         self._launcher = SCALED.launcher(kernel, device, parameters)
         self._tiles = ragged.RowTiles(product, SCALED, device, is_whole=True)
 
-    def fused(self, order: int, kept: int, length: int, a: Any, b: int, *rest: Any) -> None:
+    def fused(
+        self, order: int, kept: int, low_rank: Any, length: int, a: Any, b: int, *rest: Any
+    ) -> None:
         """Launches a product with an activation, whose `out` is `ScaledRows` too."""
         out, *others = rest
         with self._lock:
             _describe(self._out_scales, out.scales)
-            super().fused(order, kept, length, a, b, out.codes.pointer, *others)
+            super().fused(order, kept, low_rank, length, a, b, out.codes.pointer, *others)
 
     def _set_operands(self, length: int, a: Any, b: int) -> Launcher:
         codes, tensor = a.codes, self._a

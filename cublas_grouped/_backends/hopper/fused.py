@@ -1,4 +1,4 @@
-"""Which products the hopper kernel takes with an activation, or with an operand to gather."""
+"""Which products the hopper kernel takes with an activation, an operand to gather or an adapter."""
 
 from ..._core.activation import Activation
 from ..._core.problem import Form, Product
@@ -29,6 +29,13 @@ def gathers(product: Product) -> bool:
     """Returns whether it can read the `gathered` operand, 16 bytes at a time."""
     tokens = tokens_of(product)
     return _is_in_place(product) and not (product.quantization or tokens.columns % 8)
+
+
+def adds_low_rank(product: Product) -> bool:
+    """Returns whether it can add the `low_rank` term to its sums."""
+    assert product.low_rank is not None
+    _, rank, _ = (factor := product.low_rank).shape
+    return _is_in_place(product) and rank % 4 == 0 and factor.is_aligned(factor.dtype.size)
 
 
 def prepare(product: Product, device: Device) -> RaggedLaunch:

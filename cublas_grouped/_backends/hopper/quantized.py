@@ -30,7 +30,10 @@ def prepare(product: Product, device: Device) -> Launch:
 
 
 class QuantizedLaunch(ragged.FixedK):
-    """Launches the kernel with short tiles for short groups, and with tall ones for others."""
+    """Launches the kernel with short tiles for short groups, and with tall ones for others.
+
+    The transposed weights of a gradient have only tall ones.
+    """
 
     def __init__(self, product: Product, device: Device) -> None:
         super().__init__(product)
@@ -38,6 +41,9 @@ class QuantizedLaunch(ragged.FixedK):
         assert layout is not None
         self._b = QuantizedWeights(0, layout.slices, layout.units)
         self._macros["FORMAT"] = layout.name
+        if product.is_b_transposed:
+            self._tall = self._kernel(product, device, self._variant(product, True), self._b, _TALL)
+            return
         self._short_rows = SHORT.rows * (1 if product.form is Form.BATCH else product.groups)
         self._short, self._tall = (  # both now, so that no later length waits
             self._kernel(product, device, self._variant(product, True, shape), self._b, shape)

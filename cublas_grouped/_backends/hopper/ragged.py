@@ -173,7 +173,7 @@ class RowTiles:
     """Says how a product with a fixed k is cut, by the rows of `a`."""
 
     def __init__(self, product: Product, shape: Shape, device: Device, is_whole: bool) -> None:
-        """Works the cuts out. An epilogue that `is_whole` needs tiles of the full width."""
+        """Works the cuts out. A kernel that `is_whole` needs tiles of the full width."""
         groups, columns, clusters = product.groups, product.out.shape[-1], shape.clusters(device)
         self._wide, self._narrow = (
             (width, ceil_div(columns, width)) for width in (TILE_COLUMNS, TILE_COLUMNS // 2)
@@ -219,9 +219,8 @@ class FixedK(RaggedLaunch):
         self, product: Product, device: Device, kernel: Variant, b: Any, shape: Shape = TALL
     ) -> tuple[Launcher, RowTiles]:
         launcher = shape.launcher(kernel, device, (self._a.parameter, b, self._problem))
-        return launcher, RowTiles(
-            product, shape, device, is_in_halves(product.activation) and not self.alternates
-        )
+        has_halves = is_in_halves(product.activation) and not self.alternates
+        return launcher, RowTiles(product, shape, device, has_halves or product.is_b_transposed)
 
     def _variant(self, product: Product, k_major: bool, shape: Shape = TALL) -> Variant:
         assert product.form is not None

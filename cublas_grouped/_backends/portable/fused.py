@@ -30,5 +30,9 @@ def gathers(product: Product) -> bool:
     return product.activation is not None and ragged.readings(product)[0].k_major
 
 
+def adds_low_rank(product: Product) -> bool:
+    return False
+
+
 def prepare(product: Product, device: Device) -> RaggedLaunch:
     return ragged.PortableLaunch(product, device)

@@ -95,7 +95,9 @@ def _tile(product: Product, device: Device, rows: int | None, columns: int) -> T
     if layout := product.quantization:
         is_long = k > 128 and readings(product)[0].load_bytes > 2  # a thread has two of a row
         block_k = None if rows is None else 256 if is_long else 128
-        return tiles.decoding(product.operand, layout.format, block_k, panels, device)
+        return tiles.decoding(
+            product.operand, layout.format, block_k, panels, device, product.is_b_transposed
+        )
     columns = max(columns, _HALVED_COLUMNS) if panels == 2 else columns
     tile = tiles.choose(
         product.arithmetic, rows, columns, None if product.form is Form.K else k, device

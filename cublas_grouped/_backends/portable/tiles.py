@@ -41,6 +41,7 @@ class Tile:
     gathers: bool = False  # which takes a word of shared memory for each row
     panels: int = 1  # of b: two for a gate in halves
     format: Format | None = None  # of b, if it is quantized
+    is_transposed: bool = False  # its slices then lie along k
     fetches_ahead: bool = False  # see portable/block_tile.cuh
 
     def __hash__(self) -> int:
@@ -55,9 +56,12 @@ class Tile:
         """The shared memory of a block, as the kernel's `Shared` lays it out."""
         a, b = (side * self.block_k * self.operand.size for side in (self.rows, self.columns))
         if self.format:
-            run = self.block_k // UNIT * (self.format.unit_bytes + self.format.header_step)
-            panel = self.columns // self.panels // UNIT * round_up(run, 64)
-            b = self.panels * round_up(panel, 128)
+            slices, units = self.columns // self.panels // UNIT, self.block_k // UNIT
+            header = 0
+            if self.is_transposed:
+                slices, units, header = units, slices, self.format.header_bytes
+            run = units * (self.format.unit_bytes + self.format.header_step) + header
+            b = self.panels * round_up(slices * round_up(run, 64), 128)
         stages: int = self.stages * (a + b)
         sums = self.warps.in_k * self.rows * (self.columns + 8) * accumulator(self.operand).size
         return max(stages, sums) + _SCHEDULER_BYTES + 4 * self.rows * self.gathers
@@ -170,15 +174,23 @@ def choose(
 
 
 def decoding(
-    operand: DType, format: Format, short_k: int | None, panels: int, device: Device
-) -> Tile:
+    operand: DType, format: Format, short_k: int | None, panels: int, device: Device,
+    is_transposed: bool = False,
+) -> Tile:  # fmt: skip
     """Returns the tile for quantized weights.
 
     A panel has whole slices, and a warp's step is a unit.
 
     `short_k` is the block of k of a short tile, and None asks for a tall one.
     """
-    kind = partial(Tile, operand, math="DecodingCores", panels=panels, format=format)
+    kind = partial(
+        Tile,
+        operand,
+        math="DecodingCores",
+        panels=panels,
+        format=format,
+        is_transposed=is_transposed,
+    )
     if short_k is None:
         return kind(128, 128, UNIT, Warps(2, 4, 1), 4, 2).fitted(device)
     tile = kind(16, UNIT * panels, short_k, Warps(1, 2 * panels, 2), 2, 4 // panels).fitted(device)

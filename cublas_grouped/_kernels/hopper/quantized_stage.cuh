@@ -2,12 +2,15 @@
 //
 // It has `kUnits` units of each of the block's two slices, and then the tile's rows of a for each
 // unit. A consumer decodes its own part into registers, from where the tensor cores take it.
+//
+// For `a @ b.T` the tiles are always tall, and a stage has two neighbouring units of one slice.
 #pragma once
-#include "decoders.cuh"
 #include "hopper/stage.cuh"
 #include "portable/ptx.cuh"
+#include "transposing.cuh"
 
 static_assert(kUnitColumns == kSliceColumns && kUnitK * 2 == kLineBytes);
+static_assert(!(kIsTransposed && kIsShort));
 
 template <class T, class Format>
 struct QuantizedStage {
@@ -15,7 +18,9 @@ struct QuantizedStage {
   static constexpr u32 kUnits = kIsShort ? 4 : 1, kBlockK = kUnits * kUnitK;
   using Run = UnitRun<Format, kUnits>;
   static constexpr u32 kSliceBytes = Run::kBytes;
-  static constexpr u32 kSlicesBytes = round_up(kConsumers * kSliceBytes, 1024);
+  using RunOfBoth = TransposedRun<Format, kConsumers>;
+  static constexpr u32 kSlicesBytes =
+      round_up(kIsTransposed ? RunOfBoth::kBytes : kConsumers * kSliceBytes, 1024);
   static constexpr u32 kMostBytes = kSlicesBytes + kUnits * kTileRows * kLineBytes;
   using Writer = Choose<kIsShort, StageWriter, EvenWriter<kMostBytes>>;
   using Reader = Choose<kIsShort, StageReader, EvenReader<kMostBytes>>;
@@ -31,8 +36,50 @@ struct QuantizedStage {
     return kSlicesBytes >= kLeast ? needed : max(needed, kLeast);
   }
 
-  __device__ static auto loader(const Sources<QuantizedWeights<Format>>& sources, const Tile& tile,
-                                u32 row_step) {
+  using Operands = Sources<QuantizedWeights<Format>>;
+
+  // Loads this block's share of the tile's rows for the `unit`th unit of a stage, into both blocks.
+  __device__ static void load_rows(u32 lines, Barrier& full, const Operands& sources,
+                                   const Tile& tile, u32 row_step, u32 k, u32 unit) {
+    const u32 share = (block_rank() + unit) % kClusterBlocks;
+#pragma unroll 1
+    for (u32 row = share * row_step; row < tile.rows; row += kClusterBlocks * row_step) {
+      multicast_box(lines + row * kLineBytes, sources.a, k + unit * kUnitK, tile.row + row,
+                    sources.a_group, full, kAllBlocks);
+    }
+  }
+
+  __device__ static auto loader(const Operands& sources, const Tile& tile, u32 row_step) {
+    if constexpr (kIsTransposed) {
+      return transposed_loader(sources, tile, row_step);
+    } else {
+      return plain_loader(sources, tile, row_step);
+    }
+  }
+
+  __device__ static auto transposed_loader(const Operands& sources, const Tile& tile,
+                                           u32 row_step) {
+    const u64 policy = tile.owns_weights ? evict_first() : evict_normally();
+    const Slice slice = slice_of(tile, 0);
+    const u32 first = slice.column / kUnitK, units = min(ceil_div(slice.columns, kUnitK), kConsumers);
+    const u32 header_bytes = units ? units * Format::kHeaderStep + Format::kHeaderBytes : 0;
+    const u32 expected = rows_bytes(tile, row_step) + units * Format::kUnitBytes + header_bytes;
+    return [=, &sources, &tile](u32 stage, Barrier& full, u32 k) {
+      full.arrive_expecting(expected);
+      if (units) {
+        load_bytes(stage, sources.b.unit(sources.b_group, k, first * kUnitK),
+                   units * Format::kUnitBytes, full, policy);
+        if constexpr (RunOfBoth::kHeaderBytes > 0) {  // which other tiles need too
+          const char* header = sources.b.header(sources.b_group, k);
+          load_bytes(stage + RunOfBoth::kSteps, header + first * Format::kHeaderStep, header_bytes,
+                     full, evict_normally());
+        }
+      }
+      load_rows(stage + kSlicesBytes, full, sources, tile, row_step, k, 0);
+    };
+  }
+
+  __device__ static auto plain_loader(const Operands& sources, const Tile& tile, u32 row_step) {
     const u64 policy = tile.owns_weights ? evict_first() : evict_normally();
     Vector<const char*, kConsumers> from;
     const u32 lines_bytes = pinned(rows_bytes(tile, row_step));
@@ -62,12 +109,7 @@ struct QuantizedStage {
 #pragma unroll 1
       for (u32 unit = 0; unit < units; ++unit) {
         const u32 lines = stage + kSlicesBytes + unit * lines_bytes;
-        const u32 share = (block_rank() + unit) % kClusterBlocks;
-#pragma unroll 1
-        for (u32 row = share * row_step; row < tile.rows; row += kClusterBlocks * row_step) {
-          multicast_box(lines + row * kLineBytes, sources.a, k + unit * kUnitK, tile.row + row,
-                        sources.a_group, full, kAllBlocks);
-        }
+        load_rows(lines, full, sources, tile, row_step, k, unit);
       }
     };
   }
@@ -96,7 +138,12 @@ struct QuantizedStage {
 #pragma unroll 1
     for (u32 k = 0; k < tile.k_length; k += kBlockK) {
       u32 pairs[kPairs];
-      Run{stage + consumer * kSliceBytes}.template decode_unit<T>(0, thread_in_warpgroup(), pairs);
+      const u32 thread = thread_in_warpgroup();
+      if constexpr (kIsTransposed) {
+        RunOfBoth{stage}.template decode_unit<T>(consumer, thread, pairs);
+      } else {
+        Run{stage + consumer * kSliceBytes}.template decode_unit<T>(0, thread, pairs);
+      }
       multiply_block<T>(sum.values, pairs, stage + kSlicesBytes, height, k > 0);
       if (k > 0) stages.release(1);
       epilogue.step();
@@ -160,7 +207,7 @@ struct QuantizedStage {
   // Applies the scales that hold for all k, if the format has such.
   __device__ static void finish(Accumulator& sum, const QuantizedWeights<Format>& b,
                                 const Tile& tile, const Slice& slice) {
-    if (!b.kScalesSums || slice.rows == 0 || tile.k_length == 0) return;
+    if (kIsTransposed || !b.kScalesSums || slice.rows == 0 || tile.k_length == 0) return;
     const u32 column = slice.column + thread_column();
     const float scales[2] = {b.scale_of_sums(tile.group, column),
                              b.scale_of_sums(tile.group, column + 8)};

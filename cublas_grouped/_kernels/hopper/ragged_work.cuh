@@ -24,6 +24,7 @@ struct RaggedWork {
   }
 
   __device__ void check_sizes() const { report_bad_sizes(problem.sizes); }
+  __device__ InOrder columns() const { return {}; }  // which of b's each of a tile's stands for
   __device__ u32 row_step() const { return problem.tiling.row_step; }
   __device__ const Output& out(const Tile&) const { return problem.out; }
   __device__ const Problem& epilogue_arguments() const { return problem; }

@@ -17,6 +17,9 @@
 #pragma once
 #include "hopper/gather.cuh"
 #include "launch.cuh"
+#ifdef LOW_RANK
+#include "hopper/low_rank.cuh"
+#endif
 
 using Operand = OPERAND;
 using Epilogue = EPILOGUE;
@@ -156,6 +159,9 @@ __device__ void consume(Shared<Work>& shared, const Work& work, u32 consumer) {
     if (tile.rows == 0) break;
     const Slice slice = slice_of(tile, consumer);
     const TileAffine affine(work.out(tile), tile.group, slice);
+#ifdef LOW_RANK
+    prefetch_low_rank(work.problem.low_rank, tile.group, slice, work.columns());
+#endif
 
     if constexpr (AnyStage<Work>::kIsQuantized) {
       AnyStage<Work>::multiply(sum, stages, consumer, tile, work.row_step(), epilogue);

@@ -23,6 +23,9 @@ __device__ inline u32 half_of_rows(const Tile& tile) {
 __device__ inline Slice slice_of(const Tile& tile, u32 consumer) {
   u32 row = tile.row, rows = tile.rows, first = tile.column, end = first + tile.columns;
   u32 index = kIsWide ? consumer : consumer * kClusterBlocks + block_rank();
+#if TRANSPOSED  // whose two slices in a block are then one copy
+  index = block_rank() * kConsumers + consumer;
+#endif
   if constexpr (kHasHalves) {  // each consumer has one
     first = tile.column / 2 + consumer * tile.half, end = first + tile.columns / 2;
     index = kIsWide ? 0 : block_rank();

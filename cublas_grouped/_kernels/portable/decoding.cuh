@@ -3,14 +3,15 @@
 // A warp's part of wgmma's first operand is also mma's. So the product is computed transposed here
 // too, with the same layout and decoders.
 #pragma once
-#include "decoders.cuh"
 #include "portable/warp_tile.cuh"
+#include "transposing.cuh"
 
 template <class StoredAs, u32 kColumns, u32 kBlockK>
 struct Units {
   using Format = StoredAs;
-  static constexpr u32 kSlices = kColumns / kUnitColumns, kUnits = kBlockK / kUnitK;
-  using Run = UnitRun<Format, kUnits>;
+  static constexpr u32 kSlices = (kIsTransposed ? kBlockK : kColumns) / kUnitColumns;
+  static constexpr u32 kUnits = (kIsTransposed ? kColumns : kBlockK) / kUnitK;
+  using Run = Choose<kIsTransposed, TransposedRun<Format, kUnits>, UnitRun<Format, kUnits>>;
 
   alignas(128) char bytes[kSlices][Run::kBytes];
 };
@@ -25,40 +26,42 @@ class UnitLoader {
 
   __device__ UnitLoader(const QuantizedWeights<Format>& weights, u32, int group, u32 first,
                         u32 extent, u32)
-      : weights_(weights),
-        group_(group),
-        first_(first),
-        extent_(extent),
-        from_(weights.unit(group, first, 0) + threadIdx.x * 16),
-        steps_(weights.header(group, first) + threadIdx.x * Format::kHeaderStep) {}
+      : weights_(weights), group_(group), first_(first), extent_(extent) {
+    const u32 column = kIsTransposed ? 0 : first, k = kIsTransposed ? first : 0;
+    from_ = weights.unit(group, column, k) + threadIdx.x * 16;
+    steps_ = weights.header(group, column) + k / kUnitK * Format::kHeaderStep + threadIdx.x * 16;
+  }
 
   __device__ void load_next(Panel& panel, int k_left, Share = {}) {
     constexpr u32 kBytes = Panel::Run::kSteps, kStep = Format::kHeaderStep;
-    const u32 units = min(ceil_div(k_left, kUnitK), Panel::kUnits);
+    constexpr u32 kWholeHeader = kIsTransposed ? Format::kHeaderBytes : 0;
+    const u32 columns = kIsTransposed ? k_left : extent_;
+    const u32 units = min(ceil_div(kIsTransposed ? extent_ : k_left, kUnitK), Panel::kUnits);
     const u32 bytes = units * Format::kUnitBytes;
 #pragma unroll
     for (u32 slice = 0; slice < Panel::kSlices; ++slice) {
       const char* from = from_ + slice * weights_.slice_bytes();
+      const u32 to = shared_address(panel.bytes[slice]);
+      const bool is_outside = slice * kUnitColumns >= columns;
 #pragma unroll
       for (u32 further = 0; further < kBytes; further += kThreads * 16) {
         const u32 offset = further + threadIdx.x * 16;
         if (further + kThreads * 16 > kBytes && offset >= kBytes) break;
-        copy_async<16>(shared_address(panel.bytes[slice]) + offset, from + further,
-                       offset >= bytes || slice * kUnitColumns >= extent_);
+        copy_async<16>(to + offset, from + further, offset >= bytes || is_outside);
       }
-      if (kStep && threadIdx.x < Panel::kUnits) {
-        copy_async<kBlockScaleBytes>(
-            shared_address(panel.bytes[slice]) + kBytes + threadIdx.x * kStep,
-            steps_ + slice * weights_.slice_bytes(),
-            threadIdx.x >= units || slice * kUnitColumns >= extent_);
+      if ((kStep || kWholeHeader) && threadIdx.x < (Panel::kUnits * kStep + kWholeHeader) / 16) {
+        copy_async<16>(to + kBytes + threadIdx.x * 16, steps_ + slice * weights_.slice_bytes(),
+                       (kStep && threadIdx.x >= units) || is_outside);
       }
     }
-    from_ += kBytes, steps_ += Panel::kUnits * kStep;
+    const u64 past_slices = Panel::kSlices * weights_.slice_bytes();
+    from_ += kIsTransposed ? past_slices : kBytes;
+    steps_ += kIsTransposed ? past_slices : Panel::kUnits * kStep;
   }
 
   // That which holds for all k, if the format has such.
   __device__ float scale_of_sums(u32 column) const {
-    const bool has_one = weights_.kScalesSums && group_ >= 0;
+    const bool has_one = weights_.kScalesSums && !kIsTransposed && group_ >= 0;
     return has_one ? weights_.scale_of_sums(group_, first_ + column) : 1;
   }
 
@@ -83,12 +86,13 @@ class DecodingCores {
   __device__ static u32 column(u32 j) { return j * 8 + lane_id() / 4; }
 
   __device__ void multiply(PanelA& a, Place a_corner, PanelB& b, Place b_corner, u32 k) {
-    const typename PanelB::Run units{shared_address(b.bytes[b_corner.outer / kUnitColumns])};
+    const u32 across = b_corner.outer / kUnitColumns, down = (b_corner.k + k) / kUnitK;
+    const typename PanelB::Run units{shared_address(b.bytes[kIsTransposed ? down : across])};
     const u32 thread = b_corner.outer % kUnitColumns * 2 + lane_id();
     u32 pairs[kColumns / 16][kPairs];
 #pragma unroll
     for (u32 j = 0; j < kColumns / 16; ++j) {
-      units.template decode_unit<T>((b_corner.k + k) / kUnitK, thread + j * kWarp, pairs[j]);
+      units.template decode_unit<T>(kIsTransposed ? across : down, thread + j * kWarp, pairs[j]);
     }
 #pragma unroll
     for (u32 quarter = 0; quarter < 4; ++quarter) {

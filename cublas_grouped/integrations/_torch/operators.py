@@ -66,7 +66,8 @@ def run(operator: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _read_only_views(operator, *args, **kwargs)
     written = private.written_by(operator, args, kwargs)
     if any(isinstance(x, _OURS) for x in written):
-        raise TypeError(
+        # PyTorch takes a TypeError in `w += x` as a cue to compute `w = w + x`, in silence.
+        raise RuntimeError(
             f"{operator} cannot write into quantized weights. Use copy_ on whole experts, or "
             "assign the module a new parameter."
         )

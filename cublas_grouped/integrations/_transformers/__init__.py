@@ -11,12 +11,13 @@ from transformers.integrations import finegrained_fp8, moe
 
 from ..._api.routed import moe as layer
 from ..._core.locks import once
-from . import fp8, packed
+from . import adapters, fp8, packed
 from .gates import activation_of
 from .modules import (
     DENSE_PARTS,
     NAME,
     is_dtensor,
+    is_experts,
     parts_with,
     projections_of,
     unknown_part,
@@ -32,24 +33,40 @@ def register() -> None:
     moe.ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
     finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, _fp8_forward)
     fp8.extend_quantizer()
+    adapters.extend_peft(_runs_projection)
+
+
+def _unknown(experts: Any) -> str | None:
+    """Returns what keeps us from running the experts, if anything does."""
+    if packed.is_mxfp4(experts):
+        return unknown_part(experts, _MXFP4_PARTS)
+    if not isinstance(experts, finegrained_fp8.FP8Experts):
+        return unknown_part(experts, DENSE_PARTS) or unknown_weights(experts.down_proj)
+    unknown = "DTensor weights" if is_dtensor(experts.down_proj) else None
+    return unknown or unknown_part(experts, _FP8_PARTS) or packed.unsupported(experts)
+
+
+def _runs_projection(module: Any, name: str) -> bool:
+    """Returns whether a module is experts that our hook runs, with a projection of that name."""
+    if not (is_experts(module) and module.config._experts_implementation == NAME):
+        return False
+    return name in projections_of(module) and not _unknown(module)
 
 
 def experts_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs dense, packed or MXFP4 experts, or leaves dense ones to transformers."""
-    if packed.is_mxfp4(self):
-        if unknown := unknown_part(self, _MXFP4_PARTS):
-            raise ValueError(f"{NAME} does not support {unknown} in MXFP4 experts.")
-        return _forward(self, packed.weights_of, *args, **kwargs)
-    if unknown := unknown_part(self, DENSE_PARTS) or unknown_weights(self.down_proj):
-        _warn(type(self), unknown)
-        return _default(moe.ALL_EXPERTS_FUNCTIONS)(self, *args, **kwargs)
-    return _forward(self, getattr, *args, **kwargs)
+    is_mxfp4 = packed.is_mxfp4(self)
+    if not (unknown := _unknown(self)):
+        return _forward(self, packed.weights_of if is_mxfp4 else getattr, *args, **kwargs)
+    if is_mxfp4:
+        raise ValueError(f"{NAME} does not support {unknown} in MXFP4 experts.")
+    _warn(type(self), unknown)
+    return _default(moe.ALL_EXPERTS_FUNCTIONS)(self, *args, **kwargs)
 
 
 def _fp8_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs transformers' FP8 experts, or leaves them to it."""
-    unknown = "DTensor weights" if is_dtensor(self.down_proj) else None
-    if not (unknown := unknown or unknown_part(self, _FP8_PARTS) or packed.unsupported(self)):
+    if not (unknown := _unknown(self)):
         return _forward(self, packed.weights_of, *args, **kwargs)
     _warn(type(self), unknown)
     packed.unpack(self)
@@ -89,8 +106,8 @@ def _forward(
     (first, second), has_bias = projections_of(self), self.has_bias
     y = layer(
         hidden_states,
-        weights_of(self, first),
-        weights_of(self, second),
+        adapters.adapted(self, first, weights_of(self, first)),
+        adapters.adapted(self, second, weights_of(self, second)),
         top_k_index,
         top_k_weights,
         activation=activation_of(self),

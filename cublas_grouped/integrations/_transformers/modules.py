@@ -40,13 +40,14 @@ def parts_with(*endings: str) -> set[str]:
 DENSE_PARTS = parts_with() | {"parametrizations"}
 
 
+def is_experts(module: Any) -> bool:
+    """Returns whether a module takes an experts implementation."""
+    return bool(vars(module).keys() >= {"has_gate", "has_bias", "is_transposed"})
+
+
 def experts_in(model: Any) -> dict[str, Any]:
-    """Returns the modules that take an experts implementation, by their paths."""
-    return {
-        path: module
-        for path, module in model.named_modules()
-        if vars(module).keys() >= {"has_gate", "has_bias", "is_transposed"}
-    }
+    """Returns a model's experts by their paths."""
+    return {path: module for path, module in model.named_modules() if is_experts(module)}
 
 
 def projections_of(experts: Any) -> tuple[str, str]:

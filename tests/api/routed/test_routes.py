@@ -53,7 +53,7 @@ def layer(
     for name in {*WEIGHTS, *biases}:
         arrays[name] = arrays[name][np.arange(experts) % 5]
     arrays["expert_ids"] = arrays["expert_ids"] * (experts // 5) + first
-    swapped = WEIGHTS if options.get("trans_b") else ()
+    swapped = [x for x in WEIGHTS if options.get("trans_b") and x not in (formats or {})]
 
     def swap(arrays):
         return arrays | {name: arrays[name].swapaxes(1, 2).copy() for name in swapped}
@@ -92,6 +92,43 @@ def gather(dtype=BF16, rows=9, width=72, has_bias=False, format=None, groups=5, 
     return Call(cg.gather_matmul, arrays, {"precision": "highest"} | options, formats, definition)
 
 
+def adapted(make, ranks, dtype=None, **options):
+    """Gives each of the weights that has one of the `ranks` an adapter, with a scale of 0.5."""
+    call, rng, factors = make(**options), np.random.default_rng(1), {}
+    swap = partial(np.swapaxes, axis1=1, axis2=2) if options.get("trans_b") else np.asarray
+    dtype = dtype or call.arrays["x" if "x" in call.arrays else "a"].dtype
+
+    def as_multiplied(name, x):
+        return x if name in call.formats else swap(x)
+
+    for name, rank in ranks.items():
+        groups, k, n = as_multiplied(name, call.arrays[name]).shape
+        size = wide(call.arrays[name]).std()
+        a, b = rng.normal(size=(groups, k, rank)), rng.normal(size=(groups, rank, n))
+        factors[f"{name}.a"] = swap(a * size).astype(dtype).copy()
+        factors[f"{name}.b"] = swap(b / rank**0.5).astype(dtype).copy()
+
+    def function(**given):
+        for name in ranks:
+            given[name] = cg.LoRA(given[name], given.pop(f"{name}.a"), given.pop(f"{name}.b"), 0.5)
+        return call.function(**given)
+
+    def definition(arrays, dy):
+        merged = {name: x for name, x in arrays.items() if name not in factors}
+        own = {name: [swap(wide(arrays[f"{name}.{x}"])) for x in "ab"] for name in ranks}
+        for name, (a, b) in own.items():
+            merged[name] = wide(to_numpy(merged[name])) + as_multiplied(name, a @ b / 2)
+        results = call.definition(merged, dy)
+        for name, (a, b) in own.items():
+            dw = as_multiplied(name, results[name]) / 2
+            results[f"{name}.a"] = swap(dw @ b.swapaxes(1, 2))
+            results[f"{name}.b"] = swap(a.swapaxes(1, 2) @ dw)
+        return results
+
+    return call._replace(function=function, arrays=call.arrays | factors, definition=definition)
+
+
+BOTH, INT4 = {"w_in": 16, "w_out": 8}, {"formats": dict.fromkeys(WEIGHTS, "int4")}
 FP8 = {"formats": dict.fromkeys(WEIGHTS, "fp8_e4m3"), "precision": "fp8"}
 CALLS = {
     "plain": layer,
@@ -119,6 +156,19 @@ CALLS = {
     "fp8 with first_expert": partial(layer, **FP8, first_expert=2, biases=BIASES),
     "portable": partial(layer, backend="portable"),
     "cublas": partial(layer, backend="cublas", biases=BIASES),
+    "lora": partial(adapted, layer, BOTH),
+    "lora in float32": partial(adapted, layer, BOTH, F32, trans_b=True, biases=BIASES),
+    "lora of odd ranks": partial(adapted, partial(layer, F16), {"w_in": 1, "w_out": 19}),
+    "lora on w_in alone": partial(adapted, layer, {"w_in": 40}, activation=ACTIVATIONS["gpt-oss"]),
+    "lora on w_out alone": partial(adapted, partial(layer, F32), {"w_out": 3}, inner=7),
+    "lora on int4": partial(adapted, layer, BOTH, F32, **INT4, trans_b=True),
+    "lora on fp8": partial(adapted, layer, BOTH, **FP8),
+    "lora on portable": partial(adapted, layer, BOTH, **INT4, backend="portable"),
+    "lora with many slots": partial(adapted, layer, BOTH, tokens=(700,), trans_b=True, inner=136),
+    "lora on int4 with many slots": partial(adapted, layer, BOTH, tokens=(700,), **INT4),
+    "lora with many empty experts": partial(adapted, layer, BOTH, experts=40),
+    "gather with lora": partial(adapted, gather, {"b": 5}, F32, has_bias=True, trans_b=True),
+    "gather quantized with lora": partial(adapted, gather, {"b": 8}, format="nvfp4", alpha=0.5),
     "gather": gather,
     "gather with a bias": partial(gather, has_bias=True, alpha=0.5, trans_b=True),
     "gather in float32": partial(gather, F32, 2100, 24, has_bias=True),
@@ -126,7 +176,16 @@ CALLS = {
     "gather many groups": partial(gather, F32, 2100, 2, groups=1030),
     "gather quantized": partial(gather, format="mxfp4"),
 }
-MAIN_CALLS = "plain", "first_expert", "biases", "fp8 with first_expert", "gather with a bias"
+CAST_BY_THE_LIBRARY = "two types", "lora in float32", "lora of odd ranks", "lora on w_out alone"
+CAST_BY_THE_LIBRARY += "lora on int4", "gather with lora"
+MAIN_CALLS = (
+    "plain",
+    "first_expert",
+    "biases",
+    "fp8 with first_expert",
+    "gather with a bias",
+    "lora",
+)
 
 
 # ---- The routes. Each returns a function from the arrays and dy to the result and its gradients.
@@ -182,7 +241,10 @@ def in_a_cuda_graph(call):
             for name in call.floats():
                 given[name].requires_grad_()
             torch.cuda.synchronize()
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            # A thread of JAX's polls its streams, which would spoil a capture that bound them all.
+            graph = torch.cuda.CUDAGraph()
+            capture = torch.cuda.graph(graph, capture_error_mode="thread_local")
+            with capture, torch.autograd.set_multithreading_enabled(False):
                 captured.update(graph=graph, results=step())
         for name in given.keys() - call.formats.keys():
             captured["given"][name].detach().copy_(given[name])
@@ -224,7 +286,7 @@ ROUTES = {
 
 def marks_of(route, name):
     """Those that need a compiler are slow, so most are left to `--exhaustive` or to a GPU."""
-    if (route, name) == ("cupy", "two types"):  # CuPy's own cast needs a real GPU
+    if route == "cupy" and name in CAST_BY_THE_LIBRARY:  # CuPy's own functions need a real GPU
         return [pytest.mark.fakeable(False)]
     if route in ("inductor", "graph"):
         return [pytest.mark.fakeable(False), *[pytest.mark.exhaustive] * (route == "inductor")]
@@ -269,7 +331,7 @@ def check(run, call):
     for name, values in got.items():
         bound = max(4 * rounding, 1e-8 if rounding < roundoff(F32) else 1e-6)
         if call.options["precision"] == "fp8":  # whose gradients pass straight through the rounding
-            bound = 0.02 if name == "y" else 0.1
+            bound = 0.02 if name == "y" and "w_in.a" not in call.arrays else 0.1
         assert error(to_numpy(values, F64), exact[name]) < bound, name
 
 

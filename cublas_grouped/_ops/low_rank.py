@@ -1,0 +1,64 @@
+"""An adapter's term and its gradients over sorted rows, as ragged products of a narrow width."""
+
+from typing import Any, NamedTuple
+
+from .._core.dtypes import name_of
+from .._core.layer import adapter_spec
+from .._core.spec import TRANSPOSE, Spec
+from .operation import Framework, Operand
+from .ragged import RAGGED
+from .step import Apply
+
+
+class Factors(NamedTuple):
+    """Holds the two factors of an adapter, or something about each."""
+
+    a: Any
+    b: Any
+
+
+class Adapter(NamedTuple):
+    """Computes with the term `scale * rows @ a @ b`, given the spec of its base's product."""
+
+    scale: float = 1.0
+    is_transposed: bool = False  # each factor is stored with its last two axes swapped
+
+    def _times(
+        self, apply: Apply, rows: Any, factor: Any, offsets: Any, spec: Spec, is_back: bool,
+        **changes: Any,
+    ) -> Any:  # fmt: skip
+        own = adapter_spec(spec, self.is_transposed != is_back)._replace(**changes)
+        return apply(RAGGED, (rows, factor, None, offsets, None), own)[0]
+
+    def term(self, apply: Apply, rows: Any, factors: Factors, offsets: Any, spec: Spec) -> Any:
+        """Returns the term, in the type of the product's result."""
+        narrow = self._times(apply, rows, factors.a, offsets, spec, False, alpha=self.scale)
+        return self._times(apply, narrow, factors.b, offsets, spec, False, out_dtype=spec.out_dtype)
+
+    def rows_gradient(
+        self, apply: Apply, dy: Any, factors: Factors, offsets: Any, spec: Spec, dtype: Any
+    ) -> Any:
+        """Returns the term's part of the gradient of the rows, in that type."""
+        narrow = self._times(apply, dy, factors.b, offsets, spec, True, alpha=self.scale)
+        return self._times(apply, narrow, factors.a, offsets, spec, True, out_dtype=name_of(dtype))
+
+    def gradients(
+        self, framework: Framework, rows: Any, dy: Any, factors: Factors, offsets: Any, spec: Spec,
+        wanted: Factors,
+    ) -> Factors:  # fmt: skip
+        """Returns the gradient of each factor that is `wanted`, which has its `Operand` or None."""
+
+        def outer_sums(first: Any, second: Any, operand: Operand) -> Any:
+            first, second = (second, first) if self.is_transposed else (first, second)
+            out_dtype = None if operand.wide_dtype is None else "float32"
+            own = adapter_spec(spec, False)._replace(op_a=TRANSPOSE, out_dtype=out_dtype)
+            return framework.apply(RAGGED, (first, second, None, offsets, None), own)[0]
+
+        apply, da, db = framework.apply, None, None
+        if wanted.a is not None:
+            narrow = self._times(apply, dy, factors.b, offsets, spec, True, alpha=self.scale)
+            da = outer_sums(rows, narrow, wanted.a)
+        if wanted.b is not None:
+            narrow = self._times(apply, rows, factors.a, offsets, spec, False, alpha=self.scale)
+            db = outer_sums(narrow, dy, wanted.b)
+        return Factors(da, db)
