@@ -69,19 +69,27 @@ class Layer(NamedTuple):
         return LayerArrays._make([x, w_in, w_out, *others, ids, weights])
 
     def with_usable_factors(self) -> LayerArrays:
-        """Returns the arrays with any adapter's factors in the operands' type, and padded."""
+        """Returns the arrays with any adapter's factors padded, and in a type that a plan takes."""
         arrays, spec = self.arrays, self.spec
+        if arrays.a_in is None and arrays.a_out is None:
+            return arrays
+        dtype = operand_type(arrays, spec)
+        if _has_wide_factors(arrays, dtype):
+            dtype = "float32"
         if arrays.a_in is not None:
-            a, b = lora.for_kernels(
-                arrays.a_in, arrays.b_in, operand_type(arrays, spec), spec.trans_b
-            )
+            a, b = lora.for_kernels(arrays.a_in, arrays.b_in, dtype, spec.trans_b)
             arrays = arrays._replace(a_in=a, b_in=b)
         if arrays.a_out is not None:
-            a, b = lora.for_kernels(
-                arrays.a_out, arrays.b_out, operand_type(arrays, spec), spec.trans_b
-            )
+            a, b = lora.for_kernels(arrays.a_out, arrays.b_out, dtype, spec.trans_b)
             arrays = arrays._replace(a_out=a, b_out=b)
         return arrays
+
+
+def _has_wide_factors(arrays: Any, operand: str) -> bool:
+    """Returns whether a 16-bit layer has only float32 factors, as training usually keeps them."""
+    factors = [getattr(arrays, name) for name in FACTORS]
+    types = [name_of(x.dtype) for x in factors if x is not None]
+    return BY_NAME[operand].size == 2 and bool(types) and all([x == "float32" for x in types])
 
 
 def count_tokens(array: Any) -> Any:
@@ -220,10 +228,24 @@ def check_adapters(arrays: Any, spec: AnyLayerSpec) -> None:
             lora.check_shapes(name, shape if own.format else base.shape, shape, a, b, spec.trans_b)
 
 
-def check_factor_types(arrays: Any, operand: str) -> None:
-    for name in FACTORS:
-        if (x := getattr(arrays, name)) is not None:
-            operands.check_type_among(name_of(x.dtype), name, (operand,))
+def as_multiplied(call: Call, views: Any, operand: str) -> tuple[Any, tuple[int, ...]]:
+    """Checks the factors' types, and returns the views with the factors that the products read.
+
+    Those are temporaries if the plan rounds them. It then also returns the elements of each.
+    """
+    factors = {name: x for name in FACTORS if (x := getattr(views, name))}
+    if not _has_wide_factors(views, operand):
+        for name, x in factors.items():
+            operands.check_type_among(x.dtype.name, name, (operand,))
+        return views, ()
+    sizes = tuple(prod(factors[name].shape) if name in factors else 0 for name in FACTORS)
+    if any(size % lora.RANK_STEP for size in sizes):
+        raise ValueError(f"Factors in float32 must have been padded, but have {sizes} elements.")
+    rounded = {  # A tensor map is made with some real address, which each launch then replaces.
+        name: View.contiguous(True, x.pointer // 16 * 16, x.shape, BY_NAME[operand], call.device)
+        for name, x in factors.items()
+    }
+    return views._replace(**rounded), sizes
 
 
 # ---- Types
@@ -331,6 +353,7 @@ class LayerProblem:
     first_expert: int
     ids_type: DType
     weights_type: DType
+    wide_factors: tuple[int, ...]  # the elements of each factor, if the plan rounds them first
 
     @property
     def up(self) -> Product:
@@ -377,7 +400,7 @@ def parse(
     _check_shapes(views, spec, has_function)
     routed.require_integers(views.expert_ids, "expert_ids")
     types, slots = types_of(views, spec), prod(views.expert_ids.shape)
-    check_factor_types(views, types.operand)
+    read, wide_factors = as_multiplied(call, views, types.operand)
 
     def product(own: Spec, weights: View, bias: View | None, bias_type: str) -> Product:
         groups, k, _ = routed.stack_shape(weights, "", own)
@@ -391,11 +414,11 @@ def parse(
     second = SortedProduct(product(spec_out, views.w_out, views.bias_out, types.bias_out))
     narrow_in = narrow_out = None
     if views.a_in:
-        adapter = (views.a_in, views.b_in), spec.trans_b, spec.scale_in
+        adapter = (read.a_in, read.b_in), spec.trans_b, spec.scale_in
         narrow, term = routed.adapter_products(call, first.product, spec_in, *adapter)
         narrow_in, first = SortedProduct(narrow, "a"), first._replace(term=term)
     if views.a_out:
-        adapter = (views.a_out, views.b_out), spec.trans_b, spec.scale_out
+        adapter = (read.a_out, read.b_out), spec.trans_b, spec.scale_out
         narrow, term = routed.adapter_products(call, second.product, spec_out, *adapter)
         narrow_out, second = SortedProduct(narrow), second._replace(term=term)
     problem = LayerProblem(
@@ -408,5 +431,6 @@ def parse(
         companions.first_id(spec.first_expert, None),
         views.expert_ids.dtype,
         BY_NAME[types.weights],
+        wide_factors,
     )
     return call, problem, views

@@ -22,7 +22,7 @@ from .._core.layer import (
 from .._core.problem import View
 from .._core.spec import TRANSPOSE, Spec
 from . import operands, options, routed
-from .layer import check_adapters, check_factor_types, read_all, real_type, weights_type
+from .layer import as_multiplied, check_adapters, read_all, real_type, weights_type
 from .routed import SortedProduct
 
 _REASON = "the forward pass has made it so"
@@ -36,7 +36,7 @@ class AdapterGradient(NamedTuple):
 
     back: SortedProduct | None  # q = scale * d @ b.T
     da: SortedProduct | None  # rows.T @ q
-    forth: SortedProduct | None  # p = scale * rows @ a, made again since that is cheap
+    forth: SortedProduct | None  # p = scale * rows @ a, unless the forward pass has kept it
     db: SortedProduct | None  # p.T @ d
 
 
@@ -63,6 +63,7 @@ class GradientProblem:
     adapter_in: AdapterGradient
     adapter_out: AdapterGradient
     rank: int  # the larger of theirs
+    wide_factors: tuple[int, ...]  # as in the `LayerProblem`
 
     @property
     def products(self) -> list[SortedProduct]:
@@ -150,7 +151,7 @@ def _back_through(
     The types are those of the gradients, with None for one that is not needed.
     """
     groups, (da, db) = of.weights.shape[0], of_factors
-    role_of_rows, role_of_d = ("a", None) if of.has_tokens_as_rows else (None, "a")
+    role_of_d = None if of.has_tokens_as_rows else "a"
     own = of.spec._replace(op_b=of.spec.op_b ^ TRANSPOSE, out_dtype=result.name if result else None)
     main = SortedProduct(routed.sorted_product(call, groups, own, of.d, of.weights), role_of_d)
     if of.a is None or of.b is None:
@@ -166,7 +167,8 @@ def _back_through(
     return main._replace(term=term) if result else None, AdapterGradient(
         SortedProduct(back, role_of_d) if result or da else None,
         _outer_sums(call, groups, (of.rows, narrow), places[0], is_transposed, own, da),
-        SortedProduct(forth, role_of_rows) if db else None,
+        # The second adapter's p has to carry the slots' weights, which the forward pass's lacks.
+        SortedProduct(forth) if db and not of.has_tokens_as_rows else None,
         _outer_sums(call, groups, (narrow, of.d), places[1], is_transposed, own, db),
     )
 
@@ -189,7 +191,7 @@ def parse(
     if routed.stack_shape(views.w_in, "w_in", spec_in) != (groups, hidden, h_columns):
         raise ValueError(f"w_in has shape {views.w_in.shape}, which does not fit w_out.")
     check_adapters(views, spec)
-    check_factor_types(views, dtype.name)
+    read, wide_factors = as_multiplied(call, views, dtype.name)
     routed.require_shape(views.x, "x", dy.shape, _REASON)
     results = Gradients._make(map(_result_type, spec.gradient_types(dtype.name)))
     _check_sources(views, results)
@@ -197,7 +199,7 @@ def parse(
     def rows(columns: int) -> View:
         return routed.sorted_rows(call, slots, columns, dtype)
 
-    adapter_in, adapter_out = (views.a_in, views.b_in), (views.a_out, views.b_out)
+    adapter_in, adapter_out = (read.a_in, read.b_in), (read.a_out, read.b_out)
     first = _Projection(
         spec_in, views.w_in, rows(hidden), rows(h_columns), True, *adapter_in, spec.scale_in
     )
@@ -214,6 +216,9 @@ def parse(
         call, first, spec.trans_b, results.dx and dtype, (results.da_in, results.db_in)
     )
     ranks = [a.shape[1 if spec.trans_b else 2] for a in (views.a_in, views.a_out) if a]
+    if views.a_in and views.narrow_in:
+        routed.require_shape(views.narrow_in, "narrow_in", (slots, ranks[0]), _REASON)
+        operands.check_type_among(views.narrow_in.dtype.name, "narrow_in", (dtype.name,))
     problem = GradientProblem(
         activation_of(spec),
         dtype,
@@ -239,6 +244,7 @@ def parse(
         of_in,
         of_out,
         max(ranks, default=0),
+        wide_factors,
     )
     return call, problem, views
 
@@ -249,6 +255,7 @@ def _check_sources(views: GradientArrays, results: Gradients) -> None:
         "bias_out": results.dbias_out,
         "a_in": results.da_in or results.db_in,
         "x": results.da_in or results.db_in,
+        "narrow_in": results.db_in,
         "a_out": results.da_out or results.db_out,
     }
     for name, is_needed in needs.items():

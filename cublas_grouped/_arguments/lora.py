@@ -8,7 +8,7 @@ from .._arrays.namespaces import namespace_of
 from .._core.dtypes import REAL_NAMES, name_of
 from . import companions, operands
 
-_RANK_STEP = 8  # which makes a row of a 16-bit factor a multiple of 16 bytes
+RANK_STEP = 8  # which makes a row of a 16-bit factor a multiple of 16 bytes
 
 
 def scale_of(value: Any) -> float:
@@ -59,7 +59,7 @@ def for_kernels(a: Any, b: Any, dtype: str, is_transposed: bool) -> tuple[Any, A
 def _padded(x: Any, dtype: str, axis: int) -> Any:
     ns = namespace_of(x)
     x, shape = ns.cast(x, dtype), list(x.shape)
-    shape[axis] = -shape[axis] % _RANK_STEP
+    shape[axis] = -shape[axis] % RANK_STEP
     return (
         ns.xp.concatenate([x, ns.xp.zeros_like(ns.ones(tuple(shape), x))], axis)
         if shape[axis]

@@ -43,12 +43,13 @@ class GradientArrays(NamedTuple):
     places: Any
     offsets: Any
 
-    # Only for adapters. The gradients of the first one's factors need x.
+    # Only for adapters. The gradients of the first one's factors need x, and its narrow rows.
     a_in: Any
     b_in: Any
     a_out: Any
     b_out: Any
     x: Any
+    narrow_in: Any  # scale * x @ a_in, for each sorted slot
 
 
 FACTORS = "a_in", "b_in", "a_out", "b_out"
@@ -105,7 +106,7 @@ class LayerSpec(NamedTuple):
     scale_in: float = 1.0
     scale_out: float = 1.0
 
-    keeps: bool = False  # h and the routing are results too, for the backward pass
+    keeps: bool = False  # what the backward pass needs is among the results too
 
 
 class GradientSpec(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any, Protocol
 
 import torch
@@ -101,7 +102,7 @@ class Record:
         ctx.save_for_backward(*tensors, *(results[1:] if self.keeps else ()))
         ctx.record = self
         if operation.is_list or (self.keeps and are_returned):
-            pairs = zip(results, are_differentiable, strict=True)
+            pairs = zip_longest(results, are_differentiable)  # what is only kept has no gradient
             ctx.mark_non_differentiable(*[y for y, is_so in pairs if not is_so])
             ctx.set_materialize_grads(False)  # an unused result gives none, as it would in a loop
 

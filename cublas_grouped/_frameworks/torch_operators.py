@@ -1,6 +1,7 @@
 """Each operation as a PyTorch operator, for torch.compile, meta tensors and tensor subclasses."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.utils.flop_counter import register_flop_formula
 from .._arrays import torch_private as private
 from .._arrays.borrowed import describe
 from .._arrays.torch import LIBRARY
+from .._core.layer import FACTORS
 from .._ops.operation import Arrays, Framework, Operation
 from .._ops.planned import Composite
 from .torch_autograd import PyTorchFramework, Record, as_tensor, batched
@@ -25,6 +27,10 @@ _EXTENTS = "batches", "share", "held", "k", "n", "first_expert", "extents"  # wh
 _STORED = {"group_offset": "first", "encoding": "cuts", "op_a": "flip_a", "op_b": "flip_b"}
 _STORED |= {"ops_a": "flips_a", "ops_b": "flips_b"}
 
+# It may also lack these, which therefore come last and have these defaults.
+_DEFAULTS = dict.fromkeys(FACTORS) | {"scale_in": 1.0, "scale_out": 1.0}
+
+_ORDERS: dict[str, list[int]] = {}  # by name: each argument's place among the arrays and the spec
 _FLOP_FORMULAS: dict[Any, Any] = {}  # by operator
 
 
@@ -45,7 +51,7 @@ def call(framework: Framework, operation: Operation, arrays: Arrays, spec: Any) 
         _update_counters()
     operator = getattr(torch.ops.cublas_grouped, operation.name)
     if not operation.is_list:
-        results = operator(*arrays, *spec)
+        results = operator(*_as_arguments(operation, [*arrays, *spec]))
         return results if operation.returns_list else [results]
     return operator(*_by_role(operation, arrays), *spec) if arrays else []
 
@@ -85,6 +91,28 @@ def _check_meta(operation: Operation, arrays: Arrays, spec: Any) -> None:
     operation.check([describe(x) if x is not None and x.is_meta else x for x in arrays], spec)
 
 
+def _names(operation: Operation) -> list[str]:
+    return [*[role.rstrip("?") for role in operation.roles], *operation.spec._fields]
+
+
+def _as_arguments(operation: Operation, values: Sequence[Any]) -> list[Any]:
+    """Puts a value for each array, and then for each field of the spec, in the operator's order."""
+    return [values[place] for place in _ORDERS[operation.name]]
+
+
+def _from_arguments(operation: Operation, inputs: Sequence[Any]) -> list[Any]:
+    """Undoes `_as_arguments`. PyTorch leaves out the last ones if they have their defaults."""
+    values = list(_defaults(operation))
+    for place, value in zip(_ORDERS[operation.name], inputs, strict=False):
+        values[place] = value
+    return values
+
+
+@cache
+def _defaults(operation: Operation) -> tuple[Any, ...]:
+    return tuple(_DEFAULTS.get(name) for name in _names(operation))
+
+
 # A list operator takes a list for each role. The last role's leaves out those that are absent, and
 # is followed by the others' places.
 
@@ -103,6 +131,7 @@ def _flat(operation: Operation, inputs: Sequence[Any], places: Any = None) -> tu
     """
     roles = len(operation.roles)
     if not operation.is_list:
+        inputs = _from_arguments(operation, inputs)
         settings = [tuple(x) if type(x) is list else x for x in inputs[roles:]]  # to be hashed
         return inputs[:roles], operation.spec(*settings)
     last = dict(zip(inputs[roles] if places is None else places, inputs[roles - 1], strict=True))
@@ -117,13 +146,18 @@ def _schema(operation: Operation) -> str:
     for name, kind in operation.spec.__annotations__.items():
         spelled = _TYPES[kind]
         fields.append((spelled.replace("int", "SymInt") if name in _EXTENTS else spelled, name))
-    arguments = ", ".join(f"{kind} {_STORED.get(name, name)}" for kind, name in fields)
-    return f"({arguments}) -> Tensor{'[]' * operation.returns_list}"
+    arguments = [
+        f"{kind} {_STORED.get(name, name)}" + (f"={_DEFAULTS[name]}" if name in _DEFAULTS else "")
+        for kind, name in (fields if operation.is_list else _as_arguments(operation, fields))
+    ]
+    return f"({', '.join(arguments)}) -> Tensor{'[]' * operation.returns_list}"
 
 
 def define(framework: PyTorchFramework, operation: Operation) -> None:
     """Registers the operation's operator, with all that PyTorch may ask about it."""
     is_list, has_many = operation.is_list, operation.returns_list
+    names = _names(operation)
+    _ORDERS[operation.name] = sorted(range(len(names)), key=lambda i: names[i] in _DEFAULTS)
 
     def returned(results: Sequence[Any]) -> Any:
         return list(results) if has_many else results[0]
@@ -150,7 +184,7 @@ def define(framework: PyTorchFramework, operation: Operation) -> None:
         flat = ctx.record.gradients(ctx, dys if has_many else [dys])
         rest = [None] * len(operation.spec._fields)
         if not is_list:
-            return *flat, *rest
+            return tuple(_as_arguments(operation, [*flat, *rest])[: len(ctx.needs_input_grad)])
         *lists, places = _by_role(operation, flat, ctx.places)
         return *lists, None if places else [], *rest  # an empty list passes for one of tensors
 

@@ -27,7 +27,7 @@ from .._runtime.checked import CheckedCall
 from .._runtime.passes import among
 from .layer_gradient import FIRST_GRADIENT, LAYER_GRADIENT, matrix_size
 from .layer_steps import Down, Up
-from .low_rank import Adapter
+from .low_rank import Adapter, with_factors_as
 from .operation import Arrays, Framework, Operand, Result, Saved
 from .planned import Composite
 from .routing import Routing, route
@@ -56,6 +56,7 @@ def in_steps(
     spec_in, spec_out = arguments.typed_specs(spec, types, function is not None)
     groups, inner, _ = stack_shape(arrays.w_out, "w_out", spec_out)
     routing = route(ns, by_token(arrays.expert_ids), groups, spec.first_expert)
+    arrays = with_factors_as(arrays, types.operand)
 
     h = _first_step(compose, arrays, routing, spec, spec_in, types)
     if function is not None:
@@ -74,7 +75,8 @@ def in_steps(
 class Layer(Composite):
     """Computes a layer.
 
-    If its spec `keeps` them, its results after the first are h, rounded, and the routing.
+    If its spec `keeps` them, its results after the first are h, rounded, the routing, and the
+    narrow rows of any adapter on `w_in`.
     """
 
     name, spec, has_gradient = "moe", LayerSpec, True
@@ -97,7 +99,10 @@ class Layer(Composite):
             return [y]
         groups, _, h_columns = stack_shape(given.w_in, "w_in", product_specs(spec)[0])
         routing = (slots,), (count_tokens(given.x), given.expert_ids.shape[-1]), (groups + 1,)
-        return [y, Result((slots, h_columns), dtype), *[Result(each, "int32") for each in routing]]
+        kept = [Result((slots, h_columns), dtype), *[Result(each, "int32") for each in routing]]
+        if given.a_in is not None:
+            kept.append(Result((slots, given.a_in.shape[1 if spec.trans_b else 2]), dtype))
+        return [y, *kept]
 
     def flops(self, arrays: Arrays, spec: LayerSpec) -> int:
         given = LayerArrays(*arrays)
@@ -111,7 +116,15 @@ class Layer(Composite):
         return plans.checked_call(*arguments.parse(arrays, spec), spec).writing_to(out)
 
     def in_steps(self, framework: Framework, arrays: Arrays, spec: LayerSpec) -> list[Any]:
-        return in_steps(framework.compose, LayerArrays(*arrays), spec, None)
+        given = LayerArrays(*arrays)
+        results = in_steps(framework.compose, given, spec, None)
+        if not spec.keeps or given.a_in is None:
+            return results
+        y, _, *routing = results
+        ns, dtype, sort = namespace_of(y), name_of(y.dtype), Routing(*routing)
+        rows, a = sort.spread(ns, by_token(ns.cast(given.x, dtype))), ns.cast(given.a_in, dtype)
+        adapter, (spec_in, _) = Adapter(spec.scale_in, spec.trans_b), product_specs(spec)
+        return [*results, adapter.narrow(framework.apply, rows, a, sort.offsets, spec_in)]
 
     def keeping(self, spec: LayerSpec) -> LayerSpec:
         return spec._replace(keeps=True)
@@ -120,7 +133,7 @@ class Layer(Composite):
         self, wanted: Sequence[bool], spec: LayerSpec
     ) -> tuple[Sequence[bool], Sequence[bool]]:
         needed = LayerArrays(*[True] * len(wanted))._replace(expert_ids=not spec.keeps)
-        return needed, [True, *[False] * (4 * spec.keeps)]
+        return needed, [True]
 
     def gradients(self, dys: Arrays, saved: Saved) -> list[Any]:
         framework, spec = saved.framework, saved.spec
@@ -129,15 +142,18 @@ class Layer(Composite):
         second_spec, first_spec = _gradient_specs(spec, operands, wanted, types)
 
         # Only a stored program, which may have been made without gradients, has kept nothing.
-        h, *routing = saved.kept or framework.apply(self, arrays, self.keeping(spec))[1:]
+        h, *kept = saved.kept or framework.apply(self, arrays, self.keeping(spec))[1:]
+        narrow_in = None if arrays.a_in is None else kept.pop()
+        routing = Routing(*kept)
         if saved.needs_history:  # a gradient of the gradient has to reach the sources of h
             spec_in, _ = arguments.typed_specs(spec, types, has_function=False)
-            h = _first_step(framework.compose, arrays, Routing(*routing), spec, spec_in, types)
+            rounded = with_factors_as(arrays, types.operand)
+            h = _first_step(framework.compose, rounded, routing, spec, spec_in, types)
             h = namespace_of(h).cast(h, types.operand)
         read = dys[0], arrays.w_out, arrays.w_in, arrays.bias_out, arrays.expert_weights
         of_adapters = arrays.a_in, arrays.b_in, arrays.a_out, arrays.b_out
         x = arrays.x if wanted.a_in or wanted.b_in else None
-        given = GradientArrays._make([*read, h, *routing, *of_adapters, x])
+        given = GradientArrays._make([*read, h, *routing, *of_adapters, x, narrow_in])
         made = framework.apply(LAYER_GRADIENT, given, second_spec)
         second = Gradients(*among(made, LAYER_GRADIENT.wanted(second_spec), None))
         del h, given  # the gradient of w_in can then take the memory of h
@@ -194,7 +210,8 @@ def _gradient_specs(
             return None
         return types.operand if operand.wide_dtype is None else "float32"
 
-    def of_bias(operand: Operand, is_wanted: bool) -> str | None:
+    def as_given(operand: Operand, is_wanted: bool) -> str | None:
+        """Returns the type of a gradient that is made in that of the caller's own array."""
         return name_of(operand.gradient_dtype) if is_wanted else None
 
     def is_transposed(operand: Operand) -> bool:
@@ -215,21 +232,21 @@ def _gradient_specs(
         dx_dtype=of_product(operands.x, wanted.x),
         dweights_dtype=types.weights if wanted.expert_weights else None,
         dw_dtype=of_product(operands.w_out, wanted.w_out),
-        dbias_dtype=of_bias(operands.bias_out, wanted.bias_out),
+        dbias_dtype=as_given(operands.bias_out, wanted.bias_out),
         wants_dh=wanted.w_in or wanted.bias_in,
         is_dw_transposed=is_transposed(operands.w_out),
         scale_in=spec.scale_in,
         scale_out=spec.scale_out,
-        da_in_dtype=of_product(operands.a_in, wanted.a_in),
-        db_in_dtype=of_product(operands.b_in, wanted.b_in),
-        da_out_dtype=of_product(operands.a_out, wanted.a_out),
-        db_out_dtype=of_product(operands.b_out, wanted.b_out),
+        da_in_dtype=as_given(operands.a_in, wanted.a_in),
+        db_in_dtype=as_given(operands.b_in, wanted.b_in),
+        da_out_dtype=as_given(operands.a_out, wanted.a_out),
+        db_out_dtype=as_given(operands.b_out, wanted.b_out),
     )  # type: ignore[misc]
     first = FirstGradientSpec(
         precision,
         backend,
         of_product(operands.w_in, wanted.w_in),
-        of_bias(operands.bias_in, wanted.bias_in),
+        as_given(operands.bias_in, wanted.bias_in),
         is_transposed(operands.w_in),
     )
     return second, first

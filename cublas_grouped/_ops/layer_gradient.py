@@ -21,7 +21,7 @@ from .._core.layer import (
 from .._runtime import layer_gradient as plans
 from .._runtime.checked import CheckedCall
 from .layer_steps import Down, Up
-from .low_rank import Adapter
+from .low_rank import Adapter, with_factors_as
 from .operation import Arrays, Framework, Operand, Result, Saved
 from .planned import Composite
 
@@ -49,7 +49,7 @@ def matrix_size(factor: Any) -> Any:
     return 0 if factor is None else factor.shape[1] * factor.shape[2]
 
 
-_OPTIONAL = "bias_out", "x", *FACTORS
+_OPTIONAL = "bias_out", "x", "narrow_in", *FACTORS
 
 
 class LayerGradient(Composite):
@@ -90,8 +90,9 @@ class LayerGradient(Composite):
             (given.a_in, given.b_in, wanted.dx, wanted.da_in, wanted.db_in),
             (given.a_out, given.b_out, needs_t, wanted.da_out, wanted.db_out),
         ):
-            each += matrix_size(a) * (needs_rows + da + db)
+            each += matrix_size(a) * (needs_rows + da)
             each += matrix_size(b) * ((needs_rows or da) + db)
+        each += matrix_size(given.a_out) * wanted.db_out  # its narrow rows are made again
         return 2 * slots * each  # type: ignore[no-any-return]
 
     def parse(
@@ -100,7 +101,9 @@ class LayerGradient(Composite):
         return plans.checked_call(*arguments.parse(arrays, spec), spec).writing_to(out)
 
     def in_steps(self, framework: Framework, arrays: Arrays, spec: GradientSpec) -> list[Any]:
+        # These make `narrow_in` again, so that a higher derivative reaches its sources.
         given = GradientArrays(*arrays)
+        given = with_factors_as(given, name_of(given.h.dtype))
         dy, w_out, w_in, bias, weights, h, *_ = given
         routing = given.order, given.places, given.offsets
         ns, dtype, wanted = namespace_of(dy), name_of(h.dtype), self.wanted(spec)

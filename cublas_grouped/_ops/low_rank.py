@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from .._arrays.namespaces import namespace_of
 from .._core.dtypes import name_of
-from .._core.layer import adapter_spec
+from .._core.layer import FACTORS, adapter_spec
 from .._core.spec import TRANSPOSE, Spec
 from .operation import Framework, Operand
 from .ragged import RAGGED
@@ -15,6 +16,13 @@ class Factors(NamedTuple):
 
     a: Any
     b: Any
+
+
+def with_factors_as(arrays: Any, dtype: str) -> Any:
+    """Returns a layer's arrays, or its backward pass's, with each factor in that type."""
+    factors = {name: getattr(arrays, name) for name in FACTORS}
+    cast = {name: namespace_of(x).cast(x, dtype) for name, x in factors.items() if x is not None}
+    return arrays._replace(**cast)
 
 
 class Adapter(NamedTuple):
@@ -30,9 +38,13 @@ class Adapter(NamedTuple):
         own = adapter_spec(spec, self.is_transposed != is_back)._replace(**changes)
         return apply(RAGGED, (rows, factor, None, offsets, None), own)[0]
 
+    def narrow(self, apply: Apply, rows: Any, a: Any, offsets: Any, spec: Spec) -> Any:
+        """Returns `scale * rows @ a`."""
+        return self._times(apply, rows, a, offsets, spec, False, alpha=self.scale)
+
     def term(self, apply: Apply, rows: Any, factors: Factors, offsets: Any, spec: Spec) -> Any:
         """Returns the term, in the type of the product's result."""
-        narrow = self._times(apply, rows, factors.a, offsets, spec, False, alpha=self.scale)
+        narrow = self.narrow(apply, rows, factors.a, offsets, spec)
         return self._times(apply, narrow, factors.b, offsets, spec, False, out_dtype=spec.out_dtype)
 
     def rows_gradient(
@@ -59,6 +71,6 @@ class Adapter(NamedTuple):
             narrow = self._times(apply, dy, factors.b, offsets, spec, True, alpha=self.scale)
             da = outer_sums(rows, narrow, wanted.a)
         if wanted.b is not None:
-            narrow = self._times(apply, rows, factors.a, offsets, spec, False, alpha=self.scale)
+            narrow = self.narrow(apply, rows, factors.a, offsets, spec)
             db = outer_sums(narrow, dy, wanted.b)
         return Factors(da, db)

@@ -12,13 +12,14 @@ from .._backends.common import passes, rows
 from .._backends.common.passes import Routed
 from .._backends.common.sorting import FEW_SLOTS, Sort
 from .._core.dtypes import INT32, UINT8
-from .._core.layer import FACTORS, LayerArrays, LayerSpec
+from .._core.layer import LayerArrays, LayerSpec
 from .._core.problem import View
 from .._core.spec import backend_for_gradients
 from .._cuda.device import Device
 from .._cuda.stream import Stream
 from .arena import INDICES, SORT_WORKSPACE, Arena, Buffer, offsets_of
 from .checked import CheckedCall, Input, Output, dense_input
+from .factors import factor_inputs, factor_rounding
 from .planning import Description, Launches, LaunchPlan, Temporaries
 from .sorted_product import Slots, SortedProductPlan, keys_of, with_terms
 
@@ -30,6 +31,7 @@ class _Scratch(NamedTuple):
     activated: Any
     sums: Any  # of the first product, if the activation is a pass of its own
     narrow: Any  # an adapter's rows
+    factors: Any  # of the adapters, if they have to be rounded
     order: Any
     places: Any
     offsets: Any
@@ -46,7 +48,9 @@ def _arena(layer: LayerProblem, stores_sums: bool) -> Arena[_Scratch]:
     routing = INDICES, INDICES, offsets_of(up.groups), SORT_WORKSPACE
     rank = max((x.low_rank.shape[1] for x in (up, down) if x.low_rank), default=0)
     narrow = Buffer(rank * up.operand.size)
-    return Arena(_Scratch(Buffer(row_bytes), Buffer(activated_bytes), sums, narrow, *routing))
+    factors = Buffer(0, sum(layer.wide_factors) * up.operand.size)
+    by_slot = Buffer(row_bytes), Buffer(activated_bytes), sums, narrow
+    return Arena(_Scratch(*by_slot, factors, *routing))
 
 
 class LayerPlan(LaunchPlan):
@@ -135,6 +139,7 @@ class LayerPlan(LaunchPlan):
             scaled_down = routed.prepare_fused(fusion.backend, layer.down, device)
         else:
             down = self._down.prepare()
+        round_factors = factor_rounding(device, dtype, layer.wide_factors)
         narrow_in = self._narrow_in and self._narrow_in.prepare(fusion.gathers)
         narrow_out = self._narrow_out and self._narrow_out.prepare()
         add_up = passes.SumSlots(device, slot_type, layer.weights_type, dtype, groups, hidden)
@@ -142,7 +147,7 @@ class LayerPlan(LaunchPlan):
         def launch(
             slots: int, x: int, w_in: int, w_out: int, bias_in: int, bias_out: int,
             a_in: int, b_in: int, a_out: int, b_out: int, ids: int, weights: int,
-            y: int, h: int, order: int, places: int, offsets: int, stream: Stream,
+            y: int, h: int, order: int, places: int, offsets: int, kept_narrow: int, stream: Stream,
         ) -> None:  # fmt: skip
             tokens, activates, gathers = slots // top_k, activates_at(slots), gathers_at(slots)
             _memory, scratch = arenas[activates].borrow(stream, slots)
@@ -150,6 +155,9 @@ class LayerPlan(LaunchPlan):
                 order, places, offsets = scratch.order, scratch.places, scratch.offsets
             routing, rest = Routed(order, places, offsets), (offsets, 0, 1.0, 0.0, stream)
             sizes = Slots(stream, slots, offsets)
+            if round_factors:
+                factors = a_in, b_in, a_out, b_out
+                a_in, b_in, a_out, b_out = round_factors.launch(stream, factors, scratch.factors)
 
             # Sort the slots, and give each its token's row unless the product fetches that itself.
             sorted_x, activated = scratch.rows, scratch.activated
@@ -166,8 +174,9 @@ class LayerPlan(LaunchPlan):
             # Multiply by w_in, and activate.
             gather_by, left, term = order if gathers else 0, x if gathers else sorted_x, None
             if narrow_in:
-                narrow_in(sizes, gather_by, left, a_in, scratch.narrow)
-                term = scratch.narrow, b_in
+                narrow = kept_narrow or scratch.narrow
+                narrow_in(sizes, gather_by, left, a_in, narrow)
+                term = narrow, b_in
             if activates:
                 up = up_on_tokens if gathers else up_on_rows
                 up.fused(gather_by, h, term, slots, left, w_in, activated, bias_in, *rest)
@@ -214,20 +223,23 @@ def checked_call(
         w_out=Input(views.w_out.pointer),
         bias_in=of_bias(views.bias_in, up.bias),
         bias_out=of_bias(views.bias_out, down.bias),
-        **{name: (x := getattr(views, name)) and Input(x.pointer) for name in FACTORS},
+        **factor_inputs(views, layer.wide_factors),
         expert_ids=dense_input(views.expert_ids),
         expert_weights=dense_input(views.expert_weights, layer.weights_type.name),
     )
+    narrow = Output((slots, up.low_rank.shape[1]), dtype, is_ragged=True) if up.low_rank else None
     kept = [
         Output((slots, layer.h_columns), dtype, is_ragged=True),
         Output((slots,), INT32, is_ragged=True),
         Output((tokens, layer.top_k), INT32, is_ragged=True),
         Output((up.groups + 1,), INT32),
+        narrow,
     ]
     routing = layer.top_k, layer.first_expert, layer.ids_type, layer.weights_type
+    products = keys_of(layer.products, spec.backend)
     return CheckedCall(
         call,
-        (LayerPlan, layer.activation, routing, keys_of(layer.products, spec.backend)),
+        (LayerPlan, layer.activation, routing, layer.wide_factors, products),
         partial(LayerPlan, layer, spec.backend),
         slots,
         inputs,

@@ -26,6 +26,7 @@ from .._cuda.device import Device
 from .._cuda.stream import Stream
 from .arena import Arena, Buffer
 from .checked import CheckedCall, Input, Output, dense_input
+from .factors import factor_inputs, factor_rounding
 from .planning import Launches, LaunchPlan, Temporaries
 from .sorted_product import Slots, SortedProductPlan, keys_of, with_terms
 
@@ -42,6 +43,7 @@ class _Scratch(NamedTuple):
     bias_dots: Any
     p: Any  # and q, as `AdapterGradient` has them
     q: Any
+    factors: Any  # of the adapters, if they have to be rounded
 
 
 def _arena(problem: GradientProblem) -> Arena[_Scratch]:
@@ -58,6 +60,7 @@ def _arena(problem: GradientProblem) -> Arena[_Scratch]:
             bias_dots=Buffer(dots),
             p=Buffer(problem.rank * size),
             q=Buffer(problem.rank * size),
+            factors=Buffer(0, sum(problem.wide_factors) * size),
         )
     )
 
@@ -79,13 +82,14 @@ class _AdapterPlan:
         back, sum_da, forth, sum_db = (plan and plan.prepare(may_gather) for plan in self._plans)
 
         def of_factors(
-            sizes: Slots, order: int, rows: int, d: int, a: int, scratch: _Scratch, da: int, db: int
+            sizes: Slots, order: int, rows: int, d: int, a: int, p: int, q: int, da: int, db: int
         ) -> None:
             if sum_da:
-                sum_da(sizes, order, rows, scratch.q, da)
-            if forth and sum_db:
-                forth(sizes, order, rows, a, scratch.p)
-                sum_db(sizes, order, scratch.p, d, db)
+                sum_da(sizes, order, rows, q, da)
+            if forth:
+                forth(sizes, order, rows, a, p)
+            if sum_db:
+                sum_db(sizes, order, p, d, db)
 
         return back, of_factors
 
@@ -128,6 +132,7 @@ class GradientPlan(LaunchPlan):
 
         # Build the kernels for the gradients that are wanted.
         spread = passes.Spread(device, hidden * dtype.size)
+        round_factors = factor_rounding(device, dtype, problem.wide_factors)
         multiply_t = self._t and self._t.prepare(may_gather)
         multiply_dw = self._dw and self._dw.prepare(may_gather and not lacks_range)
         back_in, of_factors_in = self._in.prepare(may_gather_x)
@@ -157,13 +162,16 @@ class GradientPlan(LaunchPlan):
         def launch(
             slots: int, dy: int, w_out: int, w_in: int, bias_out: int, weights: int, h: int,
             order: int, places: int, offsets: int,
-            a_in: int, b_in: int, a_out: int, b_out: int, x: int,
+            a_in: int, b_in: int, a_out: int, b_out: int, x: int, narrow_in: int,
             dx: int, dweights: int, dw_out: int, dbias_out: int, dh: int,
             da_in: int, db_in: int, da_out: int, db_out: int, stream: Stream,
         ) -> None:  # fmt: skip
             _memory, scratch = arena.borrow(stream, slots)
             routing, sizes = Routed(order, places, offsets), Slots(stream, slots, offsets)
             dh = dh or (scratch.dh if dx or da_in or db_in else 0)
+            if round_factors:
+                factors = a_in, b_in, a_out, b_out
+                a_in, b_in, a_out, b_out = round_factors.launch(stream, factors, scratch.factors)
 
             # Give each slot its token's row of dy, unless the products fetch that themselves.
             gather_by, slots_dy = order, dy
@@ -198,17 +206,18 @@ class GradientPlan(LaunchPlan):
                 if da_out and (lacks_range or not multiply_t):  # or q is there already
                     back_out(sizes, gather_by, slots_dy, b_out, scratch.q)
                 operands = gather_by, scratch.activated, slots_dy, a_out
-                of_factors_out(sizes, *operands, scratch, da_out, db_out)
+                of_factors_out(sizes, *operands, scratch.p, scratch.q, da_out, db_out)
 
             # Make the gradients of the first adapter, and of x.
             if back_in:
                 back_in(sizes, 0, dh, b_in, scratch.q)
             if da_in or db_in:
                 gather_by, slots_x = order, x
-                if not (may_gather_x and slots > FEW_SLOTS):
+                if da_in and not (may_gather_x and slots > FEW_SLOTS):
                     gather_by, slots_x = 0, scratch.rows
                     spread.launch(stream, x, places, slots, top_k, slots_x)
-                of_factors_in(sizes, gather_by, slots_x, dh, a_in, scratch, da_in, db_in)
+                operands = gather_by, slots_x, dh, a_in
+                of_factors_in(sizes, *operands, narrow_in, scratch.q, da_in, db_in)
             if dx:
                 multiply_dx(sizes, 0, dh, w_in, scratch.rows, 0, back_in and (scratch.q, a_in))
                 add_up.launch(stream, scratch.rows, 0, routing, slots // top_k, top_k, dx)
@@ -235,8 +244,9 @@ def checked_call(
         dense_input(views.expert_weights, problem.weights_type.name),
         dense_input(views.h),
         *_routing_inputs(views),
-        *(each and Input(each.pointer) for each in factors),
+        *factor_inputs(views, problem.wide_factors).values(),
         views.x and dense_input(views.x, problem.dtype.name),
+        views.narrow_in and dense_input(views.narrow_in),
     ]
     shapes = Gradients(
         dx=views.dy.shape,
@@ -252,7 +262,7 @@ def checked_call(
         for shape, dtype, is_ragged in zip(shapes, problem.results, are_ragged, strict=True)
     ]
     shape = problem.groups, problem.hidden, problem.inner, problem.top_k
-    types = problem.dtype, problem.weights_type, problem.bias_type
+    types = problem.dtype, problem.weights_type, problem.bias_type, problem.wide_factors
     return CheckedCall(
         call,
         (GradientPlan, call.device, spec, shape, types, keys_of(problem.products, spec.backend)),

@@ -291,6 +291,8 @@ def pass_variants(activations, dtype=BFLOAT16, count=8):
     yield variant("sort_few_rows", ID="u8", PIECE="uint4")
     yield variant("spread_rows", PIECE="uint4")
     yield variant("spread_weighted_rows", ROW=dtype, WEIGHT=FLOAT32, COUNT=count)
+    if dtype.size == 2:
+        yield variant("narrow_factors", RESULT=dtype)
     yield variant("convert_rows", SOURCE=dtype, TARGET="u8")
     yield variant("convert_rows", SOURCE="u8", TARGET=dtype)
     yield variant("sum_slots", ROW=dtype, WEIGHT=FLOAT32, RESULT=dtype, WIDE=wide, COUNT=count)

@@ -27,7 +27,7 @@ SETTINGS = {
     "fp8_arithmetic": Setting(format="fp8_e4m3", precision="fp8"),
     "float16": Setting(torch.float16),
     "biases": Setting(has_biases=True),
-    "lora": Setting(rank=16),
+    "lora": Setting(rank=16, has_float32_factors=True),
     "lora_of_rank_5_on_int4": Setting(format="int4", rank=5),
     "portable": Setting(backend="portable"),
     "portable_nvfp4": Setting(format="nvfp4", backend="portable"),

@@ -28,6 +28,7 @@ def parameters_of(name, macros):
     kinds = {
         "TensorMap": TensorMap,
         "u32": ctypes.c_uint32,
+        "u64": ctypes.c_uint64,
         "double": ctypes.c_double,
         "Repacked": structs.QuantizedWeights,
     }

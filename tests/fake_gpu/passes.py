@@ -105,6 +105,14 @@ class Passes:
         rows *= wide(self.array(weights, (slots, 1), self.macros["WEIGHT"]))
         self.rows(to, slots, width, "ROW")[self.array(places, (slots,), "u4")] = rows
 
+    def narrow_factors(self, *arguments):
+        factors, ends, to = arguments[:4], arguments[4:8], arguments[8]
+        self.expect(ends[-1])
+        result = self.array(to, (ends[-1], 4), self.macros["RESULT"], 4)
+        for factor, start, end in zip(factors, (0, *ends), ends, strict=False):
+            if start < end:
+                result[start:end] = self.array(factor, (end - start, 4), "f4", 4)
+
     def strided(self, pointer, shape, strides, dtype):
         return memory.array(pointer, shape, strides, np.dtype(dtype), self.launch.device)
 

@@ -36,6 +36,7 @@ def through_the_handler():
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(xla, "call", lambda *x, on_host, **rest: lower(*x, on_host=False, **rest))
+        patch.setattr(xla, "can_launch", lambda *x, ask=xla.can_launch: ask(*x[:2], False))
         xla_handler.register("cpu", source)
         jax.clear_caches()
         try:

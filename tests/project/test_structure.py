@@ -131,13 +131,15 @@ SCHEMAS = {
         "expert_ids, Tensor expert_weights, SymInt first_expert, str function, bool gated, bool "
         "interleaved, Scalar alpha, Scalar? limit, bool limit_after, Scalar shift, bool trans_b, "
         "str? precision, str backend, str? format_in, str? format_out, SymInt[] extents, bool "
-        "keeps) -> Tensor[]"
+        "keeps, Tensor? a_in=None, Tensor? b_in=None, Tensor? a_out=None, Tensor? b_out=None, "
+        "Scalar scale_in=1., Scalar scale_out=1.) -> Tensor[]"
     ),
 }
 
 
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_pytorch_operators_keep_their_schemas(name):
+    """Programs that torch.export has stored call them. A new argument goes last, with a default."""
     torch = pytest.importorskip("torch")
     cg.grouped_gemm([x := torch.ones(1, 1, requires_grad=True)], [x])
     cg.moe(x, x[None], x[None], [[0]], x, activation="relu")

@@ -17,6 +17,7 @@ class Setting(NamedTuple):
     backend: str = "auto"
     has_biases: bool = False
     rank: int = 0  # of adapters on both projections
+    has_float32_factors: bool = False
 
 
 class Experts(NamedTuple):
@@ -68,6 +69,7 @@ def experts(layer, setting):
         biases.append(bias if setting.has_biases else None)
         for rows, columns in [(k, setting.rank), (setting.rank, n)] * bool(setting.rank):
             factor = _normal(generator, setting.dtype, layer.experts, rows, columns)
+            factor = factor.float() if setting.has_float32_factors else factor
             factors.append(factor.mul_(0.7 * rows**-0.5))
     return Experts(*weights, *biases, *factors)
 

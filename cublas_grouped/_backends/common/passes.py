@@ -4,8 +4,10 @@ They take the addresses of contiguous arrays on 16-byte boundaries, none of them
 """
 
 import struct
+from collections.abc import Sequence
 from ctypes import c_char, create_string_buffer
 from functools import cache
+from itertools import accumulate
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -34,6 +36,7 @@ _PARAMETERS = {
     "spread_rows": "P P I I I I P",
     "spread_weighted_rows": "P P P I I I P",
     "convert_rows": "56s 56s P I I I",
+    "narrow_factors": "P P P P Q Q Q Q P",
     "sum_slots": "P P P P I I I I P",
     "activate_rows": "P d d d I I P P",
     "activation_gradient": "P P P P P P d d d I I I I P P P",
@@ -117,6 +120,23 @@ class Spread:
     ) -> None:
         shape = slots, top_k, self._width, self._lane_bits
         self._kernel.launch(stream, slots << self._lane_bits, tokens, places, *shape, rows)
+
+
+class NarrowFactors:
+    """Rounds the four float32 factors of a layer's adapters, in one launch.
+
+    `sizes` are their elements, which are multiples of 8, or zero for one that is absent.
+    """
+
+    def __init__(self, device: Device, dtype: DType, sizes: Sequence[int]) -> None:
+        self._kernel = kernel(device, "narrow_factors", RESULT=dtype)
+        self._ends = [end // 4 for end in accumulate(sizes)]
+        self._starts = [start * dtype.size for start in accumulate(sizes[:-1], initial=0)]
+
+    def launch(self, stream: Stream, factors: Sequence[int], result: int) -> list[int]:
+        """Returns the addresses of the rounded factors, which lie end to end in `result`."""
+        self._kernel.launch(stream, self._ends[-1], *factors, *self._ends, result)
+        return [result + start for start in self._starts]
 
 
 class SpreadWeighted:

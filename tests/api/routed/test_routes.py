@@ -162,10 +162,11 @@ CALLS = {
     "lora on w_in alone": partial(adapted, layer, {"w_in": 40}, activation=ACTIVATIONS["gpt-oss"]),
     "lora on w_out alone": partial(adapted, partial(layer, F32), {"w_out": 3}, inner=7),
     "lora on int4": partial(adapted, layer, BOTH, F32, **INT4, trans_b=True),
+    "lora in float32 on w_out": partial(adapted, partial(layer, F16), {"w_out": 8}, F32),
     "lora on fp8": partial(adapted, layer, BOTH, **FP8),
     "lora on portable": partial(adapted, layer, BOTH, **INT4, backend="portable"),
     "lora with many slots": partial(adapted, layer, BOTH, tokens=(700,), trans_b=True, inner=136),
-    "lora on int4 with many slots": partial(adapted, layer, BOTH, tokens=(700,), **INT4),
+    "lora on int4 with many slots": partial(adapted, layer, BOTH, F32, tokens=(700,), **INT4),
     "lora with many empty experts": partial(adapted, layer, BOTH, experts=40),
     "gather with lora": partial(adapted, gather, {"b": 5}, F32, has_bias=True, trans_b=True),
     "gather quantized with lora": partial(adapted, gather, {"b": 8}, format="nvfp4", alpha=0.5),
@@ -176,8 +177,7 @@ CALLS = {
     "gather many groups": partial(gather, F32, 2100, 2, groups=1030),
     "gather quantized": partial(gather, format="mxfp4"),
 }
-CAST_BY_THE_LIBRARY = "two types", "lora in float32", "lora of odd ranks", "lora on w_out alone"
-CAST_BY_THE_LIBRARY += "lora on int4", "gather with lora"
+CAST_BY_THE_LIBRARY = "two types", "lora of odd ranks", "lora on w_out alone", "gather with lora"
 MAIN_CALLS = (
     "plain",
     "first_expert",
