@@ -32,7 +32,10 @@ class Variant:
 
 @cache
 def source(name: str) -> str:
-    """Returns the kernel's file with its headers written out, so that a cache key covers them."""
+    """Returns the kernel's file with its headers written out, so that a cache key covers them.
+
+    A header stands only where it is first included, even if that is inside an `#ifdef`.
+    """
     included: set[str] = set()
 
     def expand(file: str) -> str:

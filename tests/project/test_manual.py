@@ -17,7 +17,15 @@ def snippets(page, language):
     return re.findall(f"```{language}\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page, "python")])
+SLOW_PAGES = "training.md", "models.md", "CHANGELOG.md"
+WITH_SNIPPETS = [
+    pytest.param(page, marks=[pytest.mark.slow] * (page in SLOW_PAGES))
+    for page in PAGES
+    if snippets(page, "python")
+]
+
+
+@pytest.mark.parametrize("page", WITH_SNIPPETS)
 def test_snippets_run(page, on_gpu):
     script = "\n".join(snippets(page, "python"))
     for module in {"torch", "jax", "transformers"} & set(re.findall(r"\w+", script)):

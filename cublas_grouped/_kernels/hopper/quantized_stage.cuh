@@ -61,7 +61,8 @@ struct QuantizedStage {
                                            u32 row_step) {
     const u64 policy = tile.owns_weights ? evict_first() : evict_normally();
     const Slice slice = slice_of(tile, 0);
-    const u32 first = slice.column / kUnitK, units = min(ceil_div(slice.columns, kUnitK), kConsumers);
+    const u32 first = slice.column / kUnitK,
+              units = min(ceil_div(slice.columns, kUnitK), kConsumers);
     const u32 header_bytes = units ? units * Format::kHeaderStep + Format::kHeaderBytes : 0;
     const u32 expected = rows_bytes(tile, row_step) + units * Format::kUnitBytes + header_bytes;
     return [=, &sources, &tile](u32 stage, Barrier& full, u32 k) {

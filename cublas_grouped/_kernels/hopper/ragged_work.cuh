@@ -2,6 +2,7 @@
 // they lie.
 #pragma once
 #include "bad_sizes.cuh"
+#include "hopper/low_rank.cuh"
 #include "hopper/roles.cuh"
 #include "problem.cuh"
 

@@ -17,9 +17,6 @@
 #pragma once
 #include "hopper/gather.cuh"
 #include "launch.cuh"
-#ifdef LOW_RANK
-#include "hopper/low_rank.cuh"
-#endif
 
 using Operand = OPERAND;
 using Epilogue = EPILOGUE;
