@@ -125,8 +125,9 @@ def as_parameter(weights: _QuantizedWeights, transposed: bool = False) -> _Any:
     _require("torch", (2, 4))
     import torch
 
-    from ._torch.tensor import QuantizedTensor
+    from ._torch.tensor import QuantizedTensor, allow_in_torch_load
 
+    allow_in_torch_load()
     if not (isinstance(weights, _QuantizedWeights) and isinstance(weights._memory, torch.Tensor)):
         raise TypeError("weights must be QuantizedWeights that were made from PyTorch's tensors.")
     return torch.nn.Parameter(QuantizedTensor.of(weights, bool(transposed)), requires_grad=False)

@@ -45,7 +45,7 @@ def language_model(name, device):
 def test_language_models(device, name, products):
     model, tokens = language_model(name, device), torch.randint(50, (2, 9), device=device)
     ours = step(model, tokens)
-    assert len(products) >= 2 * 2 * 3  # layers, projections and passes
+    assert "moe" in products and products.count("moe_gradient") == 2  # one for each layer
     products.clear()
     model.set_experts_implementation("eager")
     assert_close(ours, step(model, tokens), 2e-4)

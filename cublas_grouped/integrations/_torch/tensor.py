@@ -192,4 +192,9 @@ def quantized_like(example: QuantizedTensor, values: Any) -> QuantizedTensor:
     return example.with_bytes(packed.reshape(example.packed.shape))
 
 
-torch.serialization.add_safe_globals([QuantizedWeights, as_parameter])
+def allow_in_torch_load() -> None:
+    """Lets `torch.load` open stored ones. A `safe_globals` block undoes that when it ends."""
+    torch.serialization.add_safe_globals([QuantizedWeights, as_parameter])
+
+
+allow_in_torch_load()

@@ -195,7 +195,7 @@ def test_a_list_like_an_earlier_one_has_its_own_values(runner, monkeypatch):
         results = runner.grouped(lefts, [lefts[1]] * len(lefts), alpha=alpha)
         return {float(value) for result in results for value in fetch(result).ravel()}
 
-    assert call(1, 2.0) == call(1, 2.0) == {32}
+    assert call(1, 2.0) == call(1, 2.0) == call(2, 0.5) == {32}
     if runner.on_gpu:  # host arrays need not repeat their alignment
         monkeypatch.delattr(list_parts, "prepare")
     assert call(2, 0.5) == {32} and call(3, -1) == {-144}
