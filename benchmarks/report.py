@@ -75,7 +75,8 @@ def main(suite: str, description: str, *sections: Section) -> None:
     if not any(jobs.values()):
         parser.error(f"no workload matches {arguments.filter!r}")
 
-    report, earlier, losses = _machine(), gate.committed(suite), []
+    report, losses = _machine(), []
+    earlier = gate.committed(suite) if (gate.RESULTS / f"{suite}.json").exists() else {}
     print(*(f"{key}: {value}" for key, value in report.items()), sep="\n")
     for name in filter(jobs.get, jobs):
         print(f"\n{name}")

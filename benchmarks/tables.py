@@ -245,13 +245,6 @@ def finetuning() -> Table:
         yield layer, *_times(rows[0], "theirs"), *multiples, memory
 
 
-def loading() -> Table:
-    yield "Format", "Seconds", "The model", "One layer's experts", "Peak"
-    for row in committed("loading")["models"]:
-        sizes = (f"{row[name]:,}" for name in ("model", "layer", "peak"))
-        yield f"`{row['workload']}`", f"{row['seconds']:.1f}", *sizes
-
-
 def _optional_cells(row: Row) -> dict[str, Any]:
     """Those that only some sections of `layers` have, by their heading."""
     cells = {}

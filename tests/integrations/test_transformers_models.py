@@ -1,6 +1,7 @@
 """`quantize_experts`, `from_pretrained` and `save_pretrained`, on tiny models and a real one."""
 
 import copy
+import gc
 import json
 
 import numpy as np
@@ -375,3 +376,26 @@ def test_granite_gives_the_logits_of_stock_transformers():
         model.set_experts_implementation("eager")
         assert_close(ours, model(tokens).logits, 1e-4)
     assert tokenizer.decode(ours[0, -1].argmax()).strip().startswith("Par")
+
+
+def test_loading_leaves_no_codes_to_the_garbage_collector(tmp_path):
+    """They would take as much memory again as the packed experts, until it happened to run."""
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "num_attention_heads": 4}
+    config = transformers.Qwen3MoeConfig(**sizes, vocab_size=16, num_hidden_layers=1, num_experts=8)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    quantize_experts(model, "fp8_e4m3").save_pretrained(tmp_path)
+
+    def count_codes():
+        return sum(
+            type(x) is torch.Tensor and x.dtype == torch.float8_e4m3fn and not x.is_meta
+            for x in gc.get_objects()
+        )
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = count_codes()
+        from_pretrained(tmp_path)
+        assert count_codes() == before
+    finally:
+        gc.enable()

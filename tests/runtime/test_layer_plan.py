@@ -271,7 +271,8 @@ def test_a_known_call_still_gets_gradients_autocast_and_its_precision(monkeypatc
         patch.setattr("cublas_grouped._arrays.torch.PyTorch.allows_tf32", lambda _: True)
         found = error(to_numpy(cg.moe(**given)), reference(**arrays))
         if fake:  # which never rounds to TF32
-            assert fake.launches[-2].name == "hopper_gemm" or fake.launches[-2].macros["TF32"]
+            product = fake.launches[-2]
+            assert product.name == "hopper_gemm" or product.macros["MATH"] == "TensorCores"
         else:
             assert 1e-5 < found < 0.002
     given["w_in"].requires_grad_()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +44,19 @@ class _Source:
         if not isinstance(arrays, Mapping):
             raise TypeError(f"An expert is of type {type(arrays).__name__}, but must be a mapping.")
         self.arrays, self._calls = arrays, calls
-        self.view, self.values = cache(self._view), cache(self._values)
+        # Cached methods would make a cycle, which keeps the arrays alive until it is collected.
+        self._views: dict[str, View] = {}
+        self._on_host: dict[str, Any] = {}
+
+    def view(self, name: str) -> View:
+        if name not in self._views:
+            self._views[name] = self._view(name)
+        return self._views[name]
+
+    def values(self, name: str) -> Any:
+        if name not in self._on_host:
+            self._on_host[name] = self._values(name)
+        return self._on_host[name]
 
     def _view(self, name: str) -> View:
         array = self.arrays[name]
