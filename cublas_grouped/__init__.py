@@ -6,11 +6,12 @@ and `integrations` by their own names. The same calls take arrays of CuPy, PyTor
 
 from ._api.capabilities import capabilities
 from ._api.explain import explain
+from ._api.layers import experts, moe
 from ._api.lora import LoRA
 from ._api.plan import Plan
 from ._api.products import grouped_gemm, plan, ragged_matmul
 from ._api.quantized import QuantizedWeights, quantize
-from ._api.routed import gather_matmul, moe
+from ._api.routed import gather_matmul
 from ._api.rows import QuantizedRows, quantize_rows
 from ._arguments.blocks import Blocks
 from ._core.activation import Activation
@@ -25,6 +26,7 @@ __all__ = [
     "QuantizedRows",
     "QuantizedWeights",
     "capabilities",
+    "experts",
     "explain",
     "gather_matmul",
     "grouped_gemm",

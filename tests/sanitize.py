@@ -25,7 +25,13 @@ def workload():
     import cublas_grouped as cg
     from cublas_grouped import compat
     from cublas_grouped._backends.common import dequantizing
-    from cublas_grouped._core.layer import FirstGradientSpec, GradientSpec, LayerSpec
+    from cublas_grouped._core.layer import (
+        FirstGradientSpec,
+        GradientArrays,
+        GradientSpec,
+        LayerArrays,
+        LayerSpec,
+    )
     from cublas_grouped._cuda import launch, program
     from cublas_grouped._cuda.device import probe
     from cublas_grouped._ops import FIRST_GRADIENT, LAYER, LAYER_GRADIENT
@@ -99,16 +105,16 @@ def workload():
             (0,) * 4,
         )
         bias = cupy.zeros((4, hidden), dtype)
-        arrays = x, w_in, w_out, None, bias, ids, weights
+        arrays = LayerArrays(x, w_in, w_out, None, bias, *[None] * 4, ids, weights)
         _, h, *routing = LAYER.run(arrays, LayerSpec(0, *settings, keeps=True))
         spec = GradientSpec(*settings, *["float32"] * 4, wants_dh=True, is_dw_transposed=True)
         _, dots, dw_out, dbias, dh = LAYER_GRADIENT.run(
-            (x, w_out, w_in, bias, weights, h, *routing), spec
+            GradientArrays(x, w_out, w_in, bias, weights, h, *routing, *[None] * 6), spec
         )
         expect(dots, [0, inner * hidden**3, inner * hidden**3])
         expect(dw_out[1], tokens * hidden**2), expect(dbias[1], tokens)
         spec = FirstGradientSpec(None, "auto", "float32", "float32", is_dw_transposed=True)
-        for gradient in FIRST_GRADIENT.run((x, dh, *routing), spec):
+        for gradient in FIRST_GRADIENT.run((x, dh, *routing, None), spec):
             expect(gradient[0], 0), expect(gradient[1], tokens * hidden**2)
         by_rows = ones(dtype, 4, hidden, 2 * inner), ones(dtype, 4, inner, hidden)
         expect(cg.moe(x, *by_rows, ids, weights, activation="reglu"), 2 * inner * hidden**2)

@@ -13,13 +13,13 @@ from .._core.dtypes import INT32
 from .._core.layer import LayerArrays
 from .._core.pairs import OUT
 from .._core.problem import HOST, View
-from .._frameworks import binding_for, callback_reason
-from .._ops import GATHER, RAGGED, SCALED
+from .._frameworks import binding_for, callback_reason, checked_sums
+from .._ops import GATHER, OFFSETS, RAGGED, SCALED
 from .._runtime import layer as layer_plans
 from .._runtime import list_parts
 from .._runtime.checked import CheckedCall
 from .._runtime.planning import Description
-from . import lora, products, routed
+from . import layers, lora, products, routed
 from .lora import LoRA
 from .quantized import unpacked
 from .rows import QuantizedRows
@@ -150,25 +150,36 @@ def _explain_gather(
     return _read_plan(checked, arrays._fields)
 
 
-def _explain_moe(
-    x: Any, w_in: Any, w_out: Any, expert_ids: Any, expert_weights: Any, bias_in: Any,
-    bias_out: Any, **settings: Any,
-) -> Explanation:  # fmt: skip
-    trans_b = settings["trans_b"]
-    w_in, layout_in, a_in, b_in, scale_in = lora.parts_of(w_in, trans_b)
-    w_out, layout_out, a_out, b_out, scale_out = lora.parts_of(w_out, trans_b)
-    a_in, b_in, _, a_out, b_out = _as_run([a_in, b_in, None, a_out, b_out], None)
-    x, w_in, _, w_out, bias_in, bias_out = _as_run([x, w_in, None, w_out, bias_in, bias_out], None)
-    weights, _, _ = _as_run([expert_weights, None, None], _NO_AUTOCAST)
-    factors = a_in, b_in, a_out, b_out
-    given = LayerArrays(x, w_in, w_out, bias_in, bias_out, *factors, expert_ids, weights)
-    settings |= {"scale_in": scale_in, "scale_out": scale_out}
-    chosen = layer.LayerOptions(**settings, layout_in=layout_in, layout_out=layout_out)
-    normalized = layer.normalized(given, chosen)
-    arrays, spec, function = normalized.with_usable_factors(), normalized.spec, normalized.function
-    arrays = arrays._replace(expert_ids=_as_uploaded(arrays.expert_ids, "expert_ids", arrays.x))
-    checked = layer_plans.checked_call(*layer.parse(arrays, spec, function is not None), spec)
-    return _read_plan(checked, arrays._fields)
+def _explain_layer(
+    accumulate_into: Any, sizes: tuple[Any, int] | None = None, **arguments: Any
+) -> Explanation:
+    """Explains `moe`, or with `sizes` and their encoding `experts`."""
+    arrays, settings = layers.taken_apart(**arguments)
+    given = LayerArrays(*arrays)
+    first, second, _, *others = _as_run([*arrays[:2], None, *arrays[2:]], None)
+    weights, _, _ = _as_run([given.expert_weights, None, None], _NO_AUTOCAST)
+    given = LayerArrays(first, second, *others)._replace(
+        expert_ids=given.expert_ids, expert_weights=weights
+    )
+    normalized = layer.normalized(given, layer.LayerOptions(*settings), sizes is not None)
+    usable, spec, function = normalized.with_usable_factors(), normalized.spec, normalized.function
+    if accumulate_into is not None:
+        checked_sums(accumulate_into, usable, spec)
+    if sizes is None:
+        usable = usable._replace(expert_ids=_as_uploaded(usable.expert_ids, "expert_ids", usable.x))
+    else:
+        of_sizes = OFFSETS.parse((usable.x, sizes[0]), layers.offsets_spec(sizes[1], usable))
+        shape = (usable.w_out.shape[0] + 1,)
+        usable = usable._replace(
+            offsets=View.contiguous(True, 0, shape, INT32, of_sizes.call.device)
+        )
+    checked = layer_plans.checked_call(*layer.parse(usable, spec, function is not None), spec)
+    return _read_plan(checked, usable._fields)
+
+
+def _explain_experts(rows: Any, group_sizes: Any, offsets: Any, **others: Any) -> Explanation:
+    routing = {"expert_ids": None, "expert_weights": None, "first_expert": 0}
+    return _explain_layer(sizes=layers.one_of(group_sizes, offsets), x=rows, **routing, **others)
 
 
 def _explain_list(given: list[Any], settings: Settings, is_plan: bool) -> Explanation:
@@ -184,5 +195,6 @@ _EXPLAINED: dict[Callable[..., Any], Callable[..., Explanation] | None] = {
     products.plan: None,
     products.ragged_matmul: _explain_ragged,
     routed.gather_matmul: _explain_gather,
-    routed.moe: _explain_moe,
+    layers.moe: _explain_layer,
+    layers.experts: _explain_experts,
 }

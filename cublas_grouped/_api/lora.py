@@ -14,7 +14,6 @@ from .._core.spec import Spec, backend_for_gradients, precision_for_gradients
 from .._core.tracing import is_compiling
 from .._frameworks import binding_for, call
 from .._ops.operation import Operation
-from .._quant.formats import Quantization
 from .quantized import Packed, unpacked
 
 
@@ -70,15 +69,6 @@ def _of_leaves(scale: float, leaves: Any) -> LoRA:
     weights = object.__new__(LoRA)
     vars(weights).update(zip(("base", "a", "b", "scale"), (*leaves, scale), strict=True))
     return weights
-
-
-def parts_of(weights: Any, trans_b: Any) -> tuple[Any, Quantization | None, Any, Any, float]:
-    """Returns the array and the layout of any weights' base, and their factors and scale."""
-    if isinstance(weights, LoRA):
-        array, layout = unpacked(weights.base, trans_b)
-        return array, layout, weights.a, weights.b, weights.scale
-    array, layout = unpacked(weights, trans_b)
-    return array, layout, None, None, 1.0
 
 
 def base_of(weights: LoRA, name: str, trans_b: Any) -> tuple[Any, Any]:

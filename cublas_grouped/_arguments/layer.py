@@ -1,4 +1,4 @@
-"""The arguments of `moe`. All but `parse` read only shapes and types, so that tracers pass."""
+"""The arguments of a layer. All but `parse` read only shapes and types, so that tracers pass."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from .._core.activation import NAMED, Activation
 from .._core.dtypes import BY_NAME, FLOAT32, REAL_NAMES, DType, accumulator, name_of, promote
 from .._core.layer import (
     FACTORS,
+    STACKS,
     AnyLayerSpec,
     LayerArrays,
     LayerSpec,
@@ -55,18 +56,21 @@ class Layer(NamedTuple):
 
         An array as `first_expert` has been taken off the ids.
         """
-        x, w_in, w_out, *small = self.with_usable_factors()
-        ns, names = namespace_of(x), LayerArrays._fields[3:]
-        *others, ids, weights = [
-            None if array is None else companions.beside(x, array, name)
-            for array, name in zip(small, names, strict=True)
-        ]
+        arrays = self.with_usable_factors()
+        x, ns = arrays.x, namespace_of(arrays.x)
+        arrays = LayerArrays._make(
+            [
+                array if array is None or name in STACKS else companions.beside(x, array, name)
+                for array, name in zip(arrays, LayerArrays._fields, strict=True)
+            ]
+        )
+        ids, weights = arrays.expert_ids, arrays.expert_weights
         if self.first_expert is not None:
             first = companions.beside(x, self.first_expert, "first_expert")
             ids = ns.cast(ids, ns.index_type) - ns.cast(first, ns.index_type)
         if not 2 <= x.ndim <= _MOST_AXES:
             x, ids, weights = by_token(x), by_token(ids), by_token(weights)
-        return LayerArrays._make([x, w_in, w_out, *others, ids, weights])
+        return arrays._replace(x=x, expert_ids=ids, expert_weights=weights)
 
     def with_usable_factors(self) -> LayerArrays:
         """Returns the arrays with any adapter's factors padded, and in a type that a plan takes."""
@@ -117,17 +121,21 @@ def check_slots(x: Any, ids: Any) -> None:
             )
 
 
-def normalized(given: LayerArrays, chosen: LayerOptions) -> Layer:
-    """Checks the options and the shapes.
+def normalized(given: LayerArrays, chosen: LayerOptions, is_sorted: bool = False) -> Layer:
+    """Checks the options and the shapes. Rows that are sorted do not have their offsets yet.
 
     The types wait for autocast, and `types_of` checks them.
     """
     check_slots(given.x, given.expert_ids)
-    x = companions.computable(given.x, "x")
+    x = companions.computable(given.x, "rows" if is_sorted else "x")
 
     def factor(array: Any, name: str) -> Any:
         return None if array is None else lora.factor(array, name, x)
 
+    ids = weights = None
+    if not is_sorted:
+        ids = companions.integers(given.expert_ids, "expert_ids", x)
+        weights = companions.on_same_device(given.expert_weights, "expert_weights", x)
     arrays = LayerArrays(
         x,
         companions.on_same_device(given.w_in, "w_in", x),
@@ -138,8 +146,9 @@ def normalized(given: LayerArrays, chosen: LayerOptions) -> Layer:
         factor(given.b_in, "w_in.b"),
         factor(given.a_out, "w_out.a"),
         factor(given.b_out, "w_out.b"),
-        companions.integers(given.expert_ids, "expert_ids", x),
-        companions.on_same_device(given.expert_weights, "expert_weights", x),
+        ids,
+        weights,
+        routed.on_same_device_if_given(given.w_up, "w_in[1]", x),
     )
     activation, first = _activation(chosen.activation), companions.first_id(chosen.first_expert, x)
     is_named, is_first_an_array = isinstance(activation, Activation), operands.has_shape(first)
@@ -185,25 +194,35 @@ def _check_shapes(arrays: LayerArrays, spec: LayerSpec, has_function: bool) -> N
     x, ids, (spec_in, spec_out) = arrays.x, arrays.expert_ids, product_specs(spec)
     ragged.check_fp8(spec_in, "w_in")
     ragged.check_fp8(spec_out, "w_out")
+    name = "rows" if ids is None else "x"
+    if ids is None and len(x.shape) != 2:
+        raise ValueError(f"rows has shape {tuple(x.shape)}, but must have shape (M, H).")
     if len(x.shape) < 1:
         raise ValueError("x has no axes, but must have shape (..., H).")
-    groups, hidden, columns = routed.stack_shape(arrays.w_in, "w_in", spec_in)
+    groups, hidden, columns = first_shape(arrays, spec)
+    if arrays.w_up is not None and not has_function and (spec.interleaved or not spec.gated):
+        raise ValueError(
+            "w_in is a gate and its up, which need a gated activation that is not interleaved."
+        )
     experts, inner, width = routed.stack_shape(arrays.w_out, "w_out", spec_out)
     if experts != groups:
         raise ValueError(f"w_out has {experts} experts but w_in has {groups}.")
     check_adapters(arrays, spec)
     hint = " Dense weights stored as nn.Linear does need trans_b=True, and others must not have it."
     if hidden != x.shape[-1]:
-        raise ValueError(f"w_in has {hidden} rows but x has {x.shape[-1]} columns.{hint}")
+        raise ValueError(f"w_in has {hidden} rows but {name} has {x.shape[-1]} columns.{hint}")
     if width != hidden:
-        raise ValueError(f"w_out has {width} columns but x has {hidden}.{hint}")
+        raise ValueError(f"w_out has {width} columns but {name} has {hidden}.{hint}")
     if not has_function and columns != inner * (2 if spec.gated else 1):
         needs = "a gated activation needs twice" if spec.gated else "this activation needs"
+        owner = "w_in has" if arrays.w_up is None else "The two stacks of w_in together have"
         raise ValueError(
-            f"w_in has {columns} columns, but {needs} as many as the {inner} rows of w_out."
+            f"{owner} {columns} columns, but {needs} as many as the {inner} rows of w_out."
         )
     routed.require_shape(arrays.bias_in, "bias_in", (groups, columns), "each expert has a row")
     routed.require_shape(arrays.bias_out, "bias_out", (groups, width), "each expert has a row")
+    if ids is None:
+        return
     if len(ids.shape) != len(x.shape) or tuple(ids.shape[:-1]) != tuple(x.shape[:-1]):
         raise ValueError(
             f"expert_ids has shape {tuple(ids.shape)} and x has shape {tuple(x.shape)}, but they "
@@ -211,6 +230,15 @@ def _check_shapes(arrays: LayerArrays, spec: LayerSpec, has_function: bool) -> N
         )
     reason = "each of expert_ids has one"
     routed.require_shape(arrays.expert_weights, "expert_weights", ids.shape, reason)
+
+
+def first_shape(arrays: Any, spec: AnyLayerSpec) -> tuple[int, int, int]:
+    """Returns (G, H, the columns of h), whether `w_in` is one stack or two."""
+    groups, hidden, columns = routed.stack_shape(arrays.w_in, "w_in", product_specs(spec)[0])
+    if arrays.w_up is None:
+        return groups, hidden, columns
+    routed.require_shape(arrays.w_up, "w_in[1]", arrays.w_in.shape, "w_in[0] has it")
+    return groups, hidden, 2 * columns
 
 
 def check_adapters(arrays: Any, spec: AnyLayerSpec) -> None:
@@ -224,7 +252,8 @@ def check_adapters(arrays: Any, spec: AnyLayerSpec) -> None:
         if (a is None) != (b is None):
             raise TypeError(f"The adapter of {name} has only one of its two factors.")
         if a is not None:
-            shape = routed.stack_shape(base, name, own)
+            is_first = name == "w_in"
+            shape = first_shape(arrays, spec) if is_first else routed.stack_shape(base, name, own)
             lora.check_shapes(name, shape if own.format else base.shape, shape, a, b, spec.trans_b)
 
 
@@ -273,6 +302,8 @@ def sum_type(operand: str, weights: str) -> str:
 def _factors(arrays: LayerArrays, spec: LayerSpec) -> list[tuple[str, Any]]:
     """Returns the arrays that decide the operands' type, each with its name."""
     first = [] if spec.format_in else [("w_in", arrays.w_in)]
+    if first and arrays.w_up is not None:
+        first.append(("w_in[1]", arrays.w_up))
     return [("x", arrays.x), *first, *([] if spec.format_out else [("w_out", arrays.w_out)])]
 
 
@@ -285,8 +316,8 @@ def operand_type(arrays: LayerArrays, spec: LayerSpec) -> str:
 
 
 def weights_type(weights: Any) -> str:
-    """Checks the slots' weights, and returns their type, or float32 for one of 8 bits."""
-    name = name_of(weights.dtype)
+    """Checks the slots' weights, and returns their type, or float32 for none or one of 8 bits."""
+    name = "float32" if weights is None else name_of(weights.dtype)
     if not name.startswith(("float", "bfloat")) or name in ("float96", "float128"):
         raise TypeError(
             f"expert_weights has type {name}, but must have a real floating type of up to 64 bits. "
@@ -351,7 +382,7 @@ class LayerProblem:
     activation: Activation | None  # None for a function of the caller's
     top_k: int
     first_expert: int
-    ids_type: DType
+    ids_type: DType | None  # None for rows that are sorted already
     weights_type: DType
     wide_factors: tuple[int, ...]  # the elements of each factor, if the plan rounds them first
 
@@ -391,6 +422,21 @@ def read_all(arrays: Sequence[Any], names: Sequence[str]) -> tuple[Call, list[An
     return call, [first, *(x if x is None else operands.read(call, x, name) for x, name in others)]
 
 
+def first_stacks(arrays: Any) -> list[Any]:
+    """Returns the one or two stacks of the first product's weights."""
+    return [arrays.w_in] if arrays.w_up is None else [arrays.w_in, arrays.w_up]
+
+
+def check_offsets(offsets: View | None, groups: int) -> None:
+    """Raises unless these are offsets of that many groups, in the form that a layer makes them."""
+    if offsets is None:
+        raise TypeError("A layer needs either expert_ids or offsets.")
+    routed.require_shape(
+        offsets, "offsets", (groups + 1,), "each expert has one, and so has the end"
+    )
+    operands.check_type_among(offsets.dtype.name, "offsets", ("int32",))
+
+
 def parse(
     arrays: Sequence[Any], spec: LayerSpec, has_function: bool = False
 ) -> tuple[Call, LayerProblem, LayerArrays]:
@@ -398,20 +444,30 @@ def parse(
     call, found = read_all(arrays, LayerArrays._fields)
     views = LayerArrays(*found)
     _check_shapes(views, spec, has_function)
-    routed.require_integers(views.expert_ids, "expert_ids")
-    types, slots = types_of(views, spec), prod(views.expert_ids.shape)
+    ids = views.expert_ids
+    if ids is None:
+        check_offsets(views.offsets, views.w_in.shape[0])
+    else:
+        routed.require_integers(ids, "expert_ids")
+    if (ids is None) != (views.expert_weights is None):
+        raise TypeError("A layer has both expert_ids and expert_weights, or neither.")
+    types, slots = types_of(views, spec), views.x.shape[0] if ids is None else prod(ids.shape)
     read, wide_factors = as_multiplied(call, views, types.operand)
 
-    def product(own: Spec, weights: View, bias: View | None, bias_type: str) -> Product:
-        groups, k, _ = routed.stack_shape(weights, "", own)
+    def product(own: Spec, stacks: list[View], bias: View | None, bias_type: str) -> SortedProduct:
+        groups, k, n = routed.stack_shape(stacks[0], "", own)
         if bias and bias.dtype.name != bias_type:
             bias = routed.temporary(call, bias.shape, BY_NAME[bias_type])
         rows = routed.sorted_rows(call, slots, k, BY_NAME[types.operand])
-        return routed.sorted_product(call, groups, own, rows, weights, bias)
+        if len(stacks) == 1:
+            return SortedProduct(routed.sorted_product(call, groups, own, rows, stacks[0], bias))
+        of_each = [routed.sorted_product(call, groups, own, rows, each) for each in stacks]
+        h = routed.sorted_rows(call, slots, 2 * n, of_each[0].out.dtype)
+        return routed.on_two_stacks(of_each, rows, h, bias and bias.at(bias.pointer, bias.device))
 
     spec_in, spec_out = typed_specs(spec, types, has_function)
-    first = SortedProduct(product(spec_in, views.w_in, views.bias_in, types.bias_in))
-    second = SortedProduct(product(spec_out, views.w_out, views.bias_out, types.bias_out))
+    first = product(spec_in, first_stacks(views), views.bias_in, types.bias_in)
+    second = product(spec_out, [views.w_out], views.bias_out, types.bias_out)
     narrow_in = narrow_out = None
     if views.a_in:
         adapter = (read.a_in, read.b_in), spec.trans_b, spec.scale_in
@@ -427,9 +483,9 @@ def parse(
         narrow_in,
         narrow_out,
         None if has_function else activation_of(spec),
-        views.expert_ids.shape[-1],
+        ids.shape[-1] if ids else 1,
         companions.first_id(spec.first_expert, None),
-        views.expert_ids.dtype,
+        ids and ids.dtype,
         BY_NAME[types.weights],
         wide_factors,
     )

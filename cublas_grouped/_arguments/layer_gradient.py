@@ -22,7 +22,16 @@ from .._core.layer import (
 from .._core.problem import View
 from .._core.spec import TRANSPOSE, Spec
 from . import operands, options, routed
-from .layer import as_multiplied, check_adapters, read_all, real_type, weights_type
+from .layer import (
+    as_multiplied,
+    check_adapters,
+    check_offsets,
+    first_shape,
+    first_stacks,
+    read_all,
+    real_type,
+    weights_type,
+)
 from .routed import SortedProduct
 
 _REASON = "the forward pass has made it so"
@@ -56,6 +65,7 @@ class GradientProblem:
     inner: int
     h_columns: int
     top_k: int
+    is_sorted: bool  # the rows came so, and have no weights
     results: Gradients  # the type of each that is wanted
     t: SortedProduct | None  # dy @ w_out.T
     dw: SortedProduct | None
@@ -89,7 +99,9 @@ class FirstGradientProblem:
     hidden: int
     h_columns: int
     top_k: int
+    is_sorted: bool
     dw: SortedProduct | None
+    dh_start: int  # in bytes, of the columns that `dw` reads
     dbias_type: DType | None
 
 
@@ -105,35 +117,42 @@ def _check_routing(
 ) -> int:
     """Checks the routing of these tokens, and returns its number of slots."""
     count = prod(tokens.shape[:-1])
-    shapes = {"order": (count * top_k,), "places": (count, top_k), "offsets": (groups + 1,)}
-    for name, shape in shapes.items():
-        routed.require_shape(view := getattr(views, name), name, shape, _REASON)
-        operands.check_type_among(view.dtype.name, name, ("int32",))
+    check_offsets(views.offsets, groups)
+    if (views.order is None) != (views.places is None) or (views.order is None and top_k != 1):
+        raise TypeError("Only rows that came sorted may lack their order and places.")
+    for name, shape in ("order", (count * top_k,)), ("places", (count, top_k)):
+        if view := getattr(views, name):
+            routed.require_shape(view, name, shape, _REASON)
+            operands.check_type_among(view.dtype.name, name, ("int32",))
     return count * top_k
 
 
 def _outer_sums(
     call: Call, groups: int, rows: tuple[View, View], of_tokens: int | None, is_transposed: bool,
-    spec: Spec, dtype: DType | None,
+    spec: Spec, dtype: DType | None, added_to: View | None = None,
 ) -> SortedProduct | None:  # fmt: skip
     """Returns the sum over each group of the outer products of two kinds of sorted `rows`.
 
-    `of_tokens` is the place among those of any that are tokens' rows. With no `dtype` it is None.
+    `of_tokens` is the place among those of any that are tokens' rows. It is None if it has no
+    `dtype`, and is not `added_to` anything.
     """
-    if dtype is None:
+    if added_to and dtype:
+        raise ValueError("A gradient is either a result, or is added to dw_sum.")
+    if (dtype := FLOAT32 if added_to else dtype) is None:
         return None
     own = sorted_spec("a b out bias offsets", spec.precision, spec.backend)
     own = own._replace(op_a=TRANSPOSE, out_dtype=dtype.name)
     a, b = rows[::-1] if is_transposed else rows
     role = None if of_tokens is None else "ab"[of_tokens ^ is_transposed]
-    return SortedProduct(routed.sorted_product(call, groups, own, a, b), role, is_transposed)
+    product = routed.sorted_product(call, groups, own, a, b, None, added_to, float(bool(added_to)))
+    return SortedProduct(product, role, is_transposed)
 
 
 class _Projection(NamedTuple):
     """Describes one of the layer's two products to its backward pass."""
 
     spec: Spec
-    weights: View
+    stacks: list[View]  # of its weights
     rows: View  # that it has multiplied
     d: View  # the gradient of its result
     has_tokens_as_rows: bool  # and otherwise as `d`
@@ -150,10 +169,17 @@ def _back_through(
 
     The types are those of the gradients, with None for one that is not needed.
     """
-    groups, (da, db) = of.weights.shape[0], of_factors
+    groups, (da, db) = of.stacks[0].shape[0], of_factors
     role_of_d = None if of.has_tokens_as_rows else "a"
     own = of.spec._replace(op_b=of.spec.op_b ^ TRANSPOSE, out_dtype=result.name if result else None)
-    main = SortedProduct(routed.sorted_product(call, groups, own, of.d, of.weights), role_of_d)
+    if len(of.stacks) == 1:
+        main = SortedProduct(
+            routed.sorted_product(call, groups, own, of.d, of.stacks[0]), role_of_d
+        )
+    else:
+        half = routed.half_of_columns(of.d, 0)
+        of_each = [routed.sorted_product(call, groups, own, half, each) for each in of.stacks]
+        main = routed.on_two_stacks(of_each, of.d, of_each[0].out)
     if of.a is None or of.b is None:
         return main if result else None, NO_ADAPTER
 
@@ -182,13 +208,16 @@ def parse(
     views, (spec_in, spec_out) = GradientArrays(*found), product_specs(spec)
     dy, weights, dtype = views.dy, views.expert_weights, BY_NAME[real_type(views.dy, "dy")]
     groups, inner, hidden = routed.stack_shape(views.w_out, "w_out", spec_out)
-    h_columns, top_k = inner * (1 + spec.gated), weights.shape[-1]
+    h_columns, top_k = inner * (1 + spec.gated), weights.shape[-1] if weights else 1
     slots = _check_routing(views, dy, groups, top_k)
-    routed.require_shape(dy, "dy", (*weights.shape[:-1], hidden), _REASON)
+    if (weights is None) != (views.order is None):
+        raise TypeError("Only rows that came sorted may lack expert_weights, and those must.")
+    tokens = weights.shape[:-1] if weights else (slots,)
+    routed.require_shape(dy, "dy", (*tokens, hidden), _REASON)
     routed.require_shape(views.h, "h", (slots, h_columns), _REASON)
     routed.require_shape(views.bias_out, "bias_out", (groups, hidden), _REASON)
     operands.check_type_among(views.h.dtype.name, "h", (dtype.name,))
-    if routed.stack_shape(views.w_in, "w_in", spec_in) != (groups, hidden, h_columns):
+    if first_shape(views, spec) != (groups, hidden, h_columns):
         raise ValueError(f"w_in has shape {views.w_in.shape}, which does not fit w_out.")
     check_adapters(views, spec)
     read, wide_factors = as_multiplied(call, views, dtype.name)
@@ -201,10 +230,16 @@ def parse(
 
     adapter_in, adapter_out = (read.a_in, read.b_in), (read.a_out, read.b_out)
     first = _Projection(
-        spec_in, views.w_in, rows(hidden), rows(h_columns), True, *adapter_in, spec.scale_in
+        spec_in,
+        first_stacks(views),
+        rows(hidden),
+        rows(h_columns),
+        True,
+        *adapter_in,
+        spec.scale_in,
     )
     second = _Projection(
-        spec_out, views.w_out, rows(inner), rows(hidden), False, *adapter_out, spec.scale_out
+        spec_out, [views.w_out], rows(inner), rows(hidden), False, *adapter_out, spec.scale_out
     )
     type_of_t = None
     if results.dx or results.dweights or results.dh or results.da_in or results.db_in:
@@ -229,6 +264,7 @@ def parse(
         inner,
         h_columns,
         top_k,
+        weights is None,
         results,
         t,
         _outer_sums(
@@ -239,6 +275,7 @@ def parse(
             spec.is_dw_transposed,
             spec_out,
             results.dw_out,
+            views.dw_sum,
         ),
         dx,
         of_in,
@@ -252,6 +289,7 @@ def parse(
 def _check_sources(views: GradientArrays, results: Gradients) -> None:
     """Raises for a gradient that is asked for without the array that it is made from."""
     needs = {
+        "expert_weights": results.dweights,
         "bias_out": results.dbias_out,
         "a_in": results.da_in or results.db_in,
         "x": results.da_in or results.db_in,
@@ -271,17 +309,21 @@ def parse_first(
     call, found = read_all(arrays, FirstGradientArrays._fields)
     views = FirstGradientArrays(*found)
     for name, rank in ("dh", 2), ("places", 2), ("offsets", 1):
-        operands.check_rank(getattr(views, name), name, rank)
+        if view := getattr(views, name):
+            operands.check_rank(view, name, rank)
     real_type(views.x, "x")
-    groups, top_k = views.offsets.shape[0] - 1, views.places.shape[1]
+    groups, top_k = views.offsets.shape[0] - 1, views.places.shape[1] if views.places else 1
     slots, dtype = _check_routing(views, views.x, groups, top_k), BY_NAME[real_type(views.dh, "dh")]
     hidden, h_columns = views.x.shape[-1], views.dh.shape[1]
     routed.require_shape(views.dh, "dh", (slots, h_columns), _REASON)
 
     x, dh = (routed.sorted_rows(call, slots, columns, dtype) for columns in (hidden, h_columns))
-    own = sorted_spec("", spec.precision, spec.backend)
-    dw = _outer_sums(
-        call, groups, (x, dh), 0, spec.is_dw_transposed, own, _result_type(spec.dw_dtype)
-    )
-    shape = groups, hidden, h_columns, top_k
-    return call, FirstGradientProblem(dtype, *shape, dw, _result_type(spec.dbias_dtype)), views
+    if spec.half is not None:
+        if spec.half not in (0, 1):
+            raise ValueError(f"half is {spec.half}, but must be 0 or 1.")
+        dh = routed.half_of_columns(dh, spec.half)
+    own, dw_type = sorted_spec("", spec.precision, spec.backend), _result_type(spec.dw_dtype)
+    dw = _outer_sums(call, groups, (x, dh), 0, spec.is_dw_transposed, own, dw_type, views.dw_sum)
+    shape = groups, hidden, h_columns, top_k, views.order is None
+    problem = FirstGradientProblem(dtype, *shape, dw, dh.pointer, _result_type(spec.dbias_dtype))
+    return call, problem, views

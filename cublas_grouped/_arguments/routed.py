@@ -82,6 +82,9 @@ class SortedProduct(NamedTuple):
     is_swapped: bool = False  # it makes the transpose, from its operands in the other order
     term: Product | None = None  # which adds an adapter's narrow rows times a factor to the result
 
+    # If the weights lie in two stacks, these plain products together do what `product` stands for.
+    by_stack: tuple[Product, ...] = ()
+
     @property
     def with_term(self) -> Product:
         """The product as a kernel that adds the term by itself takes it."""
@@ -100,3 +103,33 @@ def adapter_products(
         call, base.groups, spec._replace(out_dtype=base.out.dtype.name), rows, second
     )
     return narrow, replace(term, beta=1.0)
+
+
+def half_of_columns(matrix: View, half: int) -> View:
+    """Returns the first or the second half of a matrix's columns."""
+    rows, columns = matrix.shape[0], matrix.shape[1] // 2
+    start = matrix.pointer + half * columns * matrix.strides[1]
+    return replace(matrix, pointer=start, shape=(rows, columns))
+
+
+def on_two_stacks(
+    of_each: Sequence[Product], rows: View, out: View, bias: View | None = None
+) -> SortedProduct:
+    """Returns the product of `rows` with two stacks, given that of some rows with each.
+
+    The stacks stand side by side if each takes all of the rows' columns. Otherwise each takes half
+    of them, and the second's term is added to the first's.
+    """
+    first, second = of_each
+    groups, k, _ = first.b.shape
+
+    def part(half: int, own: Product) -> Product:
+        if k < rows.shape[1]:
+            return replace(own, a=half_of_columns(rows, half), beta=float(half))
+        return replace(
+            own, out=half_of_columns(out, half), bias=bias and half_of_columns(bias, half)
+        )
+
+    both = replace(first.b, shape=(groups, rows.shape[1], out.shape[1]))
+    whole = replace(first, a=rows, b=both, out=out, bias=bias, second_b=second.b)
+    return SortedProduct(whole, by_stack=(part(0, first), part(1, second)))

@@ -107,3 +107,20 @@ def replace_parameters(module: Any, parameters: dict[str, Any]) -> None:
 
 def is_under_fsdp(module: Any) -> bool:
     return bool(getattr(module, "_is_fsdp_managed_module", False))
+
+
+# ---- For `distributed`
+
+
+def check(condition: Any) -> None:
+    """Tells torch.compile what it may assume of a number that is not known yet."""
+    torch._check(condition)
+
+
+def all_to_all(rows: Any, received: list[int], sent: list[int], group_name: str) -> Any:
+    """Runs PyTorch's differentiable all-to-all, and has the current stream wait for it.
+
+    `all_to_all_single_autograd` calls the same operator, but wraps its result in a subclass.
+    """
+    exchange = torch.ops._c10d_functional_autograd.all_to_all_single.default
+    return wait_for(exchange(rows, received, sent, group_name))

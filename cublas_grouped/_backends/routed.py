@@ -53,7 +53,7 @@ def for_layer(
     """
     if fp8.activates(up, activation) and all(_is_fp8_alone(x, device, backend) for x in (up, down)):
         return Fusion("hopper", float("inf"), quantizes=True)
-    if up.low_rank and not adding_backend(up, device, backend):
+    if up.low_rank and not adding_backend(replace(up, activation=activation), device, backend):
         return Fusion()
     name, most_slots = select.for_ragged(up, device, backend).of_own_kernels()
     if most_slots < 0 or not (method := _fusing(name)).activates(up, activation):
@@ -71,9 +71,12 @@ def _is_fp8_alone(product: Product, device: Device, backend: str) -> bool:
 
 
 def adding_backend(product: Product, device: Device, backend: str) -> str | None:
-    """Returns the backend that adds the product's `low_rank` term in the same kernel, if any."""
+    """Returns the backend, if any, that adds the product's further terms in the same kernel.
+
+    Those are its `low_rank` term, and that of a second stack.
+    """
     name, most_slots = select.for_ragged(product, device, backend).of_own_kernels()
-    return name if most_slots == float("inf") and _fusing(name).adds_low_rank(product) else None
+    return name if most_slots == float("inf") and _fusing(name).adds_terms(product) else None
 
 
 def is_always_activated(up: Product, activation: Activation) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._api import products, quantized, routed
+from .._api import layers, products, quantized
 from .._core.dtypes import COMPLEX, DType
 
 
@@ -102,5 +102,5 @@ def layer(xp: Any, dtype: DType, tokens: int, groups: int, hidden: int, inner: i
         return y
 
     title = f"a layer of {groups} experts, {tokens} tokens, {hidden} wide and {inner} inside"
-    call = partial(routed.moe, x, w_in, w_out, xp.asarray(ids), shares)
+    call = partial(layers.moe, x, w_in, w_out, xp.asarray(ids), shares)
     return Work(title, 12 * tokens * hidden * inner, {"": call}, loop)

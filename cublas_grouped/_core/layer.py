@@ -12,7 +12,7 @@ from .spec import TRANSPOSE, Spec, backend_for_gradients, precision_for_gradient
 
 
 class LayerArrays(NamedTuple):
-    """Holds the arrays of `moe`, or something about each of them."""
+    """Holds the arrays of `moe` or of `experts`, or something about each of them."""
 
     x: Any
     w_in: Any
@@ -26,12 +26,19 @@ class LayerArrays(NamedTuple):
     a_out: Any
     b_out: Any
 
+    # Rows that are sorted already have none of these two, and have `offsets` instead.
     expert_ids: Any
     expert_weights: Any
 
+    w_up: Any = None  # if the gate and up lie apart, and `w_in` has only the gate
+    offsets: Any = None
+
 
 class GradientArrays(NamedTuple):
-    """Holds the arrays that the first half of the backward pass reads."""
+    """Holds the arrays that the first half of the backward pass reads.
+
+    Rows that came sorted have no `expert_weights`, `order` or `places`.
+    """
 
     dy: Any
     w_out: Any
@@ -51,8 +58,14 @@ class GradientArrays(NamedTuple):
     x: Any
     narrow_in: Any  # scale * x @ a_in, for each sorted slot
 
+    w_up: Any = None
+    dw_sum: Any = (
+        None  # float32, to which the gradient of w_out is added in place of being a result
+    )
+
 
 FACTORS = "a_in", "b_in", "a_out", "b_out"
+STACKS = "w_in", "w_up", "w_out"  # of weights, in the order that a caller gives them
 
 
 class Gradients(NamedTuple):
@@ -77,6 +90,7 @@ class FirstGradientArrays(NamedTuple):
     order: Any
     places: Any
     offsets: Any
+    dw_sum: Any = None  # as in the `GradientArrays`
 
 
 class LayerSpec(NamedTuple):
@@ -158,6 +172,7 @@ class FirstGradientSpec(NamedTuple):
     dw_dtype: str | None  # None if it is not wanted
     dbias_dtype: str | None
     is_dw_transposed: bool  # it is (G, 2I, H), and not (G, H, 2I)
+    half: int | None = None  # of dh's columns: 0 if the weights are only the gate, or 1 if only up
 
 
 AnyLayerSpec = LayerSpec | GradientSpec

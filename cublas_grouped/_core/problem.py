@@ -230,6 +230,7 @@ class Product:
     top_k: int = 1  # the slots of each of those
     activation: Activation | None = None  # of the sums that `out` describes, before they are stored
     low_rank: View | None = None  # the right factor, (G, r, N), of a term that is added to them
+    second_b: View | None = None  # the second half of `b`, if that lies apart: see stacks.cuh
 
     def arguments(self) -> tuple[Any, ...]:
         """Returns all that may vary between the runs of one plan.
@@ -296,6 +297,15 @@ class Product:
     def has_sums(self) -> bool:
         """Whether any element of `a` meets any of `b`."""
         return 0 not in self.a.shape and 0 not in self.b.shape
+
+    @property
+    def has_like_stacks(self) -> bool:
+        """Whether `b` is one stack, or two that differ in nothing but their addresses."""
+        first, second = self.b, self.second_b
+        return second is None or (
+            (first.strides, first.dtype) == (second.strides, second.dtype)
+            and (first.pointer - second.pointer) % 16 == 0
+        )
 
     @property
     def is_decodable(self) -> bool:

@@ -19,6 +19,18 @@ class _Parameter(ctypes.c_char * MAP_BYTES):  # type: ignore[misc]
     pointer: c_void_p
 
 
+class _TwoParameters(ctypes.c_char * (2 * MAP_BYTES)):  # type: ignore[misc]
+    """Holds two maps as one parameter."""
+
+    parts: Sequence[_Parameter]
+
+
+def _aligned(kind: Any) -> Any:
+    """Returns a new parameter that starts on the boundary which the driver asks of a map."""
+    memory = ctypes.create_string_buffer(ctypes.sizeof(kind) + 63)
+    return kind.from_buffer(memory, -ctypes.addressof(memory) % 64)
+
+
 class _Maps(bytes):
     """Holds many maps as part of a table, with the addresses that they describe."""
 
@@ -31,6 +43,8 @@ def maps_in(part: object) -> list[tuple[int, int]]:
     """
     if isinstance(part, _Parameter):
         pointers = [part.pointer.value]
+    elif isinstance(part, _TwoParameters):
+        pointers = [each.pointer.value for each in part.parts]
     else:
         pointers = part.pointers.tolist() if isinstance(part, _Maps) else []
     return [(index * MAP_BYTES, pointer) for index, pointer in enumerate(pointers) if pointer]
@@ -44,8 +58,9 @@ class TensorMap:
     """
 
     def __init__(
-        self, size: int, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]
-    ) -> None:
+        self, size: int, shape: Sequence[int], strides: Sequence[int], box: Sequence[int],
+        parameter: _Parameter | None = None,
+    ) -> None:  # fmt: skip
         rank, names = len(shape), driver.bindings()
         types = names.CUtensorMapDataType
         kind = {
@@ -53,9 +68,7 @@ class TensorMap:
             2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16,
             4: types.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,  # which rounds, where wgmma would truncate
         }
-        memory = ctypes.create_string_buffer(MAP_BYTES + 63)
-        start = -ctypes.addressof(memory) % 64
-        self.parameter = _Parameter.from_buffer(memory, start)
+        self.parameter = _aligned(_Parameter) if parameter is None else parameter
         self.shape = (c_uint64 * rank)(*shape)
         self.strides = (c_uint64 * (rank - 1))(*strides)
         self.box = (c_uint32 * rank)(*box)
@@ -90,6 +103,27 @@ class TensorMap:
         self._pointer.value = pointer
         if status := self._replace_address(self.parameter, self._pointer):
             raise driver.failure("cuTensorMapReplaceAddress", status)
+
+
+class TwoMaps:
+    """Describes two arrays that have one layout, as `TwoMaps` in hopper/stage.cuh takes them."""
+
+    def __init__(
+        self, size: int, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]
+    ) -> None:
+        self.parameter = both = _aligned(_TwoParameters)
+        both.parts = [_Parameter.from_buffer(both, start) for start in (0, MAP_BYTES)]
+        self._first, self._second = (TensorMap(size, shape, strides, box, x) for x in both.parts)
+
+    def encode(self, pointer: int) -> None:
+        """Fills both maps in, with one address until they are moved."""
+        self._first.encode(pointer)
+        self._second.encode(pointer)
+
+    def move(self, pointers: tuple[int, int]) -> None:
+        first, second = pointers
+        self._first.move(first)
+        self._second.move(second)
 
 
 class TensorMaps:

@@ -63,7 +63,31 @@ def _without_allocator(arrays: Arrays) -> Library | None:
     return None if others or library is None or library.has_allocator else library
 
 
-def layer_with_function(arrays: LayerArrays, spec: LayerSpec, function: Callable[..., Any]) -> Any:
+def run_layer(
+    arrays: LayerArrays, spec: LayerSpec, function: Callable[..., Any] | None, accumulate_into: Any,
+    miss: Miss | None,
+) -> Any:  # fmt: skip
+    """Returns a layer's result. A `function` takes the place of its spec's activation."""
+    if accumulate_into is not None:
+        sums = checked_sums(accumulate_into, arrays, spec)
+        from . import torch_accumulating
+
+        return torch_accumulating.run(arrays, spec, function, sums)
+    if function is not None:
+        return _layer_with_function(arrays, spec, function)
+    return call(LAYER, arrays, spec, miss=miss)[0]
+
+
+def checked_sums(accumulate_into: Any, arrays: LayerArrays, spec: LayerSpec) -> LayerArrays:
+    """Checks `accumulate_into`, and returns each of its entries in the place of its weights."""
+    if not all([is_tensor(x) for x in (arrays.x, arrays.w_in, arrays.w_out)]):
+        raise TypeError("accumulate_into needs PyTorch's tensors as the rows and the weights.")
+    from . import torch_accumulating
+
+    return torch_accumulating.checked_sums(accumulate_into, arrays, spec)
+
+
+def _layer_with_function(arrays: LayerArrays, spec: LayerSpec, function: Callable[..., Any]) -> Any:
     """Runs a layer in steps, since the caller's own function stands between its products."""
     are_tensors = all(x is None or is_tensor(x) for x in arrays)
     if is_compiling() or (are_tensors and binding_for(arrays)):

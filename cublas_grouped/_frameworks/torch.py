@@ -24,24 +24,27 @@ ARRAY, OWN = torch.Tensor, "a PyTorch tensor like the others"
 
 
 def call(
-    operation: Operation, arrays: Arrays, spec: Any, kept: Sequence[str], miss: Miss | None = None
-) -> Sequence[Any]:
+    operation: Operation, arrays: Arrays, spec: Any, kept: Sequence[str], miss: Miss | None = None,
+    sums: Arrays = (),
+) -> Sequence[Any]:  # fmt: skip
     """Runs an operation on tensors.
 
-    Autocast leaves those alone that have one of the `kept` types.
+    Autocast leaves those alone that have one of the `kept` types. The gradient of an array whose
+    entry of the `sums` is a tensor is added to that.
     """
     require_own(ARRAY, OWN, operation, arrays, spec)
-    if not private.is_any_autocast_enabled():
-        return FRAMEWORK.apply(operation, arrays, spec, miss)
-    cast = autocast_all(operation, arrays, spec, kept)
-    if all(map(is_, cast, arrays)):
-        return FRAMEWORK.apply(operation, arrays, spec, miss)
-    if not any(is_widened := _widened(operation, arrays, cast)):
-        return FRAMEWORK.apply(operation, cast, spec)
+    cast = arrays
+    is_widened: list[bool] = []
+    if private.is_any_autocast_enabled():
+        cast = autocast_all(operation, arrays, spec, kept)
+        if not all(map(is_, cast, arrays)):
+            is_widened, miss = _widened(operation, arrays, cast), None
+    if not (sums or any(is_widened)):
+        return FRAMEWORK.apply(operation, cast, spec, miss)
 
     spec = operation.keeping(spec)
-    record = Record(FRAMEWORK, operation, spec, cast, is_widened)
-    inputs = *cast, *[x for x, is_so in zip(arrays, is_widened, strict=True) if is_so]
+    record = Record(FRAMEWORK, operation, spec, cast, is_widened, sums)
+    inputs = *cast, *[x for x, is_so in zip(arrays, is_widened, strict=False) if is_so]
     if is_eager(cast):
         return torch_autograd.Eager.apply(record, partial(operation.run, cast, spec), *inputs)  # type: ignore[no-any-return]
     return [torch_autograd.AroundOperator.apply(record, *inputs)]
@@ -49,11 +52,14 @@ def call(
 
 def autocast_all(operation: Operation, arrays: Arrays, spec: Any, kept: Sequence[str]) -> Arrays:
     """Returns an operation's arrays as autocast leaves them."""
-    count, out_dtype = operation.count_cast(arrays), getattr(spec, "out_dtype", None)
-    types = {name_of(x.dtype) for x in arrays[:count] if x is not None}
+    places, out_dtype = operation.cast_places(arrays), getattr(spec, "out_dtype", None)
+    types = {name_of(arrays[i].dtype) for i in places}
     if len(types) <= 1 and types <= set(kept):
         return arrays
-    return [*[autocast(x, out_dtype) for x in arrays[:count]], *arrays[count:]]
+    cast = list(arrays)
+    for i in places:
+        cast[i] = autocast(arrays[i], out_dtype)
+    return cast
 
 
 def _widened(operation: Operation, given: Arrays, cast: Arrays) -> list[bool]:
@@ -70,7 +76,7 @@ def _widened(operation: Operation, given: Arrays, cast: Arrays) -> list[bool]:
             return []
     elif torch.jit.is_tracing():  # which could not store the function
         return []
-    if any([x is not None and x.dtype.itemsize > 2 for x in cast[: operation.count_cast(cast)]]):
+    if any([cast[i].dtype.itemsize > 2 for i in operation.cast_places(cast)]):
         return []
     pairs = zip(given, cast, strict=True)
     return [x is not y and x.dtype == torch.float32 and x.requires_grad for x, y in pairs]

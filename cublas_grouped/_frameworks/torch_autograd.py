@@ -46,6 +46,26 @@ def describe(x: Any, wide_dtype: Any = None) -> Operand:
     return Operand(x.shape, x.dtype, is_transposed, wide_dtype)
 
 
+def describe_summed(x: Any, total: Any) -> Operand:
+    """Describes a tensor whose gradient is added to `total`, and so has its type and layout."""
+    wide_dtype = torch.float32 if x.dtype.itemsize == 2 else None
+    return Operand(x.shape, x.dtype, describe(total).is_transposed, wide_dtype)
+
+
+def added_to(sums: Arrays, gradients: list[Any]) -> list[Any]:
+    """Adds to each of the `sums` any gradient that no product has added, and returns the others."""
+    for total, gradient in zip(sums, gradients, strict=False):
+        if total is not None and gradient is not None:
+            total += gradient
+    return [y if total is None else None for total, y in zip_longest(sums, gradients)]
+
+
+def refuse_history(sums: Arrays) -> None:
+    """Raises if a backward pass that adds to any `sums` is to be differentiated itself."""
+    if sums and torch.is_grad_enabled():
+        raise RuntimeError("A layer with accumulate_into has no gradient with create_graph=True.")
+
+
 def as_tensor(x: Any) -> Any:
     """Returns integers in any spelling as a tensor."""
     if isinstance(x, (list, tuple, int)):
@@ -65,6 +85,9 @@ class Record:
 
     Under autocast, `is_widened` says which arrays have been cast from float32. The node then has
     those originals as further inputs, and gives them their gradients unrounded.
+
+    The `sums` are as `Saved` has them. Autograd does not keep those, since it would take each
+    addition to them for a mistake.
     """
 
     def __init__(
@@ -74,10 +97,11 @@ class Record:
         spec: Any,
         arrays: Arrays,
         is_widened: Sequence[bool] = (),
+        sums: Arrays = (),
     ) -> None:
         self.framework, self.operation, self.spec = framework, operation, spec
         self.keeps = isinstance(operation, Composite) and spec.keeps
-        self.count, self._is_widened = len(arrays), is_widened
+        self.count, self._is_widened, self._sums = len(arrays), is_widened, sums
         self._operands: list[Any] = [None] * self.count
         self._wanted = [False] * self.count
         self._others = {}
@@ -86,6 +110,8 @@ class Record:
                 continue
             if not isinstance(x, torch.Tensor):
                 self._others[i] = _copy(x)
+            elif sums and sums[i] is not None:
+                self._operands[i], self._wanted[i] = describe_summed(x, sums[i]), True
             elif i < self.count - operation.integers:
                 wide_dtype = torch.float32 if is_widened and is_widened[i] else None
                 self._operands[i], self._wanted[i] = describe(x, wide_dtype), x.requires_grad
@@ -122,8 +148,11 @@ class Record:
         framework = self.framework.for_backward((*dys, *arrays))
         release = None if framework is self.framework else partial(_release, ctx, kept)
         known = self._operands, self._wanted, self.spec
-        saved = Saved(framework, arrays, *known, kept, release, torch.is_grad_enabled())
+        saved = Saved(framework, arrays, *known, kept, release, torch.is_grad_enabled(), self._sums)
+        refuse_history(self._sums)
         gradients = self.operation.gradients(dys, saved)
+        if self._sums:
+            gradients = added_to(self._sums, gradients)
         if not self._is_widened:
             return gradients
         pairs = list(zip(gradients, self._is_widened, strict=True))

@@ -1,7 +1,6 @@
 """Each operation as a PyTorch operator, for torch.compile, meta tensors and tensor subclasses."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -10,27 +9,15 @@ from torch.utils.flop_counter import register_flop_formula
 from .._arrays import torch_private as private
 from .._arrays.borrowed import describe
 from .._arrays.torch import LIBRARY
-from .._core.layer import FACTORS
 from .._ops.operation import Arrays, Framework, Operation
 from .._ops.planned import Composite
 from .torch_autograd import PyTorchFramework, Record, as_tensor, batched
+from .torch_signatures import Signature
 
-_TYPES = {
-    str: "str", str | None: "str?", bool: "bool", int: "int", complex: "Scalar",
-    float: "Scalar", float | None: "Scalar?",
-    tuple[int, ...]: "int[]", tuple[complex, ...]: "Scalar[]",
-}  # fmt: skip
 _PLAIN = torch.Tensor, torch.nn.Parameter, type(None)
-_EXTENTS = "batches", "share", "held", "k", "n", "first_expert", "extents"  # which may be symbols
+_ADDING = "_adding"  # ends the name of the operator that has an operation's `added_role`
 
-# A program that torch.export has stored calls the arguments by these names.
-_STORED = {"group_offset": "first", "encoding": "cuts", "op_a": "flip_a", "op_b": "flip_b"}
-_STORED |= {"ops_a": "flips_a", "ops_b": "flips_b"}
-
-# It may also lack these, which therefore come last and have these defaults.
-_DEFAULTS = dict.fromkeys(FACTORS) | {"scale_in": 1.0, "scale_out": 1.0}
-
-_ORDERS: dict[str, list[int]] = {}  # by name: each argument's place among the arrays and the spec
+_SIGNATURES: dict[str, Signature] = {}  # by the operator's name
 _FLOP_FORMULAS: dict[Any, Any] = {}  # by operator
 
 
@@ -40,8 +27,9 @@ def call(framework: Framework, operation: Operation, arrays: Arrays, spec: Any) 
     if any(type(x) not in _PLAIN and hasattr(x, "device_mesh") for x in arrays):
         if operation.is_list:
             return operation.one_by_one(framework, arrays, spec)
-        from .torch_sharding import as_dtensors
+        from .torch_sharding import as_dtensors, refuse_sharded_experts
 
+        refuse_sharded_experts(operation, arrays, spec)
         arrays = as_dtensors(arrays)
     elif not torch.compiler.is_dynamo_compiling() and any(
         x is not None and x.is_meta for x in arrays
@@ -49,11 +37,16 @@ def call(framework: Framework, operation: Operation, arrays: Arrays, spec: Any) 
         _check_meta(operation, arrays, spec)
     if not torch.compiler.is_dynamo_compiling() and private.has_modes():
         _update_counters()
-    operator = getattr(torch.ops.cublas_grouped, operation.name)
-    if not operation.is_list:
-        results = operator(*_as_arguments(operation, [*arrays, *spec]))
-        return results if operation.returns_list else [results]
-    return operator(*_by_role(operation, arrays), *spec) if arrays else []
+    if operation.is_list:
+        operator = getattr(torch.ops.cublas_grouped, operation.name)
+        return operator(*_by_role(operation, arrays), *spec) if arrays else []
+    adds = operation.added_role is not None and arrays[operation.added_role] is not None
+    name = operation.name + _ADDING * adds
+    operator = getattr(torch.ops.cublas_grouped, name)
+    results = operator(*_SIGNATURES[name].as_arguments([*arrays, *spec]))
+    if adds:
+        return list(results[: len(operation.results(arrays, spec))])
+    return results if operation.returns_list else [results]
 
 
 def _update_counters() -> None:
@@ -91,28 +84,6 @@ def _check_meta(operation: Operation, arrays: Arrays, spec: Any) -> None:
     operation.check([describe(x) if x is not None and x.is_meta else x for x in arrays], spec)
 
 
-def _names(operation: Operation) -> list[str]:
-    return [*[role.rstrip("?") for role in operation.roles], *operation.spec._fields]
-
-
-def _as_arguments(operation: Operation, values: Sequence[Any]) -> list[Any]:
-    """Puts a value for each array, and then for each field of the spec, in the operator's order."""
-    return [values[place] for place in _ORDERS[operation.name]]
-
-
-def _from_arguments(operation: Operation, inputs: Sequence[Any]) -> list[Any]:
-    """Undoes `_as_arguments`. PyTorch leaves out the last ones if they have their defaults."""
-    values = list(_defaults(operation))
-    for place, value in zip(_ORDERS[operation.name], inputs, strict=False):
-        values[place] = value
-    return values
-
-
-@cache
-def _defaults(operation: Operation) -> tuple[Any, ...]:
-    return tuple(_DEFAULTS.get(name) for name in _names(operation))
-
-
 # A list operator takes a list for each role. The last role's leaves out those that are absent, and
 # is followed by the others' places.
 
@@ -131,33 +102,21 @@ def _flat(operation: Operation, inputs: Sequence[Any], places: Any = None) -> tu
     """
     roles = len(operation.roles)
     if not operation.is_list:
-        inputs = _from_arguments(operation, inputs)
-        settings = [tuple(x) if type(x) is list else x for x in inputs[roles:]]  # to be hashed
-        return inputs[:roles], operation.spec(*settings)
+        return _SIGNATURES[operation.name].from_arguments(inputs)
     last = dict(zip(inputs[roles] if places is None else places, inputs[roles - 1], strict=True))
     whole = [x for some in inputs[: roles - 1] for x in some]
     return whole + list(map(last.get, range(len(inputs[0])))), operation.spec(*inputs[roles + 1 :])
 
 
-def _schema(operation: Operation) -> str:
-    fields = [("Tensor" + "?" * role.endswith("?"), role.rstrip("?")) for role in operation.roles]
-    if operation.is_list:
-        fields = [*(("Tensor[]", name) for _, name in fields), ("int[]", "biased")]
-    for name, kind in operation.spec.__annotations__.items():
-        spelled = _TYPES[kind]
-        fields.append((spelled.replace("int", "SymInt") if name in _EXTENTS else spelled, name))
-    arguments = [
-        f"{kind} {_STORED.get(name, name)}" + (f"={_DEFAULTS[name]}" if name in _DEFAULTS else "")
-        for kind, name in (fields if operation.is_list else _as_arguments(operation, fields))
-    ]
-    return f"({', '.join(arguments)}) -> Tensor{'[]' * operation.returns_list}"
+def _empty_results(operation: Operation, arrays: Arrays, spec: Any) -> list[Any]:
+    results = operation.results(arrays, spec)
+    return [arrays[0].new_empty(shape, dtype=getattr(torch, name)) for shape, name in results]
 
 
 def define(framework: PyTorchFramework, operation: Operation) -> None:
     """Registers the operation's operator, with all that PyTorch may ask about it."""
     is_list, has_many = operation.is_list, operation.returns_list
-    names = _names(operation)
-    _ORDERS[operation.name] = sorted(range(len(names)), key=lambda i: names[i] in _DEFAULTS)
+    signature = _SIGNATURES[operation.name] = Signature(operation)
 
     def returned(results: Sequence[Any]) -> Any:
         return list(results) if has_many else results[0]
@@ -167,11 +126,7 @@ def define(framework: PyTorchFramework, operation: Operation) -> None:
             return returned(operation.run(*_flat(operation, inputs)))
 
     def fake(*inputs: Any) -> Any:
-        arrays, spec = _flat(operation, inputs)
-        results = operation.results(arrays, spec)
-        return returned(
-            [arrays[0].new_empty(shape, dtype=getattr(torch, name)) for shape, name in results]
-        )
+        return returned(_empty_results(operation, *_flat(operation, inputs)))
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         arrays, spec = _flat(operation, inputs)
@@ -184,7 +139,7 @@ def define(framework: PyTorchFramework, operation: Operation) -> None:
         flat = ctx.record.gradients(ctx, dys if has_many else [dys])
         rest = [None] * len(operation.spec._fields)
         if not is_list:
-            return tuple(_as_arguments(operation, [*flat, *rest])[: len(ctx.needs_input_grad)])
+            return tuple(signature.as_arguments([*flat, *rest])[: len(ctx.needs_input_grad)])
         *lists, places = _by_role(operation, flat, ctx.places)
         return *lists, None if places else [], *rest  # an empty list passes for one of tensors
 
@@ -198,7 +153,8 @@ def define(framework: PyTorchFramework, operation: Operation) -> None:
         return operation.flops(*_flat(operation, inputs))
 
     name = f"cublas_grouped::{operation.name}"
-    operator = torch.library.custom_op(name, real, mutates_args=(), schema=_schema(operation))
+    schema = f"{signature.parameters()} -> Tensor{'[]' * has_many}"
+    operator = torch.library.custom_op(name, real, mutates_args=(), schema=schema)
     operator.register_fake(fake)
     is_composite = isinstance(operation, Composite)  # whose steps serve for what it does not state
     if operation.has_gradient:
@@ -206,3 +162,34 @@ def define(framework: PyTorchFramework, operation: Operation) -> None:
     if hasattr(operator, "register_vmap") and not is_composite:  # from PyTorch 2.5 on
         operator.register_vmap(vmap)
     _add_flop_formula(operation.name, flops)
+    if operation.added_role is not None:
+        _define_adding(operation, operation.roles[operation.added_role].rstrip("?"))
+
+
+def _define_adding(operation: Operation, role: str) -> None:
+    """Registers the operator that adds to the array of that `role`.
+
+    torch.compile takes no list from an operator that changes a tensor, so this one always returns
+    as many results as there can be. Those past the real ones are empty.
+    """
+    name, count = operation.name + _ADDING, operation.most_results
+    signature = _SIGNATURES[name] = Signature(operation, adds=True)
+
+    def padded(results: Sequence[Any], like: Any) -> tuple[Any, ...]:
+        return *results, *[like.new_empty(0) for _ in range(count - len(results))]
+
+    def real(*inputs: Any) -> Any:
+        with LIBRARY.in_compiled_graph():
+            return padded(operation.run(*signature.from_arguments(inputs)), inputs[0])
+
+    def fake(*inputs: Any) -> Any:
+        return padded(_empty_results(operation, *signature.from_arguments(inputs)), inputs[0])
+
+    def flops(*inputs: Any, out_val: Any) -> int:
+        return operation.flops(*signature.from_arguments(inputs))
+
+    schema = f"{signature.parameters()} -> ({', '.join(['Tensor'] * count)})"
+    torch.library.custom_op(
+        f"cublas_grouped::{name}", real, mutates_args=[role], schema=schema
+    ).register_fake(fake)
+    _add_flop_formula(name, flops)

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
-from .._ops import OPERATIONS
+from .._ops import OPERATIONS, RAGGED
 from .._ops.operation import Arrays, Operation
 
 
@@ -22,6 +22,21 @@ def as_dtensors(arrays: Arrays) -> list[Any]:
         x if x is None or isinstance(x, DTensor) else DTensor.from_local(x, mesh, everywhere)
         for x in arrays
     ]
+
+
+def refuse_sharded_experts(operation: Operation, arrays: Arrays, spec: Any) -> None:
+    """Raises for a ragged product whose stack is sharded by group, as each call would gather it."""
+    if operation is not RAGGED or arrays[0].ndim + arrays[1].ndim != 5:
+        return
+    place = 0 if arrays[0].ndim == 3 else 1
+    name, stack = operation.names(arrays, spec)[place], arrays[place]
+    for axis, placement in enumerate(stack.placements if isinstance(stack, DTensor) else ()):
+        if getattr(placement, "dim", None) == 0 and stack.device_mesh.size(axis) > 1:
+            raise ValueError(
+                f"{name} is sharded by expert, so every call would copy all experts to every rank. "
+                "Use cublas_grouped.distributed.moe, which moves the tokens instead. To gather the "
+                f"experts all the same, pass {name}.redistribute(placements=[Replicate(), ...])."
+            )
 
 
 def _shardings(operation: Operation, *inputs: Any) -> list[Any]:

@@ -7,7 +7,7 @@ import torch
 from .._arrays import torch_private as private
 from .._ops.operation import Arrays, Framework, Saved
 from .._ops.step import Step
-from .torch_autograd import describe, readable
+from .torch_autograd import added_to, describe, describe_summed, readable, refuse_history
 
 _TRACES_STEPS = bool(torch.__version__ >= "2.11")  # earlier compilers may fail inside them
 
@@ -17,15 +17,21 @@ def can_compile(arrays: Arrays) -> bool:
     return _TRACES_STEPS and all(x is None or isinstance(x, torch.Tensor) for x in arrays)
 
 
-def compose(framework: Framework, step: Step, arrays: Arrays, spec: Any) -> Any:
-    """Runs a step as one node of autograd's graph, if any of its arrays may need a gradient."""
+def compose(framework: Framework, step: Step, arrays: Arrays, spec: Any, sums: Arrays = ()) -> Any:
+    """Runs a step as one node of autograd's graph, if any of its arrays may need a gradient.
+
+    The gradient of an array whose entry of the `sums` is a tensor is added to that.
+    """
     if not (torch.is_grad_enabled() and _may_need_gradients([x for x in arrays if x is not None])):
         return step.forward(framework.apply, arrays, spec)
     operands = [None if x is None else describe(x) for x in arrays]
+    for i, total in enumerate(sums):
+        if total is not None:
+            operands[i] = describe_summed(arrays[i], total)
     # It is made out here and passed in, so that a gradient of the gradient can reach its source.
     kept = step.kept(arrays[0])
     kept = None if kept.dtype == arrays[0].dtype else kept
-    return _Step.apply(_Call(framework, step, spec, operands), kept, *arrays)
+    return _Step.apply(_Call(framework, step, spec, operands, sums), kept, *arrays)
 
 
 def _may_need_gradients(tensors: Arrays) -> bool:
@@ -43,8 +49,11 @@ def _may_need_gradients(tensors: Arrays) -> bool:
 class _Call:
     """Holds all of a step but its tensors. It is no tuple, since torch.func would look inside."""
 
-    def __init__(self, framework: Framework, step: Step, spec: Any, operands: list[Any]) -> None:
+    def __init__(
+        self, framework: Framework, step: Step, spec: Any, operands: list[Any], sums: Arrays
+    ) -> None:
         self.framework, self.step, self.spec, self.operands = framework, step, spec, operands
+        self.sums = sums
 
 
 class _Step(torch.autograd.Function):  # type: ignore[misc]
@@ -64,7 +73,9 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
         call, arrays, wanted = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[2:]
+        refuse_history(call.sums)
         gradients = call.step.gradients(
             readable(dy), Saved(call.framework, arrays, call.operands, wanted, call.spec)
         )
+        gradients = added_to(call.sums, gradients)
         return None, None, *gradients, *[None] * (len(arrays) - len(gradients))

@@ -96,7 +96,7 @@ def _without_casts(operation: Operation, arrays: Arrays, spec: Any, results: Arr
     operand = checked.arithmetic.operand.name
 
     def cast(x: Any, role: str, read: Any) -> Any:
-        if role in ("w_in", "w_out") and x.dtype != np.uint8:
+        if read and role.startswith("w_") and x.dtype != np.uint8:
             return x.astype(operand)
         return x.astype(read.copy_as) if read and read.copy_as else x
 

@@ -65,6 +65,7 @@ def read(description: str, inputs: Sequence[View], results: Sequence[View]) -> S
             return StoredCall(partial(dequantize, memory, layout, values), False)
         operation, remaining = _OPERATIONS[stored["operation"]], iter(inputs)
         arrays = [next(remaining) if is_given else None for is_given in stored["arrays"]]
+        arrays += [None] * (len(operation.roles) - len(arrays))  # roles that later releases added
         _check(spec := operation.spec(**stored["spec"]))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise BackendError(f"This program's description is damaged: {error!r}.") from None

@@ -6,7 +6,8 @@
 //   dh        = weight * t, taken back through the activation
 //   dweights  = t . activation(h) + dy . bias_out, in the slots' own order
 //
-// bias_gradient.cu has written that last term to `bias_dots`, in `bias_tiles` parts.
+// bias_gradient.cu has written that last term to `bias_dots`, in `bias_tiles` parts. Rows that came
+// sorted have neither `weights` nor an `order`.
 //
 // float16 lacks the range for two of these. A scaled loss makes dy large, so t would overflow
 // before it is weighted, and comes in float32. A small weight times a small activation would
@@ -28,9 +29,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
                         Piece* activated, Piece* dh, DOT* dweights) {
   const u64 row = begin_pass() / kWarp;
   if (row >= slots) return;
-  const u32 slot = order[row];
+  const u32 slot = order ? order[row] : row;
   const bool counts = InGroups(offsets, groups).has(row);
-  const WIDE weight = counts ? WIDE(weights[slot]) : 0;
+  const WIDE weight = counts ? weights ? WIDE(weights[slot]) : 1 : 0;
   const ActivationIn<WIDE> activation{WIDE(alpha), WIDE(limit), WIDE(shift)};
 
   WIDE dot = 0;

@@ -6,6 +6,7 @@
 // its scales. `Cores` alone orders its codes otherwise, and some scales lie in the header. Codes
 // past the matrix's edge are zero.
 #pragma once
+#include "stacks.cuh"
 #include "types.cuh"
 
 [[maybe_unused]] constexpr u32 kUnitColumns = 64, kUnitK = 64, kUnitThreads = 128;
@@ -176,7 +177,8 @@ struct QuantizedWeights {
   static constexpr bool kScalesSums = Format::kHasFactors || Format::kScaleK == kAllK;
 
   char* data;
-  u32 slices, units;  // in a group, and in a slice
+  u32 slices, units;  // in a group of one stack, and in a slice
+  char* second;       // see stacks.cuh
 
   // One with steps always has padding, by which _quant/first_leaf.py tells it from an old one.
   __device__ u32 header_bytes() const {
@@ -187,7 +189,10 @@ struct QuantizedWeights {
   __device__ u64 slice_bytes() const { return header_bytes() + u64(units) * Format::kUnitBytes; }
 
   __device__ char* header(u32 group, u32 column) const {
-    return data + (u64(group) * slices + column / kUnitColumns) * slice_bytes();
+    const u32 slice = column / kUnitColumns;
+    const bool is_second = kHasTwoStacks && slice >= slices;
+    const u64 index = u64(group) * slices + (is_second ? slice - slices : slice);
+    return (is_second ? second : data) + index * slice_bytes();
   }
 
   __device__ float* factors(u32 group, u32 column) const {

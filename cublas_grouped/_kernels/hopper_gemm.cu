@@ -1,7 +1,8 @@
 // Ragged products on Hopper.
 //
 // Defined by the build: FORM (from tiles.cuh), what roles.cuh needs, FORMAT (from formats.cuh)
-// and perhaps TRANSPOSED if b is quantized, and LOW_RANK if it has an adapter.
+// and perhaps TRANSPOSED if b is quantized, LOW_RANK if it has an adapter, and what stacks.cuh
+// needs.
 #include "hopper/activating_epilogue.cuh"
 #include "hopper/ragged_work.cuh"
 
@@ -11,7 +12,7 @@ using Form = FORM<kTileRows>;
 #include "hopper/quantized_stage.cuh"
 using Weights = QuantizedWeights<FORMAT>;
 #else
-using Weights = TensorMap;
+using Weights = Choose<kHasTwoStacks, TwoMaps, TensorMap>;
 #endif
 
 struct Work : RaggedWork<Form, Weights> {

@@ -18,7 +18,7 @@ using LoaderA = PanelLoader<PanelA<A_K_MAJOR>, A_LOAD_BYTES, A_LOAD_BYTES, kThre
 using Right = QuantizedWeights<FORMAT>;
 using LoaderB = UnitLoader<PanelB<true>, kThreads>;
 #else
-using Right = Matrices;
+using Right = DenseWeights;
 using LoaderB = PanelLoader<PanelB<B_K_MAJOR>, B_LOAD_BYTES, B_LOAD_BYTES, kThreads>;
 #endif
 using Direct = DirectEpilogue<RESULT>;
@@ -120,8 +120,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
 
     const bool is_direct = may_be_direct && (!Form::kRaggedK || uniform(tile.partial < 0));
     const auto right = [&](u32 panel) {
-      const u32 first = tile.column / kPanels + panel * (problem.tiling.columns / 2);
-      return LoaderB(b, B_LOAD_BYTES, tile.group, first, tile.columns / kPanels, tile.k_start);
+      const u32 half = problem.tiling.columns / 2, first = tile.column / kPanels + panel * half;
+      LoaderB loader(b, B_LOAD_BYTES, tile.group, first, tile.columns / kPanels, tile.k_start);
+#ifndef FORMAT
+      if (kHasTwoStacks && panel) loader.move_by(b.second - (b.data + half * b.outer_stride));
+#endif
+      return loader;
     };
     multiply(
         shared.workspace,

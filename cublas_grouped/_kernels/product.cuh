@@ -2,12 +2,17 @@
 //
 // Strides are in bytes. Those of an axis that an array lacks are zero.
 #pragma once
+#include "stacks.cuh"
 #include "types.cuh"
 
 // An operand has k and an outer axis: the rows of a, or the columns of b.
 struct Matrices {
   const char* data;
   i64 group_stride, outer_stride, k_stride;
+};
+
+struct DenseWeights : Matrices {
+  const char* second;  // see stacks.cuh
 };
 
 // Which arrays stand for their complex conjugates.

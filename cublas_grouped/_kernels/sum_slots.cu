@@ -1,5 +1,5 @@
 // Adds up the sorted rows of each token's slots, in their order, each times its weight if there are
-// `weights`. A thread has one piece of one token.
+// `weights`. Rows that came sorted have no `places`. A thread has one piece of one token.
 //
 // Defined by the build: ROW, WEIGHT, RESULT and WIDE (types), and COUNT (the elements of a piece).
 #include "routing.cuh"
@@ -24,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (u32 i = 0; i < kBatch; ++i) {
       const u32 slot = min(first + i, end - 1);
-      rows[i] = places[slot];
+      rows[i] = places ? places[slot] : slot;
       factors[i] = weights ? WIDE(weights[slot]) : 1;
     }
     Piece terms[kBatch] = {};

@@ -4,6 +4,7 @@ from .gather import GATHER
 from .grouped import GROUPED
 from .layer import LAYER
 from .layer_gradient import FIRST_GRADIENT, LAYER_GRADIENT
+from .offsets import OFFSETS
 from .operation import Operation
 from .ragged import RAGGED
 from .scaled import DEQUANTIZE_ROWS, QUANTIZE_ROWS, SCALED
@@ -15,6 +16,7 @@ __all__ = [
     "GROUPED",
     "LAYER",
     "LAYER_GRADIENT",
+    "OFFSETS",
     "OPERATIONS",
     "RAGGED",
     "SCALED",
@@ -29,6 +31,7 @@ OPERATIONS: tuple[Operation, ...] = (
     QUANTIZE_ROWS,
     DEQUANTIZE_ROWS,
     GATHER,
+    OFFSETS,
     LAYER,
     LAYER_GRADIENT,
     FIRST_GRADIENT,

@@ -26,10 +26,8 @@ class Gather(Ragged):
     """
 
     name, roles, integers = "gather_matmul", ("a", "b", "bias?", "ids"), 0
-    has_arena, copied_roles = True, (3,)
-
-    def count_cast(self, arrays: Arrays) -> int:
-        return self.roles.index("ids")
+    has_arena = True
+    copied_roles = uncast_roles = (roles.index("ids"),)
 
     def count_slots(self, arrays: Arrays) -> Any:
         return GatherArrays(*arrays).ids.shape[0]

@@ -70,6 +70,32 @@ def _of_factors(rows: Any, dy: Any, first_factor: int, adapter: Adapter, saved: 
     return adapter.gradients(saved.framework, rows, dy, factors, offsets, saved.spec, wanted)
 
 
+class Stack(NamedTuple):
+    """Holds one of the one or two stacks of weights that the first product has."""
+
+    weights: Any
+    half: int | None  # of h's columns, as `FirstGradientSpec` has it
+
+    @classmethod
+    def all_of(cls, w_in: Any, w_up: Any) -> list["Stack"]:
+        return [cls(w_in, None)] if w_up is None else [cls(w_in, 0), cls(w_up, 1)]
+
+    def share_of(self, x: Any, axis: int = 1) -> Any:
+        """Returns this stack's part of any array whose `axis`, 1 or 2, has the columns of h."""
+        if x is None or self.half is None:
+            return x
+        width = x.shape[axis] // 2
+        own = slice(self.half * width, (self.half + 1) * width)
+        return x[:, own] if axis == 1 else x[:, :, own]
+
+
+def side_by_side(parts: Arrays, axis: int = 1) -> Any:
+    """Undoes `Stack.share_of`."""
+    if len(parts) == 1 or parts[0] is None:
+        return parts[0]
+    return namespace_of(parts[0]).xp.concatenate(list(parts), axis)
+
+
 class Up(NamedTuple):
     """Goes from each token's row to its slots' products, sorted.
 

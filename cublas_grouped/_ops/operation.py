@@ -69,6 +69,9 @@ class Saved(NamedTuple):
     release: Callable[[], None] | None = None  # lets autograd free those before the pass ends
     needs_history: bool = False  # the gradients will be differentiated too
 
+    # For each array None, or else what its gradient may be added to in place of being returned.
+    sums: Arrays = ()
+
 
 class Checked(NamedTuple):
     """Holds what `Operation.check` has found."""
@@ -94,13 +97,17 @@ class Operation(ABC):
     has_gradient = True  # of its own. One that has none is differentiated through its steps.
     has_arena = False  # of temporaries as large as its rows
     copied_roles: tuple[int, ...] = ()  # that autograd saves a copy of, so that they may be reused
+    uncast_roles: tuple[int, ...] = ()  # that autocast leaves alone, as it does the last `integers`
+    added_role: int | None = None  # of an array that it adds to in place, if that is present
+    most_results = 1  # if it has such a role
 
     def may_be_absent(self, index: int, arrays: Arrays) -> bool:
         return "?" in self.roles[index * len(self.roles) // len(arrays)]
 
-    def count_cast(self, arrays: Arrays) -> int:
-        """Returns how many of the first arrays autocast applies to."""
-        return len(arrays) - self.integers if self.is_promoted else 0
+    def cast_places(self, arrays: Arrays) -> list[int]:
+        """Returns the places of the arrays that are present, and that autocast applies to."""
+        places = range(len(arrays) - self.integers if self.is_promoted else 0)
+        return [i for i in places if arrays[i] is not None and i not in self.uncast_roles]
 
     def names(self, arrays: Arrays, spec: Any) -> Sequence[str]:
         """Returns what errors call each array but the integers."""

@@ -53,6 +53,12 @@ class Routing(NamedTuple):
         weights = self.masked(ns, ns.cast(weights, wide))
         return ns.cast(ns.multiply(slots, weights[:, :, None]).sum(1), dtype)
 
+    def weights_as(self, ns: Namespace, weights: Any, dtype: str) -> Any:
+        """Returns the slots' weights as (tokens, top_k) of that type. None stands for ones."""
+        if weights is None:
+            weights = ns.ones(tuple(self.places.shape), self.places)
+        return ns.cast(weights, dtype).reshape(self.places.shape)
+
     def masked(self, ns: Namespace, slots: Any) -> Any:
         """Returns (tokens, top_k) values with zero in each slot that names no group."""
         is_in_a_group = (self.places >= self.offsets[0]) & (self.places < self.offsets[-1])
@@ -83,3 +89,9 @@ def route(ns: Namespace, ids: Any, groups: int, first: int = 0) -> Routing:
     keys, order = ns.sort(ns.cast(ns.xp.clip(keys - first, -1, groups), "int32"))
     places, offsets = ns.inverse(order).reshape(ids.shape), ns.starts(keys, groups)
     return Routing(ns.cast(order, "int32"), ns.cast(places, "int32"), ns.cast(offsets, "int32"))
+
+
+def in_order(ns: Namespace, count: int, offsets: Any) -> Routing:
+    """Returns the routing of `count` rows that are sorted already, each of which is one slot."""
+    order = ns.arange(count, offsets)
+    return Routing(order, order[:, None], offsets)

@@ -48,7 +48,7 @@ def run_if_repeated(
     weights, tells most calls apart, and the first setting says whether it is transposed.
     """
     try:
-        shape = () if arrays[1] is None else arrays[1].shape
+        shape = getattr(arrays[1], "shape", ())
         if len(shape) == 2:  # whose other axis may be ragged
             shape = shape[settings[0] in options.UNTRANSPOSED]
         key = shape, settings, *map(type, arrays)

@@ -10,6 +10,7 @@ from .._arrays.library import Call
 from .._backends import routed
 from .._backends.common import passes, rows
 from .._backends.common.passes import Routed
+from .._backends.common.ragged_launch import Weights
 from .._backends.common.sorting import FEW_SLOTS, Sort
 from .._core.dtypes import INT32, UINT8
 from .._core.layer import LayerArrays, LayerSpec
@@ -38,14 +39,23 @@ class _Scratch(NamedTuple):
     workspace: Any
 
 
+def _has_last_pass(layer: LayerProblem) -> bool:
+    """Returns whether the slots' results have yet to be added up, or rounded."""
+    return layer.ids_type is not None or layer.down.out.dtype is not layer.up.operand
+
+
 def _arena(layer: LayerProblem, stores_sums: bool) -> Arena[_Scratch]:
     up, down = layer.up, layer.down
     row_bytes, activated_bytes = layer.hidden * down.out.dtype.size, layer.inner * up.operand.size
+    if not _has_last_pass(layer):
+        row_bytes = 0
     if up.is_fp8:  # whose scales and gaps may outweigh a few columns
         row_bytes = max(row_bytes, rows.scratch_bytes(1, layer.hidden))
         activated_bytes = max(activated_bytes, rows.scratch_bytes(1, layer.inner))
     sums = Buffer(layer.h_columns * up.out.dtype.size if stores_sums else 0)
     routing = INDICES, INDICES, offsets_of(up.groups), SORT_WORKSPACE
+    if layer.ids_type is None:
+        routing = Buffer(), Buffer(), Buffer(), Buffer()
     rank = max((x.low_rank.shape[1] for x in (up, down) if x.low_rank), default=0)
     narrow = Buffer(rank * up.operand.size)
     factors = Buffer(0, sum(layer.wide_factors) * up.operand.size)
@@ -67,7 +77,8 @@ class LayerPlan(LaunchPlan):
         self._fusion = routed.Fusion()
         if device and layer.activation and layer.has_work:
             self._fusion = routed.for_layer(layer.up, layer.down, layer.activation, device, backend)
-        if self._narrow_in and not self._narrow_in.gathering_backend:  # it reads the same rows
+        has_plain_reader = self._narrow_in and not self._narrow_in.gathering_backend
+        if layer.ids_type is None or has_plain_reader:
             self._fusion = self._fusion._replace(gathers=False)
 
     def _activates(self, slots: int) -> bool:
@@ -97,13 +108,16 @@ class LayerPlan(LaunchPlan):
             up, down = replace(up, copies=[]), replace(down, copies=[])
             before = ["x is quantized to e4m3 for each slot, sorted by expert"]
 
-        after = "each slot's result is stored for the weighted sum"
+        after = ["each slot's result is stored for the weighted sum"]
+        if self._layer.ids_type is None:
+            before = ["rows is quantized to e4m3"] * self._fusion.quantizes
+            after = ["the result is stored before it is rounded"] * _has_last_pass(self._layer)
         calls = [f"w_in: {call}" for call in up.cublas_calls]
         calls += [f"w_out: {call}" for call in down.cublas_calls]
         return Description(
             up.backend,
             down.refused | up.refused,
-            [*before, *up.copies, *between, *down.copies, after],
+            [*before, *up.copies, *between, *down.copies, *after],
             up.reads_back or down.reads_back,
             [f"{down.backend}, for w_out"] * (down.backend != up.backend),
             calls,
@@ -124,7 +138,7 @@ class LayerPlan(LaunchPlan):
         activates_at, gathers_at = self._activates, self._gathers
 
         # Build the kernels that any number of slots may need.
-        sort = Sort(device, layer.ids_type, groups, hidden * dtype.size)
+        sort = layer.ids_type and Sort(device, layer.ids_type, groups, hidden * dtype.size)
         quantize = rows.Converter(device, dtype, UINT8) if fusion.quantizes else None
         activating = replace(layer.up, activation=layer.activation, top_k=top_k)
         if fusion.most_slots >= 0:
@@ -142,29 +156,37 @@ class LayerPlan(LaunchPlan):
         round_factors = factor_rounding(device, dtype, layer.wide_factors)
         narrow_in = self._narrow_in and self._narrow_in.prepare(fusion.gathers)
         narrow_out = self._narrow_out and self._narrow_out.prepare()
-        add_up = passes.SumSlots(device, slot_type, layer.weights_type, dtype, groups, hidden)
+        add_up = None
+        if _has_last_pass(layer):
+            add_up = passes.SumSlots(device, slot_type, layer.weights_type, dtype, groups, hidden)
 
         def launch(
-            slots: int, x: int, w_in: int, w_out: int, bias_in: int, bias_out: int,
+            slots: int, x: int, w_in: Weights, w_out: int, bias_in: int, bias_out: int,
             a_in: int, b_in: int, a_out: int, b_out: int, ids: int, weights: int,
+            w_up: int, given_offsets: int,
             y: int, h: int, order: int, places: int, offsets: int, kept_narrow: int, stream: Stream,
         ) -> None:  # fmt: skip
             tokens, activates, gathers = slots // top_k, activates_at(slots), gathers_at(slots)
             _memory, scratch = arenas[activates].borrow(stream, slots)
-            if not h:  # nothing is kept for a backward pass
+            if not sort:
+                offsets = given_offsets
+            elif not h:  # nothing is kept for a backward pass
                 order, places, offsets = scratch.order, scratch.places, scratch.offsets
             routing, rest = Routed(order, places, offsets), (offsets, 0, 1.0, 0.0, stream)
             sizes = Slots(stream, slots, offsets)
+            if w_up:
+                w_in = w_in, w_up  # type: ignore[assignment]
             if round_factors:
                 factors = a_in, b_in, a_out, b_out
                 a_in, b_in, a_out, b_out = round_factors.launch(stream, factors, scratch.factors)
 
             # Sort the slots, and give each its token's row unless the product fetches that itself.
-            sorted_x, activated = scratch.rows, scratch.activated
-            copies = 0 if gathers or quantize else sorted_x
-            sort.launch(
-                stream, ids, first_expert, slots, routing, scratch.workspace, x, top_k, copies
-            )
+            sorted_x, activated = scratch.rows if sort or quantize else x, scratch.activated
+            if sort:
+                copies = 0 if gathers or quantize else sorted_x
+                sort.launch(
+                    stream, ids, first_expert, slots, routing, scratch.workspace, x, top_k, copies
+                )
             if quantize:
                 sorted_x = rows.scaled_at(sorted_x, slots, hidden, device.index)
                 activated = rows.scaled_at(activated, slots, inner, device.index)
@@ -187,12 +209,14 @@ class LayerPlan(LaunchPlan):
             # Multiply by w_out, and add up each token's slots.
             if narrow_out:
                 narrow_out(sizes, 0, activated, a_out, scratch.narrow)
+            results = scratch.rows if add_up else y
             if quantize:
-                scaled_down.launch(slots, activated, w_out, scratch.rows, bias_out, *rest)
+                scaled_down.launch(slots, activated, w_out, results, bias_out, *rest)
             else:
                 term = (scratch.narrow, b_out) if narrow_out else None
-                down(sizes, 0, activated, w_out, scratch.rows, bias_out, term)
-            add_up.launch(stream, scratch.rows, weights, routing, tokens, top_k, y)
+                down(sizes, 0, activated, w_out, results, bias_out, term)
+            if add_up:
+                add_up.launch(stream, results, weights, routing, tokens, top_k, y)
 
         return Launches.always(launch)
 
@@ -209,7 +233,7 @@ def checked_call(
     """Describes a forward pass. Its length is its number of slots."""
     up, down, dtype = layer.up, layer.down, layer.up.operand
     tokens = math.prod(views.x.shape[:-1])
-    slots = tokens * layer.top_k
+    slots, weights = tokens * layer.top_k, views.expert_weights
 
     def of_bias(given: View | None, used: View | None) -> Input | None:
         if given is None or used is None:
@@ -224,17 +248,19 @@ def checked_call(
         bias_in=of_bias(views.bias_in, up.bias),
         bias_out=of_bias(views.bias_out, down.bias),
         **factor_inputs(views, layer.wide_factors),
-        expert_ids=dense_input(views.expert_ids),
-        expert_weights=dense_input(views.expert_weights, layer.weights_type.name),
+        expert_ids=views.expert_ids and dense_input(views.expert_ids),
+        expert_weights=weights and dense_input(weights, layer.weights_type.name),
+        w_up=views.w_up and Input(views.w_up.pointer),
+        offsets=views.offsets and dense_input(views.offsets, free_axis=None),
     )
     narrow = Output((slots, up.low_rank.shape[1]), dtype, is_ragged=True) if up.low_rank else None
-    kept = [
-        Output((slots, layer.h_columns), dtype, is_ragged=True),
+    sort = [
         Output((slots,), INT32, is_ragged=True),
         Output((tokens, layer.top_k), INT32, is_ragged=True),
         Output((up.groups + 1,), INT32),
-        narrow,
     ]
+    h = Output((slots, layer.h_columns), dtype, is_ragged=True)
+    kept = [h, *(x if layer.ids_type else None for x in sort), narrow]
     routing = layer.top_k, layer.first_expert, layer.ids_type, layer.weights_type
     products = keys_of(layer.products, spec.backend)
     return CheckedCall(

@@ -46,14 +46,20 @@ class _Scratch(NamedTuple):
     factors: Any  # of the adapters, if they have to be rounded
 
 
+def _has_last_pass(problem: GradientProblem) -> bool:
+    """Returns whether the slots' parts of dx have yet to be added up, or cast."""
+    return bool(problem.dx) and not (problem.is_sorted and problem.results.dx is problem.dtype)
+
+
 def _arena(problem: GradientProblem) -> Arena[_Scratch]:
     size, results = problem.dtype.size, problem.results
     dots = 0
     if problem.bias_type and results.dweights:
         dots = 8 * BiasTiles.of(problem.groups, problem.hidden, problem.dtype).tiles
+    has_rows = not problem.is_sorted or _has_last_pass(problem)
     return Arena(
         _Scratch(
-            rows=Buffer(problem.hidden * size),
+            rows=Buffer(problem.hidden * size if has_rows else 0),
             activated=Buffer(problem.inner * size),
             wide_t=Buffer(problem.inner * 4 if problem.lacks_range else 0),
             dh=Buffer(problem.h_columns * size if problem.reads_dh and not results.dh else 0),
@@ -113,6 +119,8 @@ class GradientPlan(LaunchPlan):
         readers = [self._t, None if problem.lacks_range else self._dw, *self._out.token_readers]
         self._may_gather = all(each.gathering_backend for each in readers if each)
         self._may_gather_x = all(each.gathering_backend for each in self._in.token_readers)
+        if problem.is_sorted:
+            self._may_gather = self._may_gather_x = False
 
     def backends(self, length: int) -> set[str]:
         plans = self._t, self._dw, self._dx, *self._in.plans, *self._out.plans
@@ -129,22 +137,24 @@ class GradientPlan(LaunchPlan):
             _arena(problem),
         )
         lacks_range, may_gather_x = problem.lacks_range, self._may_gather_x
+        is_routed, slots_weight = not problem.is_sorted, None if problem.is_sorted else weight
 
         # Build the kernels for the gradients that are wanted.
-        spread = passes.Spread(device, hidden * dtype.size)
+        spread = passes.Spread(device, hidden * dtype.size) if is_routed else None
         round_factors = factor_rounding(device, dtype, problem.wide_factors)
         multiply_t = self._t and self._t.prepare(may_gather)
         multiply_dw = self._dw and self._dw.prepare(may_gather and not lacks_range)
         back_in, of_factors_in = self._in.prepare(may_gather_x)
         back_out, of_factors_out = self._out.prepare(may_gather)
-        reads_activated = bool(results.dw_out or results.da_out or results.db_out)
+        reads_activated = bool(problem.dw or results.da_out or results.db_out)
         reads_dy = multiply_t or (reads_activated and not lacks_range)
-        if reads_activated and lacks_range:
+        spread_weighted = add_up = None
+        if reads_activated and lacks_range and is_routed:
             spread_weighted = passes.SpreadWeighted(device, dtype, weight, hidden)
         of_bias, bias_tiles = None, 0
         if problem.bias_type and (results.dbias_out or results.dweights):
             shape = results.dbias_out or dtype, groups, hidden
-            of_bias = passes.BiasGradient(device, dtype, *shape, weight, problem.bias_type)
+            of_bias = passes.BiasGradient(device, dtype, *shape, slots_weight, problem.bias_type)
             bias_tiles = of_bias.cut.tiles if results.dweights else 0
         through_activation = passes.ActivationGradient(
             device,
@@ -157,12 +167,14 @@ class GradientPlan(LaunchPlan):
         )
         if self._dx:
             multiply_dx = self._dx.prepare()
+        if _has_last_pass(problem):
             add_up = passes.SumSlots(device, dtype, dtype, results.dx, groups, hidden)
 
         def launch(
             slots: int, dy: int, w_out: int, w_in: int, bias_out: int, weights: int, h: int,
             order: int, places: int, offsets: int,
             a_in: int, b_in: int, a_out: int, b_out: int, x: int, narrow_in: int,
+            w_up: int, dw_sum: int,
             dx: int, dweights: int, dw_out: int, dbias_out: int, dh: int,
             da_in: int, db_in: int, da_out: int, db_out: int, stream: Stream,
         ) -> None:  # fmt: skip
@@ -175,7 +187,7 @@ class GradientPlan(LaunchPlan):
 
             # Give each slot its token's row of dy, unless the products fetch that themselves.
             gather_by, slots_dy = order, dy
-            if not (may_gather and slots > FEW_SLOTS):
+            if spread and not (may_gather and slots > FEW_SLOTS):
                 gather_by, slots_dy = 0, scratch.rows
                 if reads_dy:
                     spread.launch(stream, dy, places, slots, top_k, slots_dy)
@@ -198,11 +210,11 @@ class GradientPlan(LaunchPlan):
 
             # Make the gradients of w_out and of its adapter.
             if reads_activated:
-                if lacks_range:
+                if spread_weighted:
                     gather_by, slots_dy = 0, scratch.rows
                     spread_weighted.launch(stream, dy, weights, places, slots, top_k, slots_dy)
                 if multiply_dw:
-                    multiply_dw(sizes, gather_by, scratch.activated, slots_dy, dw_out)
+                    multiply_dw(sizes, gather_by, scratch.activated, slots_dy, dw_out or dw_sum)
                 if da_out and (lacks_range or not multiply_t):  # or q is there already
                     back_out(sizes, gather_by, slots_dy, b_out, scratch.q)
                 operands = gather_by, scratch.activated, slots_dy, a_out
@@ -213,21 +225,23 @@ class GradientPlan(LaunchPlan):
                 back_in(sizes, 0, dh, b_in, scratch.q)
             if da_in or db_in:
                 gather_by, slots_x = order, x
-                if da_in and not (may_gather_x and slots > FEW_SLOTS):
+                if spread and da_in and not (may_gather_x and slots > FEW_SLOTS):
                     gather_by, slots_x = 0, scratch.rows
                     spread.launch(stream, x, places, slots, top_k, slots_x)
                 operands = gather_by, slots_x, dh, a_in
                 of_factors_in(sizes, *operands, narrow_in, scratch.q, da_in, db_in)
             if dx:
-                multiply_dx(sizes, 0, dh, w_in, scratch.rows, 0, back_in and (scratch.q, a_in))
+                stacks, parts = (w_in, w_up) if w_up else w_in, scratch.rows if add_up else dx
+                multiply_dx(sizes, 0, dh, stacks, parts, 0, back_in and (scratch.q, a_in))
+            if add_up:
                 add_up.launch(stream, scratch.rows, 0, routing, slots // top_k, top_k, dx)
 
         return Launches.always(launch)
 
 
-def _routing_inputs(views: GradientArrays | FirstGradientArrays) -> list[Input]:
-    fixed = dense_input(views.offsets, free_axis=None)
-    return [dense_input(views.order), dense_input(views.places), fixed]
+def _routing_inputs(views: GradientArrays | FirstGradientArrays) -> list[Input | None]:
+    sort = [view and dense_input(view) for view in (views.order, views.places)]
+    return [*sort, dense_input(views.offsets, free_axis=None)]
 
 
 def checked_call(
@@ -235,22 +249,24 @@ def checked_call(
 ) -> CheckedCall:
     """Describes the first half. Its length is its number of slots."""
     bias = dense_input(views.bias_out, problem.bias_type.name, None) if problem.bias_type else None
-    factors = [getattr(views, name) for name in FACTORS]
+    factors, weights = [getattr(views, name) for name in FACTORS], views.expert_weights
     inputs = [
         dense_input(views.dy),
         Input(views.w_out.pointer),
         Input(views.w_in.pointer),
         bias,
-        dense_input(views.expert_weights, problem.weights_type.name),
+        weights and dense_input(weights, problem.weights_type.name),
         dense_input(views.h),
         *_routing_inputs(views),
         *factor_inputs(views, problem.wide_factors).values(),
         views.x and dense_input(views.x, problem.dtype.name),
         views.narrow_in and dense_input(views.narrow_in),
+        views.w_up and Input(views.w_up.pointer),
+        views.dw_sum and Input(views.dw_sum.pointer),
     ]
     shapes = Gradients(
         dx=views.dy.shape,
-        dweights=views.expert_weights.shape,
+        dweights=weights and weights.shape,
         dw_out=problem.dw and problem.dw.product.out.shape,
         dbias_out=(problem.groups, problem.hidden),
         dh=views.h.shape,
@@ -261,7 +277,7 @@ def checked_call(
         dtype and Output(shape, dtype, is_ragged)
         for shape, dtype, is_ragged in zip(shapes, problem.results, are_ragged, strict=True)
     ]
-    shape = problem.groups, problem.hidden, problem.inner, problem.top_k
+    shape = problem.groups, problem.hidden, problem.inner, problem.top_k, problem.is_sorted
     types = problem.dtype, problem.weights_type, problem.bias_type, problem.wide_factors
     return CheckedCall(
         call,
@@ -287,7 +303,8 @@ class _FirstScratch(NamedTuple):
 
 
 def _first_arena(problem: FirstGradientProblem) -> Arena[_FirstScratch]:
-    return Arena(_FirstScratch(Buffer(problem.hidden * problem.dtype.size if problem.dw else 0)))
+    has_rows = problem.dw and not problem.is_sorted
+    return Arena(_FirstScratch(Buffer(problem.hidden * problem.dtype.size if has_rows else 0)))
 
 
 class FirstGradientPlan(LaunchPlan):
@@ -305,8 +322,9 @@ class FirstGradientPlan(LaunchPlan):
         problem, device = self._problem, self._device
         assert device is not None
         dtype, top_k, arena = problem.dtype, problem.top_k, _first_arena(problem)
+        is_sorted, dh_start = problem.is_sorted, problem.dh_start
         if self._dw:
-            may_gather = bool(self._dw.gathering_backend)
+            may_gather = bool(self._dw.gathering_backend) and not is_sorted
             spread = passes.Spread(device, problem.hidden * dtype.size)
             multiply = self._dw.prepare(may_gather)
         if problem.dbias_type:
@@ -314,15 +332,15 @@ class FirstGradientPlan(LaunchPlan):
             of_bias = passes.BiasGradient(device, dtype, *shape)
 
         def launch(
-            slots: int, x: int, dh: int, order: int, places: int, offsets: int,
+            slots: int, x: int, dh: int, order: int, places: int, offsets: int, dw_sum: int,
             dw_in: int, dbias_in: int, stream: Stream,
         ) -> None:  # fmt: skip
             if dbias_in:
                 of_bias.launch(stream, slots, dh, Routed(order, places, offsets), dbias_in)
-            if not dw_in:
+            if not (dw_in := dw_in or dw_sum):
                 return
-            sizes = Slots(stream, slots, offsets)
-            if may_gather and slots > FEW_SLOTS:
+            sizes, dh = Slots(stream, slots, offsets), dh + dh_start
+            if is_sorted or (may_gather and slots > FEW_SLOTS):
                 return multiply(sizes, order, x, dh, dw_in)
             _memory, scratch = arena.borrow(stream, slots)
             spread.launch(stream, x, places, slots, top_k, scratch.rows)
@@ -337,11 +355,12 @@ def checked_first_call(
     """Describes the second half. Its length is its number of slots."""
     product, dtype = problem.dw and problem.dw.product, problem.dtype
     bias_shape = problem.groups, problem.h_columns
+    rows = dense_input(views.x, dtype.name), dense_input(views.dh)
     outputs = [
-        Output(product.out.shape, product.out.dtype) if product else None,
+        Output(product.out.shape, product.out.dtype) if product and spec.dw_dtype else None,
         Output(bias_shape, problem.dbias_type) if problem.dbias_type else None,
     ]
-    shape = problem.groups, problem.hidden, problem.h_columns, problem.top_k
+    shape = problem.groups, problem.hidden, problem.h_columns, problem.top_k, problem.is_sorted
     return CheckedCall(
         call,
         (
@@ -354,7 +373,7 @@ def checked_first_call(
         ),
         partial(FirstGradientPlan, problem, spec.backend),
         views.dh.shape[0],
-        [dense_input(views.x, dtype.name), dense_input(views.dh), *_routing_inputs(views)],
+        [*rows, *_routing_inputs(views), views.dw_sum and Input(views.dw_sum.pointer)],
         outputs,
         arithmetic=call.library.arithmetic(dtype, spec.precision),
         precision=spec.precision,

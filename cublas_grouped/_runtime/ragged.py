@@ -97,9 +97,19 @@ class RaggedPlan(LaunchPlan):
         return copies
 
 
+def sizes_input(product: Product, spec: Spec, given_sizes: Any) -> Input | None:
+    """Returns how a launch takes the product's sizes. Those from the host come as bytes."""
+    if (view := product.sizes) is None:
+        return None
+    if product.has_sizes_on_gpu:
+        return Input(view.pointer, alignment=view.dtype.size)
+    reader = sizes.quick_reader(given_sizes, product.groups, spec.encoding)
+    return Input(view.array.tobytes(), read_on_host=reader)
+
+
 def checked_call(call: Call, product: Product, spec: Spec, given_sizes: Any) -> CheckedCall:
     """Describes a ragged product, whose inputs are a, b, the bias, the sizes and a group offset."""
-    length, a, b, out, bias, entries, group_offset, alpha, beta = product.arguments()
+    length, a, b, out, bias, _, group_offset, alpha, beta = product.arguments()
     shape, axis_of_a, axis_of_b = product.out.shape, None, None
     if product.is_transposed:  # whose result's strides change with its length, and so its plan too
         a, b, shape = b, a, shape[::-1]
@@ -108,12 +118,7 @@ def checked_call(call: Call, product: Product, spec: Spec, given_sizes: Any) -> 
     elif product.form is Form.K:
         axis_of_a, axis_of_b = 1 - (spec.op_a & TRANSPOSE), spec.op_b & TRANSPOSE
 
-    of_sizes = None
-    if product.has_sizes_on_gpu and product.sizes:
-        of_sizes = Input(entries, alignment=product.sizes.dtype.size)
-    elif product.sizes:
-        reader = sizes.quick_reader(given_sizes, product.groups, spec.encoding)
-        of_sizes = Input(entries, read_on_host=reader)
+    of_sizes = sizes_input(product, spec, given_sizes)
     of_bias = Input(bias, alignment=product.bias.dtype.size) if product.bias else None
     of_offset = Input(group_offset) if product.group_offset else None
 

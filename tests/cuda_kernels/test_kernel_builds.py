@@ -117,6 +117,22 @@ def test_adapters_neither_spill_nor_serialise():
     assert_clean_builds(variants, "sm_90a")
 
 
+@pytest.mark.exhaustive
+def test_two_stacks_neither_spill_nor_serialise():
+    macros = passes.activation_macros(SWIGLU) | {"TWO_STACKS": 1}
+    variants = [fp8.variant(BFLOAT16, FLOAT32, False, SWIGLU, FORMAT=DECODERS[0], **macros)]
+    for k_major, more in (False, {}), (True, {"GATHERED": 1}), (True, {"FORMAT": "nvfp4"}):
+        variants.append(hopper.activating_variant(BFLOAT16, k_major, SWIGLU, **macros, **more))
+    for k_major, more in (False, {}), (True, {"FORMAT": "int4_64", "TRANSPOSED": 1}):
+        variants.append(
+            hopper.variant(BFLOAT16, BFLOAT16, Form.ROWS, k_major, 1, TWO_STACKS=1, **more)
+        )
+    assert_clean_builds(variants, "sm_90a")
+    tall, aligned = large(choose(HALF, None, 4096, 4096, H100), H100), Reading(True, 16)
+    kind = FLOAT32, Form.ROWS, replace(tall, panels=2), aligned, aligned
+    assert_clean_builds([portable.variant(*kind, **macros)], "sm_90a", PORTABLE_SPILL)
+
+
 def test_an_operand_that_is_decoded_over_a_running_product_is_found(monkeypatch):
     """With one product left running, the next unit is decoded into the registers that it reads."""
     variant = hopper.variant(BFLOAT16, BFLOAT16, Form.ROWS, True, 1, hopper.TALL, FORMAT="mxfp4")
@@ -285,6 +301,7 @@ def pass_variants(activations, dtype=BFLOAT16, count=8):
     for has_two_digits in 0, 1:
         yield variant("sort_slots", ID="i64", TWO_DIGITS=has_two_digits)
     yield variant("find_offsets", ID="i64")
+    yield variant("check_sizes")
     for of_tokens in 0, 1:
         types = {"ROW": dtype, "WEIGHT": dtype, "BIAS": wide, "RESULT": dtype, "WIDE": wide}
         yield variant("bias_gradient", **types, COUNT=count, OF_TOKENS=of_tokens)
@@ -414,7 +431,7 @@ def assertions(name, struct, path="", start=0):
 
 
 PARAMETERS = [
-    (ragged_launch.sum_variant(FLOAT32, FLOAT32), ["Problem", "Matrices"]),
+    (ragged_launch.sum_variant(FLOAT32, FLOAT32), ["Problem", "DenseWeights", "Matrices"]),
     (hopper_list.variant(FLOAT16, FLOAT16, {1}), ["Pair", "List"]),
     (fill.variant(FLOAT32, FLOAT32), ["BlendJob", "FillJob"]),
     (compiler.Variant.of("convert_rows", SOURCE="u8", TARGET="u8"), ["Rows"]),

@@ -33,7 +33,9 @@ def parameters_of(name, macros):
         "Repacked": structs.QuantizedWeights,
     }
     kinds["AlternatingMap"], kinds["Chunk"] = TensorMap, ctypes.c_ubyte * 3968
-    kinds["Weights"], kinds["Right"] = TensorMap, structs.Matrices
+    kinds["Weights"], kinds["Right"] = TensorMap, structs.DenseWeights
+    if "TWO_STACKS" in macros:
+        kinds["Weights"] = TensorMap * 2
     if "FORMAT" in macros:
         kinds["Weights"] = kinds["Right"] = structs.QuantizedWeights
     names = (macros.get(text, text).partition("<")[0] for text in _declaration(name))

@@ -47,6 +47,10 @@ class Passes:
         count = self.macros["COUNT"]
         return self.array(pointer, (rows, width * count), self.macros.get(macro, macro), count)
 
+    def indices(self, pointer, slots):
+        """An order or its inverse, which rows that came sorted lack."""
+        return self.array(pointer, (slots,), "u4") if pointer else np.arange(slots)
+
     def keys(self, ids, first, groups, slots):
         kind = self.macros["ID"]
         values = self.array(ids, (slots,), f"{kind[0]}{int(kind[1:]) // 8}").astype(np.int64)
@@ -145,10 +149,8 @@ class Passes:
 
     def sum_slots(self, rows, weights, places, offsets, groups, tokens, top_k, width, sums):
         self.expect(tokens * width)
-        places, ends = (
-            self.array(places, (tokens, top_k), "u4"),
-            self.array(offsets, (groups + 1,), "u4"),
-        )
+        places = self.indices(places, tokens * top_k).reshape(tokens, top_k)
+        ends = self.array(offsets, (groups + 1,), "u4")
         terms = wide(self.rows(rows, tokens * top_k, width, "ROW"))[places]
         if weights:
             terms *= wide(self.array(weights, (tokens, top_k, 1), self.macros["WEIGHT"]))
@@ -179,9 +181,11 @@ class Passes:
             self.macros, SimpleNamespace(alpha=alpha, limit=limit, shift=shift)
         )
         self.expect(32 * slots)
-        order, ends = self.array(order, (slots,), "u4"), self.array(offsets, (groups + 1,), "u4")
+        order, ends = self.indices(order, slots), self.array(offsets, (groups + 1,), "u4")
         counts = (np.arange(slots) >= ends[0]) & (np.arange(slots) < ends[-1])
-        weights = wide(self.array(weights, (slots,), self.macros["WEIGHT"]))[order]
+        weights = (
+            wide(self.array(weights, (slots,), self.macros["WEIGHT"]))[order] if weights else 1
+        )
         weights, pieces = np.where(counts, weights, 0)[:, None], width * (1 + activation.gated)
         a, gradient = with_gradient(NAMESPACE, activation, wide(self.rows(h, slots, pieces, "ROW")))
         lacks_range = self.macros["ROW"] == "float16"

@@ -1,5 +1,7 @@
 """As `kernels`, for ragged products."""
 
+from functools import partial
+
 import emulation
 import fp8
 import numpy as np
@@ -41,7 +43,13 @@ class Ragged(Kernel):
             values.append(0 if bits > described.max_positive else min(bits, most))
         return values
 
-    def check_sizes(self, sizes):
+    def check_sizes(self, sizes, offsets):
+        self.report_bad_sizes(sizes)
+        if offsets.value:
+            _, starts, _ = zip(*self.segments(sizes), strict=True)
+            self.array(offsets.value, (sizes.groups + 1,), (4,), np.uint32)[:] = starts[1:]
+
+    def report_bad_sizes(self, sizes):
         """As `report_bad_sizes` in bad_sizes.cuh."""
         entries, batches = sizes.entries, sizes.nesting.batches if "NESTED" in self.macros else 1
         length = sizes.length // batches
@@ -88,7 +96,7 @@ class Ragged(Kernel):
     def ragged(self, problem, workers, left, right, vector):
         """`left` and `right` take a group, a span of the outer axis and one of k."""
         tiling, form, flags = problem.tiling, self.form, problem.out.conjugated
-        self.check_sizes(problem.sizes)
+        self.report_bad_sizes(problem.sizes)
         if problem.counters:
             self.expect_zeros(problem.counters)
         assert tiling.column_tiles == ceil_div(tiling.columns, tiling.tile_columns)
@@ -148,7 +156,15 @@ class Ragged(Kernel):
         assert problem.tiling.tile_columns == macros["TILE_COLUMNS"]
         left = self.panel(a, macros["A_K_MAJOR"], macros["A_LOAD_BYTES"])
         right = self.panel(b, macros["B_K_MAJOR"], macros["B_LOAD_BYTES"])
-        right = self.decoded(b, problem.tiling) if "FORMAT" in macros else right
+        if "FORMAT" in macros:
+            right = self.decoded(b, problem.tiling)
+        elif "TWO_STACKS" in macros:
+            second = type(b).from_buffer_copy(b)
+            second.data = b.second
+            right = self.joined(
+                right, self.panel(second, macros["B_K_MAJOR"], macros["B_LOAD_BYTES"])
+            )
+        assert "TWO_STACKS" not in macros or "HALVES" in macros
         assert ("HALVES" in macros) == (macros.get("GATE") == "halves")
         assert (
             "HALVES" not in macros
@@ -190,24 +206,39 @@ class Ragged(Kernel):
 
         return read
 
-    def decoded(self, weights, tiling, is_exact=False):
-        is_transposed = "TRANSPOSED" in self.macros
-        extents = (tiling.columns, tiling.k) if is_transposed else (tiling.k, tiling.columns)
-        layout = Quantization(self.macros["FORMAT"], *extents)
-        if is_transposed and self.launch.name == "hopper_gemm":
-            assert self.macros["TILE_ROWS"] == tiling.tile_columns == 256
-        is_exact = is_exact or (layout.name in ("fp6_e3m2", "nvfp4") and not is_transposed)
+    def joined(self, *stacks):
+        """Reads two stacks as stacks.cuh has them, given what reads each."""
 
         def read(group, outer, k):
+            if "HALVES" in self.macros:
+                return np.vstack([x(group, range(len(outer) // 2), k) for x in stacks])
+            assert len(k) % 128 == 0, "a stage would have the k of both"
+            return np.hstack([x(group, outer, range(len(k) // 2)) for x in stacks])
+
+        return read
+
+    def decoded(self, weights, tiling, is_exact=False):
+        is_transposed = "TRANSPOSED" in self.macros
+        if is_transposed and self.launch.name == "hopper_gemm":
+            assert self.macros["TILE_ROWS"] == tiling.tile_columns == 256
+        is_exact = is_exact or (
+            self.macros["FORMAT"] in ("fp6_e3m2", "nvfp4") and not is_transposed
+        )
+
+        def read(data, group, outer, k):
+            extents = (len(outer), len(k)) if is_transposed else (len(k), len(outer))
+            layout = Quantization(self.macros["FORMAT"], *extents)
             assert (weights.slices, weights.units) == (layout.slices, layout.units)
-            assert (len(k), len(outer)) == (tiling.k, tiling.columns)
+            assert "TWO_STACKS" not in self.macros or layout.n % 64 == 0
             values = np.empty((1, *extents), np.float32)
-            units = self.units(weights.data + group * np.prod(layout.shape), layout, 1)
+            units = self.units(data + group * np.prod(layout.shape), layout, 1)
             convert_cpu.convert(layout, units, Plain(view_of(values)))
             matrix = values[0] if is_transposed else values[0].T
             return matrix if is_exact else matrix.astype(self.operand)
 
-        return read
+        if "TWO_STACKS" in self.macros:
+            return self.joined(partial(read, weights.data), partial(read, weights.second))
+        return partial(read, weights.data)
 
     def hopper_gemm(self, a, b, problem):
         tiling, form, out = problem.tiling, self.form, problem.out
@@ -221,8 +252,13 @@ class Ragged(Kernel):
             left, right = self.ragged_boxes(a), self.ragged_boxes(b)
         else:
             left = self.boxes(a, True, tiling.row_step, form == "Batch")
-            right = self.boxes(b, {1 << 1: False, 1 << 3: True}[self.macros["LAYOUTS"]], 64)
-            right = self.decoded(b, tiling) if "FORMAT" in self.macros else right
+            is_k_major = {1 << 1: False, 1 << 3: True}[self.macros["LAYOUTS"]]
+            if "FORMAT" in self.macros:
+                right = self.decoded(b, tiling)
+            elif "TWO_STACKS" in self.macros:
+                right = self.joined(*(self.boxes(each, is_k_major, 64) for each in b))
+            else:
+                right = self.boxes(b, is_k_major, 64)
         if self.macros.get("GATE") == "halves":
             assert self.macros["FORM"] == "RaggedHalves" and self.macros["HALVES"]
             assert tiling.tile_columns == 256
@@ -303,7 +339,7 @@ class Ragged(Kernel):
 
     def group_pointers(self, job):
         self.expect(1, 32)
-        self.check_sizes(job.sizes)
+        self.report_bad_sizes(job.sizes)
         _, starts, stops = np.array(list(self.segments(job.sizes))).T
         pointers = self.array(job.tables, (3, job.pitch), (8 * job.pitch, 8), np.int64, 16)
         after = job.tables + pointers.nbytes

@@ -28,7 +28,13 @@ PUBLIC = {
         "gather_matmul": f"(a, b, ids, *, bias=None, out=None, {GATHER_OPTIONS})",
         "moe": (
             "(x, w_in, w_out, expert_ids, expert_weights, *, activation='swiglu', bias_in=None, "
-            "bias_out=None, trans_b=False, first_expert=0, precision=None, backend='auto')"
+            "bias_out=None, trans_b=False, first_expert=0, precision=None, backend='auto', "
+            "accumulate_into=None)"
+        ),
+        "experts": (
+            "(rows, w_in, w_out, group_sizes=None, *, offsets=None, activation='swiglu', "
+            "bias_in=None, bias_out=None, trans_b=False, accumulate_into=None, precision=None, "
+            "backend='auto')"
         ),
         "explain": "(function, /, *args, **kwargs)",
         "capabilities": "(device=None)",
@@ -126,13 +132,15 @@ SCHEMAS = {
         "Tensor[]"
     ),
     "gather_matmul": f"(Tensor a, Tensor b, Tensor? bias, Tensor ids, {SPEC}) -> Tensor",
+    "group_offsets": f"(Tensor rows, Tensor sizes, {SPEC}) -> Tensor",
     "moe": (
-        "(Tensor x, Tensor w_in, Tensor w_out, Tensor? bias_in, Tensor? bias_out, Tensor "
-        "expert_ids, Tensor expert_weights, SymInt first_expert, str function, bool gated, bool "
+        "(Tensor x, Tensor w_in, Tensor w_out, Tensor? bias_in, Tensor? bias_out, Tensor? "
+        "expert_ids, Tensor? expert_weights, SymInt first_expert, str function, bool gated, bool "
         "interleaved, Scalar alpha, Scalar? limit, bool limit_after, Scalar shift, bool trans_b, "
         "str? precision, str backend, str? format_in, str? format_out, SymInt[] extents, bool "
         "keeps, Tensor? a_in=None, Tensor? b_in=None, Tensor? a_out=None, Tensor? b_out=None, "
-        "Scalar scale_in=1., Scalar scale_out=1.) -> Tensor[]"
+        "Scalar scale_in=1., Scalar scale_out=1., Tensor? w_up=None, Tensor? offsets=None) "
+        "-> Tensor[]"
     ),
 }
 

@@ -27,7 +27,10 @@ class PyTorch(Namespace):
 
     def plain(self, x: Any) -> Any:
         if type(x).__name__ == "DTensor":
-            raise UnusableArray("is a DTensor, but each rank has to pass its to_local().")
+            raise UnusableArray(
+                "is a DTensor, but each rank has to pass its to_local(). For experts that are "
+                "sharded over ranks, use cublas_grouped.distributed.moe."
+            )
         if is_eager([x]):
             x = x.resolve_neg()
             with torch.no_grad():

@@ -61,8 +61,8 @@ class FusedMethod(Protocol):
     def gathers(self, product: Product) -> bool:
         """Returns whether it can read the `gathered` operand."""
 
-    def adds_low_rank(self, product: Product) -> bool:
-        """Returns whether it can add the `low_rank` term to its sums."""
+    def adds_terms(self, product: Product) -> bool:
+        """Returns whether it can add any `low_rank` term to its sums, and any second stack's."""
 
     def prepare(self, product: Product, device: Device) -> Any:
         """Returns a `RaggedLaunch`, whose `fused` method runs the product."""

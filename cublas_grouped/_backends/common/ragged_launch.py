@@ -15,7 +15,19 @@ from ..._quant.formats import UNIT
 from . import Copy, Launch, staging
 from .passes import activation_macros, activation_parameter
 from .sizes import group_sizes, macros
-from .structs import MOST_LISTED, LowRank, Output, Problem, Tokens, has_vectors, packer
+from .structs import (
+    MOST_LISTED,
+    DenseWeights,
+    LowRank,
+    Output,
+    Problem,
+    QuantizedWeights,
+    Tokens,
+    has_vectors,
+    packer,
+)
+
+Weights = int | tuple[int, int]  # the address of `b`, or those of its two stacks
 
 NEVER = 1 << 31  # longer than any axis
 SPLIT_STEP = 128  # `KSplits::kStep` in tiles.cuh
@@ -89,7 +101,15 @@ def suits_epilogue(product: Product, activation: Activation, step: int = 8) -> b
     Each half of quantized weights also has to start a slice.
     """
     step = UNIT if product.quantization and is_in_halves(activation) else step
-    return product.b.shape[2] // (1 + activation.gated) % step == 0
+    return product.b.shape[2] // (1 + activation.gated) % step == 0 and product.has_like_stacks
+
+
+def point_at(weights: DenseWeights | QuantizedWeights, b: Weights) -> None:
+    """Gives a kernel's parameter the address of its weights, or those of their two stacks."""
+    if isinstance(b, tuple):
+        weights.data, weights.second = b
+    else:
+        weights.data = b
 
 
 def gathered_number(role: str) -> int:
@@ -140,6 +160,8 @@ class RaggedLaunch(ABC):
             self._macros |= activation_macros(product.activation)
         if product.is_b_transposed:
             self._macros["TRANSPOSED"] = 1
+        if product.second_b:
+            self._macros["TWO_STACKS"] = 1
         self._low_rank = problem.low_rank
         if factor := product.low_rank:
             problem.low_rank = LowRank(0, 0, *factor.strides, factor.shape[1])
@@ -169,14 +191,14 @@ class RaggedLaunch(ABC):
         self._sum = Launcher(kernel, device, [self._problem], blocks, _SUM_THREADS, use_pdl=True)
 
     @abstractmethod
-    def _set_operands(self, length: int, a: int, b: int) -> Launcher:
+    def _set_operands(self, length: int, a: Any, b: Any) -> Launcher:
         """Sets the operands' addresses and whatever depends on the ragged length, and returns the
         launcher.
         """
 
     def fused(
-        self, order: int, kept: int, low_rank: tuple[int, int] | None, length: int, a: Any, b: int,
-        *rest: Any,
+        self, order: int, kept: int, low_rank: tuple[int, int] | None, length: int, a: Any,
+        b: Weights, *rest: Any,
     ) -> None:  # fmt: skip
         """Launches a product with other work fused in.
 
@@ -195,7 +217,7 @@ class RaggedLaunch(ABC):
         self,
         length: int,
         a: Any,
-        b: int,
+        b: Weights,
         out: int,
         bias: int,
         sizes: int | bytes,

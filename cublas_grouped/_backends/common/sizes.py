@@ -1,5 +1,6 @@
 """Describes a ragged product's sizes to a kernel, and has it check them."""
 
+from ctypes import c_uint64
 from typing import Any
 
 from ..._core.locks import new_lock
@@ -8,6 +9,7 @@ from ..._cuda import bad_sizes
 from ..._cuda.compiler import Variant
 from ..._cuda.device import Device
 from ..._cuda.launch import Launcher
+from ..._cuda.stream import Stream
 from . import Launch
 from .structs import GroupSizes, Integers, Nesting
 
@@ -52,14 +54,27 @@ def macros(product: Product) -> dict[str, Any]:
     return {name: 1 for name, is_on in switches.items() if is_on}
 
 
+class SizesCheck:
+    """Launches check_sizes.cu on a product's sizes. Threads may share it."""
+
+    def __init__(self, product: Product, device: Device) -> None:
+        self._sizes, self._offsets, self._lock = group_sizes(product), c_uint64(), new_lock()
+        kernel = Variant.of("check_sizes", **macros(product))
+        self._launcher = Launcher(kernel, device, [self._sizes, self._offsets], 1, 32)
+
+    def launch(self, length: int, entries: int, offsets: int, stream: Stream) -> None:
+        """Reports bad sizes, and writes the clamped `offsets` unless that is null."""
+        with self._lock:
+            self._sizes.length, self._sizes.entries.data = length, entries
+            self._offsets.value = offsets
+            self._launcher.step(stream)
+
+
 def prepare_check(product: Product, device: Device) -> Launch:
     """Returns a launch that only reports bad sizes, for a product with an empty result."""
-    sizes, lock = group_sizes(product), new_lock()
-    launcher = Launcher(Variant.of("check_sizes", **macros(product)), device, [sizes], 1, 32)
+    check = SizesCheck(product, device)
 
     def launch(length: int, a: Any, b: int, out: int, bias: int, entries: int, *rest: Any) -> None:
-        with lock:
-            sizes.length, sizes.entries.data = length, entries
-            launcher.step(rest[-1])
+        check.launch(length, entries, 0, rest[-1])
 
     return launch

@@ -75,6 +75,10 @@ class Matrices(Structure):
     _fields_ = (("data", c_uint64), *_fields_of(c_int64, "group_stride outer_stride k_stride"))
 
 
+class DenseWeights(Matrices):
+    _fields_ = (("second", c_uint64),)
+
+
 class Conjugated(Structure):
     _fields_ = _fields_of(c_bool, "a b out bias")
 
@@ -92,7 +96,7 @@ class Output(Structure):
 
 
 class QuantizedWeights(Structure):
-    _fields_ = (("data", c_uint64), *_fields_of(c_uint32, "slices units"))
+    _fields_ = (("data", c_uint64), *_fields_of(c_uint32, "slices units"), ("second", c_uint64))
 
 
 class Activation(Structure):

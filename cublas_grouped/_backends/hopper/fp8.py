@@ -11,7 +11,7 @@ from ..._cuda.launch import Launcher
 from ..._cuda.stream import Stream
 from ..._cuda.tensor_maps import TensorMap
 from ..common import Copy, Launch, ragged_launch, rows
-from ..common.ragged_launch import RaggedLaunch, is_in_halves
+from ..common.ragged_launch import RaggedLaunch, Weights, is_in_halves, point_at
 from ..common.structs import QuantizedWeights, RowScales, layout_number
 from . import ragged
 from .ragged import LINE_BYTES, SCALED
@@ -103,7 +103,7 @@ class Fp8Launch(RaggedLaunch):
         self._tiles = ragged.RowTiles(product, SCALED, device, is_whole=True)
 
     def fused(
-        self, order: int, kept: int, low_rank: Any, length: int, a: Any, b: int, *rest: Any
+        self, order: int, kept: int, low_rank: Any, length: int, a: Any, b: Weights, *rest: Any
     ) -> None:
         """Launches a product with an activation, whose `out` is `ScaledRows` too."""
         out, *others = rest
@@ -111,14 +111,14 @@ class Fp8Launch(RaggedLaunch):
             _describe(self._out_scales, out.scales)
             super().fused(order, kept, low_rank, length, a, b, out.codes.pointer, *others)
 
-    def _set_operands(self, length: int, a: Any, b: int) -> Launcher:
+    def _set_operands(self, length: int, a: Any, b: Weights) -> Launcher:
         codes, tensor = a.codes, self._a
         self._tiles.cut(length, self._tiling)
         tensor.shape[1], tensor.strides[0] = length, codes.strides[0]
         tensor.box[1] = self._tiling.row_step
         tensor.encode(codes.pointer)
         _describe(self._scales, a.scales)
-        self._b.data = b
+        point_at(self._b, b)
         return self._launcher
 
 

@@ -3,6 +3,7 @@
 from ..._core.activation import Activation
 from ..._core.problem import Form, Product
 from ..._cuda.device import Device
+from ..._quant.formats import UNIT
 from ..common.ragged_launch import RaggedLaunch, suits_epilogue, tokens_of
 from . import fp8, gated, quantized, ragged
 
@@ -31,11 +32,16 @@ def gathers(product: Product) -> bool:
     return _is_in_place(product) and not (product.quantization or tokens.columns % 8)
 
 
-def adds_low_rank(product: Product) -> bool:
-    """Returns whether it can add the `low_rank` term to its sums."""
-    assert product.low_rank is not None
-    _, rank, _ = (factor := product.low_rank).shape
-    return _is_in_place(product) and rank % 4 == 0 and factor.is_aligned(factor.dtype.size)
+def adds_terms(product: Product) -> bool:
+    """Returns whether it can add any `low_rank` term to its sums, and that of any second stack."""
+    factor, second = product.low_rank, product.second_b
+    if factor and (factor.shape[1] % 4 or not factor.is_aligned(factor.dtype.size)):
+        return False
+    if second and not product.activation:  # which then has to start a stage's k
+        has_half_of_k = second.shape[1] < product.b.shape[1]
+        if not (has_half_of_k and second.shape[1] % UNIT == 0 and product.has_like_stacks):
+            return False
+    return _is_in_place(product)
 
 
 def prepare(product: Product, device: Device) -> RaggedLaunch:

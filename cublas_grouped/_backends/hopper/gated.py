@@ -18,11 +18,10 @@ _RUN = 8  # columns of the gate, and then of up. See hopper/gated_epilogue.cuh.
 def can_reorder_columns(product: Product) -> bool:
     """Returns whether this kernel takes the product.
 
-    TMA can reorder only columns that are lines of k.
+    TMA can reorder only columns that are lines of k, and lie in one stack.
     """
-    return (
-        is_in_halves(product.activation) and not product.quantization and product.b.strides[2] != 2
-    )
+    is_one_dense_stack = not (product.quantization or product.second_b)
+    return is_in_halves(product.activation) and is_one_dense_stack and product.b.strides[2] != 2
 
 
 def variant(operand: DType, **more: Any) -> Variant:

@@ -3,6 +3,7 @@
 from ..._core.problem import Form, Product
 from ..._cuda.device import Device
 from ..common import Copy, Launch, ragged_launch
+from ..common.ragged_launch import Weights, point_at
 from ..common.structs import QuantizedWeights
 from . import ragged
 from .ragged import SHORT, TALL
@@ -50,5 +51,5 @@ class QuantizedLaunch(ragged.FixedK):
             for shape in (SHORT, _TALL)
         )
 
-    def _move_weights(self, b: int) -> None:
-        self._b.data = b
+    def _move_weights(self, b: Weights) -> None:
+        point_at(self._b, b)

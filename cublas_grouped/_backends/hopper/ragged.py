@@ -10,9 +10,15 @@ from ..._core.problem import Form, Product, View, ceil_div
 from ..._cuda.compiler import Variant
 from ..._cuda.device import Device
 from ..._cuda.launch import Launcher
-from ..._cuda.tensor_maps import TensorMap
+from ..._cuda.tensor_maps import TensorMap, TwoMaps
 from ..common import Copy, Launch, ragged_launch, staging
-from ..common.ragged_launch import RaggedLaunch, is_in_halves, strides_with_groups, takes_vectors
+from ..common.ragged_launch import (
+    RaggedLaunch,
+    Weights,
+    is_in_halves,
+    strides_with_groups,
+    takes_vectors,
+)
 from ..common.structs import Tiling, layout_number
 
 TILE_COLUMNS, SLICE_COLUMNS, LINE_BYTES = 256, 64, 128
@@ -213,7 +219,7 @@ class FixedK(RaggedLaunch):
         super().__init__(product)
         self._a, self._short_rows = Rows(product), -1
         self._rows_at: tuple[int, int] | None = None
-        self._weights_at: int | None = None
+        self._weights_at: Weights | None = None
 
     def _kernel(
         self, product: Product, device: Device, kernel: Variant, b: Any, shape: Shape = TALL
@@ -230,9 +236,9 @@ class FixedK(RaggedLaunch):
         return variant(*kind, shape, **self._macros)
 
     @abstractmethod
-    def _move_weights(self, b: int) -> None: ...
+    def _move_weights(self, b: Any) -> None: ...
 
-    def _set_operands(self, length: int, a: int, b: int) -> Launcher:
+    def _set_operands(self, length: int, a: int, b: Weights) -> Launcher:
         """Updates only those tensor maps whose address or length has changed."""
         if b != self._weights_at:  # allocators tend to repeat addresses at each step
             self._weights_at = None
@@ -252,9 +258,9 @@ class _Dense(FixedK):
 
     def __init__(self, product: Product, device: Device) -> None:
         super().__init__(product)
-        b, size = product.b, product.operand.size
+        b, size = product.second_b or product.b, product.operand.size
         (groups, k, columns), block_k, k_major = b.shape, LINE_BYTES // size, b.strides[2] != size
-        self._b = TensorMap(
+        self._b = (TwoMaps if product.second_b else TensorMap)(
             size,
             (k, columns, groups) if k_major else (columns, k, groups),
             (b.strides[2 if k_major else 1], b.strides[0]),
@@ -267,7 +273,7 @@ class _Dense(FixedK):
         if self._has_sums:
             self._b.encode(b.pointer)
 
-    def _move_weights(self, b: int) -> None:
+    def _move_weights(self, b: Any) -> None:
         if self._has_sums:
             self._b.move(b)
 

@@ -30,7 +30,7 @@ def gathers(product: Product) -> bool:
     return product.activation is not None and ragged.readings(product)[0].k_major
 
 
-def adds_low_rank(product: Product) -> bool:
+def adds_terms(product: Product) -> bool:
     return False
 
 

@@ -12,8 +12,14 @@ from ..._cuda.device import Device
 from ..._cuda.launch import Launcher
 from ..._quant.forms import memory_of
 from ..common import Copy, Launch, ragged_launch
-from ..common.ragged_launch import RaggedLaunch, is_in_halves, strides_with_groups
-from ..common.structs import Matrices, QuantizedWeights
+from ..common.ragged_launch import (
+    RaggedLaunch,
+    Weights,
+    is_in_halves,
+    point_at,
+    strides_with_groups,
+)
+from ..common.structs import DenseWeights, Matrices, QuantizedWeights
 from . import tiles
 from .tiles import Tile
 
@@ -84,7 +90,7 @@ def prepare(product: Product, device: Device) -> Launch:
 
 def _early_bytes(product: Product) -> int:
     b = memory_of(product.b, product.quantization) if product.quantization else product.b
-    nbytes = 0 if product.group_range else math.prod(b.shape) * b.dtype.size
+    nbytes = 0 if product.group_range or product.second_b else math.prod(b.shape) * b.dtype.size
     is_whole = (b.is_contiguous() or b.transposed().is_contiguous()) and b.pointer % 16 == 0
     return round_down(nbytes, 16) if is_whole and nbytes <= _EARLY_BYTES else 0
 
@@ -141,7 +147,7 @@ class PortableLaunch(RaggedLaunch):
     def __init__(self, product: Product, device: Device) -> None:
         super().__init__(product)
         self._a = Matrices(0, *strides_with_groups(product.a))
-        self._b: Matrices | QuantizedWeights = Matrices(
+        self._b: DenseWeights | QuantizedWeights = DenseWeights(
             0, *strides_with_groups(product.b.transposed())
         )
         if layout := product.quantization:
@@ -205,8 +211,9 @@ class PortableLaunch(RaggedLaunch):
         column_tiles = ceil_div(self._tiling.columns, tile.columns)
         return _Kernel(launcher, workers, tile.columns, column_tiles, tile.rows)
 
-    def _set_operands(self, length: int, a: int, b: int) -> Launcher:
-        self._a.data, self._b.data = a, b
+    def _set_operands(self, length: int, a: int, b: Weights) -> Launcher:
+        self._a.data = a
+        point_at(self._b, b)
         if length != self._set_for:
             self._set_for, tiling = None, self._tiling
             kernel = self._main if length > self._short_length else self._short

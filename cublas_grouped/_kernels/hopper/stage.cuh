@@ -6,6 +6,7 @@
 #pragma once
 #include "hopper/epilogue.cuh"
 #include "hopper/pipeline.cuh"
+#include "stacks.cuh"
 #include "tiles.cuh"
 
 constexpr u32 kLineBytes = 128;
@@ -36,6 +37,32 @@ __device__ inline Slice slice_of(const Tile& tile, u32 consumer) {
     row += block_rank() * half, rows = block_rank() ? rows - half : half;
   }
   return column < end ? Slice{row, rows, column, end - column} : Slice{};
+}
+
+// Dense weights in two stacks.
+struct TwoMaps : TensorMap {
+  TensorMap second;
+};
+
+// Where a place in b lies: in which tensor map, and at which column and k of that.
+template <class Map>
+struct PlaceInMap {
+  const Map& map;
+  u32 column, k;
+};
+
+template <class Map>
+__device__ PlaceInMap<Map> find_place(const Map& b, const Tile&, u32 column, u32 k) {
+  return {b, column, k};
+}
+
+__device__ inline PlaceInMap<TensorMap> find_place(const TwoMaps& b, const Tile& tile, u32 column,
+                                                   u32 k) {
+  u32& halved = kHasHalves ? column : k;
+  const u32 half = kHasHalves ? tile.half : tile.k_length / 2;
+  const bool is_second = halved >= half;
+  halved -= is_second ? half : 0;
+  return {is_second ? b.second : static_cast<const TensorMap&>(b), column, k};
 }
 
 // Where a tile's operands come from.
@@ -96,22 +123,23 @@ struct Stage {
       if (slice.columns == 0 || kGathered == Gathered::b) continue;
       expected += kSliceBytes;
       if (kIsWide && i / kParts != block_rank()) continue;
+      const auto from = find_place(b, tile, slice.column, k);
       const auto load_weights = [&](u32 offset, u32 x, u32 y, u32 z) {
         const u32 to = stage + i * kSliceBytes + offset;
         if constexpr (kIsWide) {
-          multicast_box(to, sources.b, x, y, z, full, kAllBlocks, policy);
+          multicast_box(to, from.map, x, y, z, full, kAllBlocks, policy);
         } else {
-          load_box(to, sources.b, x, y, z, full, policy);
+          load_box(to, from.map, x, y, z, full, policy);
         }
       };
       if constexpr (kRaggedK) {
-        load_weights(0, slice.column, place, tile.k_start + k);
+        load_weights(0, from.column, place, tile.k_start + k);
       } else if constexpr (kBKMajor) {
-        load_weights(0, k, slice.column, b_group);
+        load_weights(0, from.k, from.column, b_group);
       } else {
 #pragma unroll
         for (u32 column = 0; column < kSliceColumns; column += kBlockK) {
-          load_weights(column * kLineBytes, slice.column + column, k, b_group);
+          load_weights(column * kLineBytes, from.column + column, from.k, b_group);
         }
       }
     }

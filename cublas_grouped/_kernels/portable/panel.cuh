@@ -75,6 +75,8 @@ class PanelLoader {
     }
   }
 
+  __device__ void move_by(i64 bytes) { from_ += bytes; }
+
   __device__ void load_next(Panel& panel, int k_left, Share share = {}) {
     load<kWidest>(panel, k_left, share);
     if (share.index + 1 < share.count) return;

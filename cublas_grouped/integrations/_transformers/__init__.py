@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers.integrations import finegrained_fp8, moe
 
-from ..._api.routed import moe as layer
+from ..._api.layers import moe as layer
 from ..._core.locks import once
 from . import adapters, fp8, packed
 from .gates import activation_of

@@ -27,6 +27,7 @@ class Call(NamedTuple):
     options: dict
     formats: dict  # of the weights that are to be quantized
     definition: object  # takes the arrays and dy, and returns the result and the gradients
+    of_w_in: object = None  # as `function`, but it leaves `w_in` without its adapter
 
     def floats(self):
         """Returns the names of the arrays that have gradients."""
@@ -108,8 +109,8 @@ def adapted(make, ranks, dtype=None, **options):
         factors[f"{name}.a"] = swap(a * size).astype(dtype).copy()
         factors[f"{name}.b"] = swap(b / rank**0.5).astype(dtype).copy()
 
-    def function(**given):
-        for name in ranks:
+    def function(names=ranks, **given):
+        for name in names:
             given[name] = cg.LoRA(given[name], given.pop(f"{name}.a"), given.pop(f"{name}.b"), 0.5)
         return call.function(**given)
 
@@ -125,7 +126,65 @@ def adapted(make, ranks, dtype=None, **options):
             results[f"{name}.b"] = swap(a.swapaxes(1, 2) @ dw)
         return results
 
-    return call._replace(function=function, arrays=call.arrays | factors, definition=definition)
+    of_w_in, arrays = partial(function, [x for x in ranks if x != "w_in"]), call.arrays | factors
+    return call._replace(function=function, arrays=arrays, definition=definition, of_w_in=of_w_in)
+
+
+def apart(make, **options):
+    """Parts `w_in` into its gate and its up. Any adapter on it becomes one on each."""
+    call = make(**options)
+    axis = 1 if options.get("trans_b") and "w_in" not in call.formats else 2
+    axis_of_b = 1 if options.get("trans_b") else 2
+    arrays, formats = dict(call.arrays), dict(call.formats)
+    arrays["gate"], arrays["up"] = (x.copy() for x in np.split(arrays.pop("w_in"), 2, axis))
+    if format := formats.pop("w_in", None):
+        formats |= {"gate": format, "up": format}
+    if is_adapted := "w_in.a" in arrays:
+        arrays["b0"], arrays["b1"] = (
+            x.copy() for x in np.split(arrays.pop("w_in.b"), 2, axis_of_b)
+        )
+
+    def function(gate, up, **given):
+        if is_adapted:
+            a = given.pop("w_in.a")
+            gate, up = (cg.LoRA(x, a, given.pop(b), 0.5) for x, b in ((gate, "b0"), (up, "b1")))
+        return (call.of_w_in or call.function)(w_in=(gate, up), **given)
+
+    def definition(arrays, dy):
+        whole = dict(arrays)
+        whole["w_in"] = np.concatenate([whole.pop("gate"), whole.pop("up")], axis)
+        if is_adapted:
+            whole["w_in.b"] = np.concatenate([whole.pop("b0"), whole.pop("b1")], axis_of_b)
+        results = call.definition(whole, dy)
+        results["gate"], results["up"] = np.split(results["w_in"], 2, axis)
+        if is_adapted:
+            results["b0"], results["b1"] = np.split(results["w_in.b"], 2, axis_of_b)
+        return results
+
+    return call._replace(function=function, arrays=arrays, formats=formats, definition=definition)
+
+
+def presorted(spelling="group_sizes", on_host=False, **options):
+    """Gives each token one expert, in their order. The last rows have none, and with `offsets`
+    nor have the first.
+    """
+    call = layer(**options)
+    arrays, groups = dict(call.arrays), len(call.arrays["w_out"])
+    ids = np.sort(arrays.pop("expert_ids")[:, 0].clip(-(spelling == "offsets"), groups))
+    ids[-1], routing = groups, {"expert_weights": np.ones_like(arrays.pop("expert_weights")[:, :1])}
+    offsets = np.searchsorted(ids, np.arange(groups + 1))
+    sizes = {spelling: offsets if spelling == "offsets" else np.diff(offsets).astype(np.int32)}
+    listed = {spelling: sizes[spelling].tolist()} if on_host else {}
+
+    def function(x, **given):
+        return cg.experts(x, **given, **listed)
+
+    def definition(arrays, dy):
+        own = {name: x for name, x in arrays.items() if name != spelling}
+        return call.definition(own | routing | {"expert_ids": ids[:, None]}, dy)
+
+    arrays |= {} if on_host else sizes
+    return call._replace(function=function, arrays=arrays, definition=definition)
 
 
 BOTH, INT4 = {"w_in": 16, "w_out": 8}, {"formats": dict.fromkeys(WEIGHTS, "int4")}
@@ -168,6 +227,33 @@ CALLS = {
     "lora with many slots": partial(adapted, layer, BOTH, tokens=(700,), trans_b=True, inner=136),
     "lora on int4 with many slots": partial(adapted, layer, BOTH, F32, tokens=(700,), **INT4),
     "lora with many empty experts": partial(adapted, layer, BOTH, experts=40),
+    "apart": partial(apart, layer, biases=BIASES),
+    "apart with many slots": partial(apart, layer, tokens=(700,), trans_b=True),
+    "apart in float32": partial(apart, partial(layer, F32), biases=BIASES, trans_b=True),
+    "apart at a width of 24": partial(apart, layer, inner=24),
+    "apart at an odd width": partial(apart, partial(layer, F16), inner=7, biases=BIASES),
+    "apart on portable": partial(apart, layer, backend="portable", trans_b=True),
+    "apart on cublas": partial(apart, layer, backend="cublas", biases=BIASES),
+    "apart in nvfp4": partial(apart, layer, formats=dict.fromkeys(WEIGHTS, "nvfp4")),
+    "apart in int4 on portable": partial(apart, layer, **INT4, backend="portable"),
+    "apart in int4 at a width of 32": partial(apart, layer, **INT4, inner=32),
+    "apart in fp8": partial(apart, layer, **FP8, inner=128),
+    "apart with lora": partial(apart, partial(adapted, layer, BOTH, F32), trans_b=True),
+    "apart with lora on int4": partial(apart, partial(adapted, layer, BOTH), **INT4),
+    "sorted": presorted,
+    "sorted by offsets": partial(presorted, "offsets", biases=BIASES, trans_b=True),
+    "sorted by a list": partial(presorted, on_host=True, dtype=F16, biases=BIASES),
+    "sorted with float32 biases": partial(
+        presorted, biases=BIASES, types=dict.fromkeys(BIASES, F32)
+    ),
+    "sorted in float64": partial(presorted, "offsets", True, dtype=F64, inner=7),
+    "sorted among many experts": partial(presorted, tokens=(2100,), inner=8, experts=1030),
+    "sorted in fp8": partial(presorted, **FP8),
+    "sorted with lora": partial(adapted, presorted, BOTH, F32, **INT4),
+    "sorted and apart": partial(apart, presorted, trans_b=True),
+    "sorted and apart with many rows": partial(
+        apart, partial(adapted, presorted, BOTH), tokens=(2100,)
+    ),
     "gather with lora": partial(adapted, gather, {"b": 5}, F32, has_bias=True, trans_b=True),
     "gather quantized with lora": partial(adapted, gather, {"b": 8}, format="nvfp4", alpha=0.5),
     "gather": gather,
@@ -178,6 +264,12 @@ CALLS = {
     "gather quantized": partial(gather, format="mxfp4"),
 }
 CAST_BY_THE_LIBRARY = "two types", "lora of odd ranks", "lora on w_out alone", "gather with lora"
+JOINED_BY_THE_LIBRARY = (
+    "apart with lora",
+    "apart with lora on int4",
+    "sorted and apart with many rows",
+)
+CAST_BY_THE_LIBRARY += JOINED_BY_THE_LIBRARY
 MAIN_CALLS = (
     "plain",
     "first_expert",
@@ -185,6 +277,7 @@ MAIN_CALLS = (
     "fp8 with first_expert",
     "gather with a bias",
     "lora",
+    "sorted and apart",
 )
 
 
@@ -206,6 +299,28 @@ def in_pytorch(wrap, call):
         y = function(given)
         gradients = torch.autograd.grad(y, list(leaves.values()), torch.from_numpy(dy).to(y))
         return {"y": y.detach(), **dict(zip(leaves, gradients, strict=True))}
+
+    return step
+
+
+def accumulating(wrap, call):
+    """Has two backward passes add the gradients of the dense weights to tensors of ones."""
+    torch = pytest.importorskip("torch")
+    stacks = [name for name in ("w_in", "gate", "up", "w_out") if name in call.arrays]
+    function = wrap(
+        lambda given, sums: call.function(**given, **call.options, accumulate_into=sums)
+    )
+
+    def step(arrays, dy):
+        given = arrays.placed("torch")
+        leaves = {name: given[name].requires_grad_() for name in call.floats()}
+        sums = {x: torch.ones_like(given[x], dtype=torch.float32) for x in stacks if x in leaves}
+        for _ in range(2):
+            y = function(given, tuple(map(sums.get, stacks)))
+            y.backward(torch.from_numpy(dy).to(y))
+        assert all(given[name].grad is None for name in sums)
+        gradients = {name: x.grad / 2 for name, x in leaves.items() if name not in sums}
+        return {"y": y.detach(), **gradients, **{name: (x - 1) / 2 for name, x in sums.items()}}
 
     return step
 
@@ -279,6 +394,8 @@ ROUTES = {
     "compiled": partial(in_pytorch, partial(compiled, "aot_eager")),
     "dynamic": partial(in_pytorch, partial(compiled, "aot_eager", dynamic=True)),
     "inductor": partial(in_pytorch, partial(compiled, "inductor")),
+    "accumulating": partial(accumulating, lambda function: function),
+    "accumulating compiled": partial(accumulating, partial(compiled, "aot_eager")),
     "graph": in_a_cuda_graph,
     "jitted": in_jax,
 }
@@ -288,21 +405,28 @@ def marks_of(route, name):
     """Those that need a compiler are slow, so most are left to `--exhaustive` or to a GPU."""
     if route == "cupy" and name in CAST_BY_THE_LIBRARY:  # CuPy's own functions need a real GPU
         return [pytest.mark.fakeable(False)]
+    if route.endswith(("compiled", "dynamic")) and name in JOINED_BY_THE_LIBRARY:
+        return [pytest.mark.fakeable(False)]  # the compiler knows that those are on the host
     if route in ("inductor", "graph"):
         return [pytest.mark.fakeable(False), *[pytest.mark.exhaustive] * (route == "inductor")]
     is_slow = (route in ("compiled", "jitted") or "many" in name) and name not in MAIN_CALLS
-    is_slow |= route == "dynamic"
+    is_slow |= route in ("dynamic", "accumulating compiled")
     return [pytest.mark.fakeable(exhaustive=is_slow), pytest.mark.pytorch]
 
 
 def is_possible(route, name, is_faked):
     """cuBLAS may have to read sizes back, and under JAX it needs a callback with a real stream."""
-    return name != "cublas" or not (route == "graph" or (route == "jitted" and is_faked))
+    return not name.endswith("cublas") or not (route == "graph" or (route == "jitted" and is_faked))
 
 
 @pytest.mark.parametrize(
     ("route", "name"),
-    [pytest.param(route, name, marks=marks_of(route, name)) for route in ROUTES for name in CALLS],
+    [
+        pytest.param(route, name, marks=marks_of(route, name))
+        for route in ROUTES
+        for name in CALLS
+        if not (route.startswith("accumulating") and name.startswith("gather"))
+    ],
 )
 def test_every_option_through_every_route(route, name, fake, no_plans):
     if not is_possible(route, name, bool(fake)):
@@ -330,6 +454,8 @@ def check(run, call):
     rounding = max(roundoff(call.arrays[name].dtype) for name in call.floats())
     for name, values in got.items():
         bound = max(4 * rounding, 1e-8 if rounding < roundoff(F32) else 1e-6)
+        if values.dtype != got["y"].dtype and str(values.dtype).endswith("float32"):
+            bound = max(bound, 1e-6)  # a sum in float32
         if call.options["precision"] == "fp8":  # whose gradients pass straight through the rounding
             bound = 0.02 if name == "y" and "w_in.a" not in call.arrays else 0.1
         assert error(to_numpy(values, F64), exact[name]) < bound, name
