@@ -110,7 +110,7 @@ def _are_mostly_foreign(traffic: _exchange.Traffic, top_k: int, ranks: int) -> b
 
 
 def _on_own_slots(share: _share.Share, rows: Any, ids: Any, weights: Any, slots: int) -> Any:
-    """Runs the layer with a row for each of this rank's own slots, so that no other takes memory."""
+    """Runs the layer with a row for each of this rank's slots, so that no other takes memory."""
     own = Copies.for_slots((ids >= 0) & (ids < share.experts)).limited_to(slots)
     routing = own.of_slots(ids), own.of_slots(weights)
     return own.summed(layers.moe(own.spread(rows), *share.stacks, *routing, **share.options))

@@ -56,7 +56,7 @@ class Traffic(NamedTuple):
 
 
 def agree(group: Any, tokens: Any, slots: Any, terms: Terms) -> Traffic:
-    """Tells each rank how many `tokens` and `slots` it will get, and raises unless all can go on."""
+    """Tells each rank how many `tokens` and `slots` it will get. It raises unless all agree."""
     counts, ranks = torch.stack([tokens.long(), slots], 1), dist.get_world_size(group)
     if is_compiling():
         found = _agree_in_graph(counts, list(terms), group.group_name).tolist()

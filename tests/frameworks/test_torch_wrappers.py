@@ -160,6 +160,11 @@ def check_dtensors(device, rank, ranks, store):
             )
             multiply = partial(cg.ragged_matmul, group_sizes=sizes or None)
             inputs = [place(x.detach(), axis) for x, axis in zip(whole, (*axes, None), strict=True)]
+            ndims = [x.ndim for x in whole[:2]]
+            if ranks > 1 and sum(ndims) == 5 and axes[ndims.index(3)] == 0:
+                with pytest.raises(ValueError, match=r"sharded by expert.*distributed\.moe"):
+                    multiply(*inputs[:2])
+                continue
             got = step(lambda a, b, c=None, f=multiply: f(a, b, bias=c), inputs[:count])
             torch.testing.assert_close([x.full_tensor() for x in got], list(expected))
     torch.distributed.destroy_process_group()
