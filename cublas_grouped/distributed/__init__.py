@@ -85,7 +85,8 @@ def moe(
     else:
         results = layers.moe(rows, *share.stacks, ids, weights, first_expert=first, **share.options)
     returned = _exchange.send(group, results, traffic.received, traffic.sent)
-    return travelling.summed(returned).view(x.shape)
+    y = travelling.summed(returned)
+    return y if x.ndim == 2 else y.view(x.shape)
 
 
 def _slots_by_rank(share: _share.Share, ranks: int) -> Any:
