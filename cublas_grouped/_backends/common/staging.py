@@ -51,7 +51,7 @@ def layout_copy(role: str, view: View, dtype: DType) -> list[Copy]:
 
 def operand_copies(product: Product) -> list[Copy]:
     """Returns the copies after which both operands are ordinary matrices of the promoted type."""
-    a, b, dtype = product.a, product.b, product.operand
+    a, b, dtype = product.a, product.second_b or product.b, product.operand
     return layout_copy("a", a, dtype) + layout_copy("b", b, dtype)
 
 
