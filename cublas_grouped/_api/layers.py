@@ -10,7 +10,7 @@ from .._core.activation import Activation
 from .._core.layer import LayerArrays
 from .._core.problem import Encoding
 from .._core.spec import NAMES, Spec
-from .._core.tracing import is_compiling
+from .._core.tracing import is_compiling, replaced
 from .._frameworks import call, run_layer
 from .._ops import OFFSETS
 from .._runtime import guard
@@ -85,7 +85,7 @@ def moe(
     )  # fmt: skip
     miss = None
     if is_compiling():
-        if breaks_the_graph(*arrays):
+        if _is_left_out_of_graph(arrays, activation, accumulate_into):
             return uncompiled(_checked_moe, arrays, settings, accumulate_into, None)
     elif accumulate_into is None and type(first_expert) is int and type(trans_b) in (bool, str):
         results, miss = guard.run_if_repeated((*arrays, None), (), settings)  # 0.0 is a key like 0
@@ -138,7 +138,7 @@ def experts(
     arrays, settings = taken_apart(
         rows, w_in, w_out, None, None, activation, bias_in, bias_out, trans_b, 0, precision, backend
     )
-    if is_compiling() and breaks_the_graph(*arrays):
+    if is_compiling() and _is_left_out_of_graph(arrays, activation, accumulate_into):
         return uncompiled(_checked_experts, arrays, settings, sizes, encoding, accumulate_into)
     return _checked_experts(arrays, settings, sizes, encoding, accumulate_into)
 
@@ -174,6 +174,19 @@ def taken_apart(
     return arrays, settings
 
 
+def _is_left_out_of_graph(arrays: Sequence[Any], activation: Any, accumulate_into: Any) -> bool:
+    """Returns whether torch.compile has to leave a layer out.
+
+    It can follow a backward pass that adds in place only within the layer's one operator.
+    """
+    if breaks_the_graph(*arrays):
+        return True
+    if accumulate_into is None:
+        return False
+    has_history = any([x is not None and x.requires_grad for x in arrays])
+    return not (isinstance(activation, (str, Activation)) and has_history)
+
+
 def _checked_moe(
     arrays: Sequence[Any], settings: Sequence[Any], accumulate_into: Any, miss: Miss | None
 ) -> Any:
@@ -192,5 +205,5 @@ def _checked_experts(
     rows, ns = layer.arrays.x, namespace_of(layer.arrays.x)
     with ns.working_on(rows):
         (offsets,) = call(OFFSETS, (ns.detached(rows), sizes), offsets_spec(encoding, layer.arrays))
-        complete = layer.beside_tokens()._replace(offsets=offsets)
+        complete = replaced(layer.beside_tokens(), offsets=offsets)
         return run_layer(complete, layer.spec, layer.function, accumulate_into, None)

@@ -21,7 +21,7 @@ from .._core.layer import (
 )
 from .._core.problem import MAX_EXTENT, Product, View
 from .._core.spec import Spec
-from .._core.tracing import is_compiling
+from .._core.tracing import is_compiling, replaced
 from .._quant.formats import Quantization
 from . import companions, lora, operands, options, ragged, routed
 from .routed import SortedProduct
@@ -58,8 +58,8 @@ class Layer(NamedTuple):
         """
         arrays = self.with_usable_factors()
         x, ns = arrays.x, namespace_of(arrays.x)
-        arrays = LayerArrays._make(
-            [
+        arrays = LayerArrays(
+            *[
                 array if array is None or name in STACKS else companions.beside(x, array, name)
                 for array, name in zip(arrays, LayerArrays._fields, strict=True)
             ]
@@ -70,7 +70,7 @@ class Layer(NamedTuple):
             ids = ns.cast(ids, ns.index_type) - ns.cast(first, ns.index_type)
         if not 2 <= x.ndim <= _MOST_AXES:
             x, ids, weights = by_token(x), by_token(ids), by_token(weights)
-        return arrays._replace(x=x, expert_ids=ids, expert_weights=weights)
+        return replaced(arrays, x=x, expert_ids=ids, expert_weights=weights)
 
     def with_usable_factors(self) -> LayerArrays:
         """Returns the arrays with any adapter's factors padded, and in a type that a plan takes."""
@@ -82,10 +82,10 @@ class Layer(NamedTuple):
             dtype = "float32"
         if arrays.a_in is not None:
             a, b = lora.for_kernels(arrays.a_in, arrays.b_in, dtype, spec.trans_b)
-            arrays = arrays._replace(a_in=a, b_in=b)
+            arrays = replaced(arrays, a_in=a, b_in=b)
         if arrays.a_out is not None:
             a, b = lora.for_kernels(arrays.a_out, arrays.b_out, dtype, spec.trans_b)
-            arrays = arrays._replace(a_out=a, b_out=b)
+            arrays = replaced(arrays, a_out=a, b_out=b)
         return arrays
 
 
@@ -356,7 +356,7 @@ def typed_specs(spec: LayerSpec, types: LayerTypes, has_function: bool) -> tuple
     spec_in, spec_out = product_specs(spec)
     is_wide = not has_function or types.bias_in != types.operand
     sums = accumulator(BY_NAME[types.operand]).name if is_wide else None
-    return spec_in._replace(out_dtype=sums), spec_out._replace(out_dtype=types.bias_out)
+    return replaced(spec_in, out_dtype=sums), replaced(spec_out, out_dtype=types.bias_out)
 
 
 def checked_activation(function: Callable[[Any], Any], h: Any, inner: int) -> Any:

@@ -120,7 +120,8 @@ def check(condition: Any) -> None:
 def all_to_all(rows: Any, received: list[int], sent: list[int], group_name: str) -> Any:
     """Runs PyTorch's differentiable all-to-all, and has the current stream wait for it.
 
-    `all_to_all_single_autograd` calls the same operator, but wraps its result in a subclass.
+    `all_to_all_single` of the functional collectives calls the same operator, but wraps its result
+    in a subclass. That module gives the operator its gradient, and DTensor's imports it.
     """
-    exchange = torch.ops._c10d_functional_autograd.all_to_all_single.default
+    exchange = torch.ops._c10d_functional.all_to_all_single.default
     return wait_for(exchange(rows, received, sent, group_name))

@@ -6,6 +6,7 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Fields = TypeVar("_Fields")
 
 
 class _Loaded:
@@ -38,6 +39,13 @@ def is_tensor(value: Any) -> bool:
 def needs_gradient(value: Any) -> bool:
     """Returns whether it is a tensor whose uses autograd is recording now."""
     return is_tensor(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled()
+
+
+def replaced(fields: _Fields, **changes: Any) -> _Fields:
+    """Is a NamedTuple's `_replace`, whose result PyTorch 2.11 cannot take past a graph break."""
+    named: Any = fields
+    pairs = zip(named._fields, named, strict=True)
+    return type(fields)(*[changes.get(name, value) for name, value in pairs])
 
 
 def never_compiled(function: _Function) -> _Function:

@@ -7,6 +7,7 @@ import torch
 
 from .._arrays import torch_private as private
 from .._core.layer import STACKS, LayerArrays, LayerSpec
+from .._core.tracing import replaced
 from .._ops import LAYER, layer
 from .._ops.operation import Arrays
 from .._ops.rule import RIGHT
@@ -33,7 +34,7 @@ def checked_sums(given: Any, arrays: LayerArrays, spec: LayerSpec) -> LayerArray
         if given[index] is not None:
             is_quantized = bool(spec.format_out if name == "w_out" else spec.format_in)
             _check(given[index], f"accumulate_into[{index}]", getattr(arrays, name), is_quantized)
-    return LayerArrays._make([by_name.get(name) for name in LayerArrays._fields])
+    return LayerArrays(*[by_name.get(name) for name in LayerArrays._fields])
 
 
 def _check(total: Any, name: str, weights: Any, is_quantized: bool) -> None:
@@ -66,7 +67,7 @@ def run(
         [x is not None and x.requires_grad for x in arrays]
     )
     if needs_own_nodes:
-        arrays = arrays._replace(
+        arrays = replaced(arrays, 
             **{name: _needing_gradient(getattr(arrays, name)) for name in names}
         )
     if function is None:

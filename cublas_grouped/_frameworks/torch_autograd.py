@@ -153,6 +153,7 @@ class Record:
         gradients = self.operation.gradients(dys, saved)
         if self._sums:
             gradients = added_to(self._sums, gradients)
+            torch.autograd.graph.increment_version([x for x in self._sums if x is not None])
         if not self._is_widened:
             return gradients
         pairs = list(zip(gradients, self._is_widened, strict=True))

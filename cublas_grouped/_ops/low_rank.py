@@ -6,6 +6,7 @@ from .._arrays.namespaces import namespace_of
 from .._core.dtypes import name_of
 from .._core.layer import FACTORS, adapter_spec
 from .._core.spec import TRANSPOSE, Spec
+from .._core.tracing import replaced
 from .operation import Framework, Operand
 from .ragged import RAGGED
 from .step import Apply
@@ -22,7 +23,7 @@ def with_factors_as(arrays: Any, dtype: str) -> Any:
     """Returns a layer's arrays, or its backward pass's, with each factor in that type."""
     factors = {name: getattr(arrays, name) for name in FACTORS}
     cast = {name: namespace_of(x).cast(x, dtype) for name, x in factors.items() if x is not None}
-    return arrays._replace(**cast)
+    return replaced(arrays, **cast)
 
 
 class Adapter(NamedTuple):

@@ -95,6 +95,11 @@ def any_routing(device):
     for whole in routings(device):
         assert len(whole.check()) == len(whole.arrays)
 
+    whole = Whole(device)
+    with torch.inference_mode():
+        y = distributed.moe(**whole.share())
+    torch.testing.assert_close(y, whole.own("y", cg.moe(**whole.arrays)))
+
     # No slot at all is anybody's, and the weights of such slots may be anything.
     share = Whole(device, ids=(-2, 0)).share()
     share["expert_weights"].fill_(torch.nan)
@@ -153,10 +158,10 @@ def compiled(device, backend="aot_eager"):
         for whole in routings(device)[3:6]:
             whole.check(layer)
 
-    share = Whole(device).share()
-    with pytest.raises(ValueError, match=r"w_out|has a bad argument"):
-        layer(**share | {"w_out": share["w_out"][:, 1:]} if is_last() else share)
-    Whole(device).check(layer)
+        share = Whole(device).share()
+        with pytest.raises(ValueError, match=r"w_out|has a bad argument"):
+            layer(**share | {"w_out": share["w_out"][:, 1:]} if is_last() else share)
+        Whole(device).check(layer)
 
 
 compiled_by_inductor = partial(compiled, backend="inductor")
