@@ -13,7 +13,7 @@ import cublas_grouped as cg
 from cublas_grouped import integrations
 
 from . import report, timing
-from .layers import Layer, load
+from .layers import Layer, load, peak_mebibytes
 from .report import Job, Row
 
 RANK = 16
@@ -32,18 +32,11 @@ def _step(forward: Callable[..., Any], leaves: Sequence[Any], dy: Any) -> Sequen
     return y.detach(), *torch.autograd.grad(y, leaves, dy)
 
 
-def _peak_mebibytes(step: Step) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return (torch.cuda.max_memory_allocated() - before) >> 20
-
-
 def _compared(steps: dict[str, Step]) -> Row:
     """Checks that two steps agree, as they do while each `b` is zero, and times them."""
     for got, expected in zip(steps["ours"]()[:2], steps["theirs"]()[:2], strict=True):
         assert (got - expected).float().norm() <= 0.02 * expected.float().norm(), "they differ"
-    memory = {f"{name}_mebibytes": _peak_mebibytes(step) for name, step in steps.items()}
+    memory = {f"{name}_mebibytes": peak_mebibytes(step) for name, step in steps.items()}
     return report.against(timing.measure({name: [step] for name, step in steps.items()})) | memory
 
 

@@ -9,12 +9,14 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.utils import checkpoint
 
 import cublas_grouped as cg
+from cublas_grouped import distributed
 
 from . import report, timing
-from .layers import Layer, in_graphs, load
+from .layers import Layer, in_graphs, load, peak_mebibytes
 from .report import Job, Row
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -75,6 +77,45 @@ def _selectively_checkpointed(arrays: Sequence[Any], dy: Any) -> Step:
     return _checkpointed(arrays, dy, context_fn=contexts)
 
 
+def _accumulating(arrays: Sequence[Any], dy: Any) -> Step:
+    """Its sums are zeros at first, so that the first step can be checked against the plain one."""
+    x, gates, w_in, w_out, ids = arrays
+    sums = [torch.zeros_like(w, dtype=torch.float32) for w in (w_in, w_out)]
+    forward = partial(cg.moe, x, w_in, w_out, ids, gates, trans_b=True, accumulate_into=sums)
+    return lambda: (*_step(lambda *_: forward(), (x, gates), dy), *sums)
+
+
+def _sorted_and_apart(arrays: Sequence[Any], dy: Any) -> Step:
+    """It gets each slot's row, as an all-to-all would bring them, and has no routing weights."""
+    x, gates, w_in, w_out, ids = (each.detach() for each in arrays)
+    order = ids.flatten().argsort(stable=True)
+    tokens, sizes = order // ids.shape[1], ids.flatten().bincount(minlength=len(w_in))
+    gate, up = (w.contiguous() for w in w_in.chunk(2, 1))
+
+    def forward(rows: Any, gate: Any, up: Any, w_out: Any) -> Any:
+        return cg.experts(rows, (gate, up), w_out, sizes, trans_b=True)
+
+    leaves, slots_dy = [each.requires_grad_() for each in (x[tokens], gate, up, w_out)], dy[tokens]
+    weighted = forward(*leaves).detach().float() * gates.flatten()[order, None]
+    y_to_check = torch.zeros_like(x, dtype=torch.float32).index_add_(0, tokens, weighted)
+
+    def step() -> Sequence[Any]:
+        _step(forward, leaves, slots_dy)
+        return (y_to_check,)
+
+    return step
+
+
+def _in_a_group_of_one(arrays: Sequence[Any], dy: Any) -> Step:
+    if not dist.is_initialized():
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+
+    def forward(x: Any, gates: Any, w_in: Any, w_out: Any, ids: Any) -> Any:
+        return distributed.moe(x, w_in, w_out, ids, gates, trans_b=True)
+
+    return partial(_step, forward, arrays, dy)
+
+
 def _plain(arrays: Sequence[Any], dy: Any) -> Step:
     return partial(_step, _layer, arrays, dy)
 
@@ -125,6 +166,32 @@ def selective_checkpoint() -> Iterator[Job]:
     return _rows(_selectively_checkpointed, _checkpointed)
 
 
+def accumulating() -> Iterator[Job]:
+    return _rows(_accumulating)
+
+
+def sorted_and_apart() -> Iterator[Job]:
+    return _rows(_sorted_and_apart)
+
+
+def one_rank() -> Iterator[Job]:
+    return _rows(_in_a_group_of_one)
+
+
+def _with_an_eighth_of_the_experts(layer: Layer) -> Row:
+    """The other ids stand for other ranks' experts. Its peer is `moe` on the same arrays."""
+    x, ids, gates = layer.inputs()
+    own = layer._replace(experts=layer.experts // 8).weights()
+    arrays, dy = [*(each.requires_grad_() for each in (x, gates, *own)), ids], torch.randn_like(x)
+    steps = {"ours": _in_a_group_of_one(arrays, dy), "theirs": _plain(arrays, dy)}
+    memory = {f"{name}_mebibytes": peak_mebibytes(step) for name, step in steps.items()}
+    return report.against(timing.measure({name: [step] for name, step in steps.items()})) | memory
+
+
+def share_of_experts() -> Iterator[Job]:
+    return ((layer.name, partial(_with_an_eighth_of_the_experts, layer)) for layer in load("train"))
+
+
 def _decoding_with_more_experts(layer: Layer, experts: int) -> Row:
     """Its peer has the first 1,024 of the same experts."""
     matrices, calls = layer._replace(experts=experts).weights(), {}
@@ -142,5 +209,6 @@ def many_experts() -> Iterator[Job]:
 
 
 if __name__ == "__main__":
-    sections = compiled, jitted, biases, autocast, selective_checkpoint, many_experts
-    report.main("layer_routes", __doc__, *sections)
+    routes = compiled, jitted, biases, autocast, selective_checkpoint
+    scaling_out = accumulating, sorted_and_apart, one_rank, share_of_experts
+    report.main("layer_routes", __doc__, *routes, many_experts, *scaling_out)

@@ -94,6 +94,14 @@ def _kept_bytes(forward: Callable[[], Any], weights: Sequence[Any]) -> int:
     return sum(kept.values()) - sum(w.nbytes for w in weights)
 
 
+def peak_mebibytes(step: Callable[[], Any]) -> int:
+    """Returns how much more memory than before PyTorch has handed out at the step's peak."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return (torch.cuda.max_memory_allocated() - before) >> 20
+
+
 def _step(forward: Callable[[], Any], leaves: Sequence[Any], dy: Any) -> Sequence[Any]:
     return torch.autograd.grad(forward(), leaves, dy)
 

@@ -67,8 +67,8 @@ def run(
         [x is not None and x.requires_grad for x in arrays]
     )
     if needs_own_nodes:
-        arrays = replaced(arrays, 
-            **{name: _needing_gradient(getattr(arrays, name)) for name in names}
+        arrays = replaced(
+            arrays, **{name: _needing_gradient(getattr(arrays, name)) for name in names}
         )
     if function is None:
         return binding.call(LAYER, arrays, spec, (), sums=sums if names else ())[0]

@@ -57,6 +57,8 @@ def added_to(sums: Arrays, gradients: list[Any]) -> list[Any]:
     for total, gradient in zip(sums, gradients, strict=False):
         if total is not None and gradient is not None:
             total += gradient
+        elif total is not None and not torch.compiler.is_dynamo_compiling():
+            torch.autograd.graph.increment_version(total)
     return [y if total is None else None for total, y in zip_longest(sums, gradients)]
 
 
@@ -153,7 +155,6 @@ class Record:
         gradients = self.operation.gradients(dys, saved)
         if self._sums:
             gradients = added_to(self._sums, gradients)
-            torch.autograd.graph.increment_version([x for x in self._sums if x is not None])
         if not self._is_widened:
             return gradients
         pairs = list(zip(gradients, self._is_widened, strict=True))

@@ -78,14 +78,22 @@ __device__ u32 scaled_int8(const u32* words, u32 pair, u32 zero, u32 scale) {
   return pack<T>(value(0), value(1));
 }
 
-// Multiplies a pair by the `which`th of two float32 scales, each as the sum of two in 16 bits.
+// Two float32 scales, each as the sum of two numbers in 16 bits.
 template <class T>
-__device__ u32 times_float32(u32 values, float first, float second, u32 which) {
-  const u32 high = pack<T>(first, second);
-  const u32 rest = pack<T>(first - unpack<T>(high, 0), second - unpack<T>(high, 1));
-  return multiply_add_pairs<T>(values, broadcast(high, which),
-                               multiply_pairs<T>(values, broadcast(rest, which)));
-}
+struct SplitScales {
+  u32 high, rest;
+
+  __device__ static SplitScales of(float first, float second) {
+    const u32 high = pack<T>(first, second);
+    return {high, pack<T>(first - unpack<T>(high, 0), second - unpack<T>(high, 1))};
+  }
+
+  // Multiplies a pair by the `which`th of them.
+  __device__ u32 times(u32 values, u32 which) const {
+    return multiply_add_pairs<T>(values, broadcast(high, which),
+                                 multiply_pairs<T>(values, broadcast(rest, which)));
+  }
+};
 
 // As `scaled_int8`, but in 16 bits. `scales` are those of both columns.
 template <class T>
@@ -93,7 +101,8 @@ __device__ u32 scaled_int4(const u32* words, u32 pair, u32 zero, const u32* scal
   constexpr u32 kPower = kSame<T, float16> ? 0x6400 : 0x4300;
   const u32 placed = select(twice(0xf), words[pair / 4] >> pair % 4 * 4, twice(kPower));
   const u32 counts = multiply_add_pairs<T>(placed, pack<T>(1, 1), twice(0x8000 | kPower | zero));
-  return times_float32<T>(counts, __uint_as_float(scales[0]), __uint_as_float(scales[1]), pair % 2);
+  const auto split = SplitScales<T>::of(__uint_as_float(scales[0]), __uint_as_float(scales[1]));
+  return split.times(counts, pair % 2);
 }
 
 template <class T, class Elements, u32 kK, bool kZeros>

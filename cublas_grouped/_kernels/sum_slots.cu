@@ -1,16 +1,19 @@
 // Adds up the sorted rows of each token's slots, in their order, each times its weight if there are
 // `weights`. Rows that came sorted have no `places`. A thread has one piece of one token.
 //
-// Defined by the build: ROW, WEIGHT, RESULT and WIDE (types), and COUNT (the elements of a piece).
+// Defined by the build: ROW, WEIGHT, RESULT and WIDE (types), COUNT (the elements of a piece) and
+// BATCH (the rows that a thread loads at a time).
 #include "routing.cuh"
 
 using Piece = Vector<ROW, COUNT>;
 using ResultPiece = Vector<RESULT, COUNT>;
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+// Left to itself, the compiler takes so many registers that too few loads are in flight.
+constexpr u32 kBlocksEach = sizeof(WIDE) == 8 ? 2 : 4;
+
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksEach)
     sum_slots(const Piece* sorted, const WEIGHT* weights, const u32* places, const u32* offsets,
               u32 groups, u32 tokens, u32 top_k, u32 width, ResultPiece* sums) {
-  constexpr u32 kBatch = 8;  // loads in flight
   const u64 thread = begin_pass();
   const u32 token = thread / width, piece = thread % width, end = (token + 1) * top_k;
   if (token >= tokens) return;
@@ -18,25 +21,31 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
   WIDE sum[COUNT] = {};
 #pragma unroll 1
-  for (u32 first = token * top_k; first < end; first += kBatch) {
-    u32 rows[kBatch];
-    WIDE factors[kBatch];
+  for (u32 first = token * top_k; first < end; first += BATCH) {
+    u32 rows[BATCH];
+    WIDE factors[BATCH];
 #pragma unroll
-    for (u32 i = 0; i < kBatch; ++i) {
+    for (u32 i = 0; i < BATCH; ++i) {
       const u32 slot = min(first + i, end - 1);
       rows[i] = places ? places[slot] : slot;
       factors[i] = weights ? WIDE(weights[slot]) : 1;
     }
-    Piece terms[kBatch] = {};
+    __syncwarp();  // or the compiler waits for the first rows before it asks for the last places
+
+    // A slot that adds nothing loads the first row, which is cheaper than a branch for each load.
+    bool counts[BATCH];
+    Piece terms[BATCH];
 #pragma unroll
-    for (u32 i = 0; i < kBatch; ++i) {
-      const bool counts = first + i < end && in_groups.has(rows[i]);
-      if (counts) terms[i] = sorted[u64(rows[i]) * width + piece];
-      factors[i] = counts ? factors[i] : 0;
+    for (u32 i = 0; i < BATCH; ++i) {
+      counts[i] = first + i < end && in_groups.has(rows[i]);
+      terms[i] = sorted[u64(counts[i] ? rows[i] : 0) * width + piece];
     }
+    __syncwarp();
 #pragma unroll
-    for (u32 i = 0; i < kBatch * COUNT; ++i) {
-      sum[i % COUNT] = fma(factors[i / COUNT], WIDE(terms[i / COUNT][i % COUNT]), sum[i % COUNT]);
+    for (u32 i = 0; i < BATCH * COUNT; ++i) {
+      const u32 term = i / COUNT, element = i % COUNT;
+      const WIDE more = fma(factors[term], WIDE(terms[term][element]), sum[element]);
+      sum[element] = counts[term] ? more : sum[element];
     }
   }
   ResultPiece result;

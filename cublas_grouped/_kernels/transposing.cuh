@@ -70,12 +70,33 @@ __device__ float load_column_scale(u32 header, u32 column) {
   }
 }
 
-// Multiplies a pair by the `which`th of two float32 scales, which float16 may not have room for.
+// The scales of a thread's two columns, in the form that `T` is multiplied by. float16 may not have
+// room for them, and takes them in float32.
 template <class T>
-__device__ u32 times_column_scale(u32 values, const float (&scales)[2], u32 which) {
-  if constexpr (kSame<T, bfloat16>) return times_float32<T>(values, scales[0], scales[1], which);
-  return pack<T>(unpack<T>(values, 0) * scales[which], unpack<T>(values, 1) * scales[which]);
-}
+struct ColumnScales {
+  u32 words[2];
+
+  template <class Format>
+  __device__ static ColumnScales load(u32 header, u32 thread) {
+    const float first = load_column_scale<Format>(header, pair_column(thread, 0));
+    const float second = load_column_scale<Format>(header, pair_column(thread, 1));
+    if constexpr (kSame<T, float16>) return {{__float_as_uint(first), __float_as_uint(second)}};
+    const auto [high, rest] = SplitScales<T>::of(first, second);
+    return {{high, rest}};
+  }
+
+  // Those that the `lane`th of this thread's four neighbouring lanes has.
+  __device__ ColumnScales of_neighbour(u32 lane) const {
+    return {{__shfl_sync(~0u, words[0], lane, 4), __shfl_sync(~0u, words[1], lane, 4)}};
+  }
+
+  __device__ u32 times(u32 values, u32 which) const {
+    if constexpr (kSame<T, bfloat16>)
+      return SplitScales<T>{words[0], words[1]}.times(values, which);
+    const float scale = __uint_as_float(words[which]);
+    return pack<T>(unpack<T>(values, 0) * scale, unpack<T>(values, 1) * scale);
+  }
+};
 
 // Consecutive units of a slice in shared memory, and after them all that they need of its header.
 template <class Format, u32 kUnits>
@@ -92,24 +113,26 @@ struct TransposedRun {
     const u32 unit = address + index * Format::kUnitBytes, header = address + kSteps;
     const u32 scales = Format::kHeaderStep ? header + index * Format::kHeaderStep : unit;
     const u32 quarter = thread / kWarp;
+
+    // A scale that holds for a whole column now lies along the sum, and cannot wait for its end.
+    // Four neighbouring lanes have the same columns, so each prepares those of one warp.
+    constexpr bool kScalesColumns = QuantizedWeights<Format>::kScalesSums;
+    ColumnScales<T> prepared;
+    if constexpr (kScalesColumns) {
+      prepared =
+          ColumnScales<T>::template load<Format>(header, thread % 4 * kWarp + thread % kWarp);
+    }
 #pragma unroll
     for (u32 warp = 0; warp < 4; ++warp) {
       const u32 source = warp * kWarp + thread % kWarp;
       u32 decoded[kPairs];
       decode<T>(load_quarter<Format>(unit, scales, source, quarter), decoded);
-
-      // A scale that holds for a whole column now lies along the sum, and cannot wait for its end.
-      float of_columns[2];
-      if constexpr (QuantizedWeights<Format>::kScalesSums) {
-        of_columns[0] = load_column_scale<Format>(header, pair_column(source, 0));
-        of_columns[1] = load_column_scale<Format>(header, pair_column(source, 1));
-      }
+      ColumnScales<T> of_columns;
+      if constexpr (kScalesColumns) of_columns = prepared.of_neighbour(warp);
 #pragma unroll
       for (u32 i = 0; i < kQuarterPairs; ++i) {
         u32 values = Format::kBits == 6 && quarter % 2 ? decoded[kQuarterPairs + i] : decoded[i];
-        if constexpr (QuantizedWeights<Format>::kScalesSums) {
-          values = times_column_scale<T>(values, of_columns, i % 2);
-        }
+        if constexpr (kScalesColumns) values = of_columns.times(values, i % 2);
         pairs[warp * kQuarterPairs + i % 2 * 2 + i / 2] = transposed_in_warp(values);
       }
     }

@@ -158,7 +158,8 @@ class LayerPlan(LaunchPlan):
         narrow_out = self._narrow_out and self._narrow_out.prepare()
         add_up = None
         if _has_last_pass(layer):
-            add_up = passes.SumSlots(device, slot_type, layer.weights_type, dtype, groups, hidden)
+            types = slot_type, layer.weights_type, dtype
+            add_up = passes.SumSlots(device, *types, groups, hidden, top_k)
 
         def launch(
             slots: int, x: int, w_in: Weights, w_out: int, bias_in: int, bias_out: int,
@@ -216,7 +217,7 @@ class LayerPlan(LaunchPlan):
                 term = (scratch.narrow, b_out) if narrow_out else None
                 down(sizes, 0, activated, w_out, results, bias_out, term)
             if add_up:
-                add_up.launch(stream, results, weights, routing, tokens, top_k, y)
+                add_up.launch(stream, results, weights, routing, tokens, y)
 
         return Launches.always(launch)
 

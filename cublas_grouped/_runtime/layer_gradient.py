@@ -168,7 +168,7 @@ class GradientPlan(LaunchPlan):
         if self._dx:
             multiply_dx = self._dx.prepare()
         if _has_last_pass(problem):
-            add_up = passes.SumSlots(device, dtype, dtype, results.dx, groups, hidden)
+            add_up = passes.SumSlots(device, dtype, dtype, results.dx, groups, hidden, top_k)
 
         def launch(
             slots: int, dy: int, w_out: int, w_in: int, bias_out: int, weights: int, h: int,
@@ -234,7 +234,7 @@ class GradientPlan(LaunchPlan):
                 stacks, parts = (w_in, w_up) if w_up else w_in, scratch.rows if add_up else dx
                 multiply_dx(sizes, 0, dh, stacks, parts, 0, back_in and (scratch.q, a_in))
             if add_up:
-                add_up.launch(stream, scratch.rows, 0, routing, slots // top_k, top_k, dx)
+                add_up.launch(stream, scratch.rows, 0, routing, slots // top_k, dx)
 
         return Launches.always(launch)
 

@@ -79,8 +79,8 @@ def summed(slots: Any, weights: Any, routing: Sequence[Any], dtype: str) -> Any:
     weight, factors = (given[0].dtype, given[0].pointer) if given else (rows.dtype, 0)
 
     def work(results: list[int], stream: Stream) -> None:
-        kernel = passes.SumSlots(stream.device, rows.dtype, weight, result, groups, columns)
-        kernel.launch(stream, rows.pointer, factors, routed, tokens, top_k, *results)
+        kernel = passes.SumSlots(stream.device, rows.dtype, weight, result, groups, columns, top_k)
+        kernel.launch(stream, rows.pointer, factors, routed, tokens, *results)
 
     return call.run(call.library.results([(tokens, columns)], [result], call.device), work)[0]
 

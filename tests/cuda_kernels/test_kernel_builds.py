@@ -312,7 +312,9 @@ def pass_variants(activations, dtype=BFLOAT16, count=8):
         yield variant("narrow_factors", RESULT=dtype)
     yield variant("convert_rows", SOURCE=dtype, TARGET="u8")
     yield variant("convert_rows", SOURCE="u8", TARGET=dtype)
-    yield variant("sum_slots", ROW=dtype, WEIGHT=FLOAT32, RESULT=dtype, WIDE=wide, COUNT=count)
+    for batch in 2, 8:
+        types = {"ROW": dtype, "WEIGHT": FLOAT32, "RESULT": dtype, "WIDE": wide}
+        yield variant("sum_slots", **types, COUNT=count, BATCH=batch)
     for macros in map(passes.activation_macros, activations):
         yield variant("activate_rows", RESULT=dtype, COUNT=min(count, 4), **macros)
         yield variant(

@@ -164,19 +164,19 @@ class SumSlots:
     """Adds up the sorted rows of each token's slots, each times its weight if it has one."""
 
     def __init__(
-        self, device: Device, row: DType, weight: DType, result: DType, groups: int, columns: int
-    ) -> None:
-        count = _piece_length(columns, row)
+        self, device: Device, row: DType, weight: DType, result: DType, groups: int, columns: int,
+        top_k: int,
+    ) -> None:  # fmt: skip
+        count, batch = _piece_length(columns, row), 2 if top_k <= 2 else 4 if top_k <= 4 else 8
         types = {"ROW": row, "WEIGHT": weight, "RESULT": result, "WIDE": _wide_type(row, weight)}
-        self._kernel = kernel(device, "sum_slots", **types, COUNT=count)
-        self._groups, self._width = groups, columns // count
+        self._kernel = kernel(device, "sum_slots", **types, COUNT=count, BATCH=batch)
+        self._groups, self._top_k, self._width = groups, top_k, columns // count
 
     def launch(
-        self, stream: Stream, rows: int, weights: int, routed: Routed, tokens: int, top_k: int,
-        y: int,
-    ) -> None:  # fmt: skip
+        self, stream: Stream, rows: int, weights: int, routed: Routed, tokens: int, y: int
+    ) -> None:
         arrays = rows, weights, routed.places, routed.offsets
-        shape = self._groups, tokens, top_k, self._width
+        shape = self._groups, tokens, self._top_k, self._width
         self._kernel.launch(stream, tokens * self._width, *arrays, *shape, y)
 
 

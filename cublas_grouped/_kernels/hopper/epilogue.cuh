@@ -176,10 +176,14 @@ __device__ void write_part(const Output& out, float beta, const float* sums, int
         if (i % 4 == 3) pair += 8 * out.row_stride;
       }
     };
-    float old[kBatch] = {};
-    if (beta != 0) each_element([&](u32 i, Result& element) { old[i] = element; });
-    each_element(
-        [&](u32 i, Result& element) { element = Result(fmaf(beta, old[i], sums[first + i])); });
+    if (kSame<Result, float> && beta == 1) {  // RED
+      each_element([&](u32 i, Result& element) { add_to_global(&element, sums[first + i]); });
+    } else {
+      float old[kBatch] = {};
+      if (beta != 0) each_element([&](u32 i, Result& element) { old[i] = element; });
+      each_element(
+          [&](u32 i, Result& element) { element = Result(fmaf(beta, old[i], sums[first + i])); });
+    }
     corner += kChunkRows * out.row_stride;
     rows -= kChunkRows;
   }
@@ -190,6 +194,22 @@ __device__ void write_directly(const Output& out, float beta, const Accumulator&
                                const Slice& slice) {
 #pragma unroll
   for (u32 i = 0; i < kParts; ++i) write_part<Result>(out, beta, sum.part(i), group, slice.part(i));
+}
+
+// Asks for what `beta` multiplies before the tile's product, which then hides the wait for it.
+template <class Result>
+__device__ void prefetch_old(const Output& out, int group, const Slice& slice) {
+  if (out.beta.real == 0 || out.column_stride != sizeof(Result)) return;  // PREFETCH
+  constexpr u32 kLineColumns = 128 / sizeof(Result), kLines = kSliceColumns / kLineColumns;
+#pragma unroll
+  for (u32 i = 0; i < kParts; ++i) {
+    const Slice part = slice.part(i);
+    const u32 column = thread_in_warpgroup() % kLines * kLineColumns;
+    const u32 rows = column < part.columns ? part.rows : 0;
+    for (u32 row = thread_in_warpgroup() / kLines; row < rows; row += 128 / kLines) {
+      prefetch_to_l2(out.at(group, part.row + row, part.column + column));
+    }
+  }
 }
 
 // For any type, strides and beta: a tile is written before the next one starts.

@@ -195,6 +195,15 @@ __device__ inline void store_shared(u32 address, u8 value) {
   asm volatile("st.shared.b8 [%0], %1;" ::"r"(address), "h"(u16(value)) : "memory");
 }
 
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// The L2 cache adds it, so that the thread need not wait.
+__device__ inline void add_to_global(void* address, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value) : "memory");
+}
+
 __device__ inline void store_global(char* address, uint4 value) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.x),
                "r"(value.y), "r"(value.z), "r"(value.w));
