@@ -18,6 +18,7 @@ _LINE = re.compile(
     r"/\*(?P<address>[0-9a-f]+)\*/\s+(?P<guard>@!?U?P\w+ )?(?P<text>[^;]*);"
     r"\s*/\* 0x\w+ \*/\s*/\* 0x(?P<high_word>\w+) \*/"
 )
+_UNCOUNTED = 7  # as the number of a scoreboard
 
 
 class Instruction(NamedTuple):
@@ -80,10 +81,15 @@ def _is_of_the_epilogue(instructions, index):
     return user.text.startswith("STG") and user.text.endswith(f" {register}")
 
 
+def _goes_straight_on(instruction):
+    return not instruction.text.startswith(("BRA", "BRX", "EXIT", "RET", "CALL", "SYNCS"))
+
+
 def overtaking_signals(instructions, labels):
     """Returns each load and signal with a path between them on which nothing waits for the load.
 
     A warp's loads from shared memory finish in order, so only the latest one has to be followed.
+    Shuffles join that order, and the compiler may count one of those in place of a load.
     """
     assert any(each.is_signal for each in instructions)
     loads = {
@@ -94,6 +100,11 @@ def overtaking_signals(instructions, labels):
     found = []
     for start in sorted(loads):
         load = instructions[start]
+        counted = start
+        while load.sets == _UNCOUNTED and _goes_straight_on(instructions[counted]):
+            counted += 1
+            if instructions[counted].text.startswith("SHFL"):
+                load = instructions[start := counted]
 
         def has_arrived(index, load=load):
             return instructions[index].waits_for >> load.sets & 1 or index in loads

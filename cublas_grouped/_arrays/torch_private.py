@@ -117,11 +117,24 @@ def check(condition: Any) -> None:
     torch._check(condition)
 
 
-def all_to_all(rows: Any, received: list[int], sent: list[int], group_name: str) -> Any:
-    """Runs PyTorch's differentiable all-to-all, and has the current stream wait for it.
+def group_named(name: str) -> Any:
+    """Returns a process group, which an operator can take only by its name."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def start_all_to_all(rows: Any, received: list[int], sent: list[int], group_name: str) -> Any:
+    """Starts PyTorch's differentiable all-to-all, and returns what has yet to have `arrived`.
 
     `all_to_all_single` of the functional collectives calls the same operator, but wraps its result
     in a subclass. That module gives the operator its gradient, and DTensor's imports it.
     """
-    exchange = torch.ops._c10d_functional.all_to_all_single.default
-    return wait_for(exchange(rows, received, sent, group_name))
+    return torch.ops._c10d_functional.all_to_all_single.default(rows, received, sent, group_name)
+
+
+def arrived(result: Any) -> Any:
+    """Does what `wait_for` does, but adds no node to autograd's graph unless it is traced."""
+    if torch.compiler.is_compiling() or has_modes():
+        return wait_for(result)
+    with torch._C._AutoDispatchBelowAutograd():
+        torch.ops._c10d_functional.wait_tensor.default(result)
+    return result

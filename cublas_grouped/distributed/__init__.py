@@ -72,11 +72,12 @@ def moe(
     routing = _side_by_side(share.ids, share.weights, ranks * share.experts)
     traffic = _exchange.agree(group, travelling.counts(), slots_by_rank.sum(0), share.terms)
 
-    # Send them, each with its ids and their weights.
+    # Send them, each with its ids and their weights. The GPU is idle until the layer starts.
     travelling = travelling.limited_to(sum(traffic.sent))
-    rows = _exchange.send(group, travelling.spread(share.tokens), traffic.sent, traffic.received)
-    routing = _exchange.send(group, travelling.spread(routing), traffic.sent, traffic.received)
-    ids, weights = routing[:, :top_k].long(), routing[:, top_k:].contiguous()
+    leaving = travelling.spread(share.tokens), travelling.of_tokens(routing)
+    rows, routing = _exchange.send(group, leaving, traffic.sent, traffic.received)
+    ids, weights = routing.split(top_k, 1)
+    ids, weights = ids.long(), weights.contiguous()
 
     # Multiply them here, and add up what comes back.
     first = dist.get_rank(group) * share.experts
@@ -84,7 +85,7 @@ def moe(
         results = _on_own_slots(share, rows, ids - first, weights, traffic.slots)
     else:
         results = layers.moe(rows, *share.stacks, ids, weights, first_expert=first, **share.options)
-    returned = _exchange.send(group, results, traffic.received, traffic.sent)
+    (returned,) = _exchange.send(group, [results], traffic.received, traffic.sent)
     y = travelling.summed(returned)
     return y if x.ndim == 2 else y.view(x.shape)
 

@@ -59,6 +59,10 @@ class Copies(NamedTuple):
         """Returns the sum of each token's rows."""
         return _Summed.apply(rows, *self)
 
+    def of_tokens(self, values: Any) -> Any:
+        """Returns the copies of values that each get a gradient from only one of their copies."""
+        return values.index_select(0, self.tokens)
+
     def of_slots(self, values: Any) -> Any:
         """Returns a column with the value of each copy's slot."""
         return values.flatten().index_select(0, self.order)[:, None]

@@ -57,28 +57,30 @@ class Traffic(NamedTuple):
 
 def agree(group: Any, tokens: Any, slots: Any, terms: Terms) -> Traffic:
     """Tells each rank how many `tokens` and `slots` it will get. It raises unless all agree."""
-    counts, ranks = torch.stack([tokens.long(), slots], 1), dist.get_world_size(group)
+    counts, ranks = torch.column_stack([tokens, slots]), dist.get_world_size(group)
     if is_compiling():
         found = _agree_in_graph(counts, list(terms), group.group_name).tolist()
         for count in found:
             private.check(count >= 0)
     else:
-        found = _agree(counts, terms, group.group_name)
+        found = _agree(counts, terms, group)
     return Traffic(found[:ranks], found[ranks:-1], found[-1])
 
 
-def _swap_headers(counts: Any, terms: Sequence[int], group_name: str) -> tuple[Any, Any]:
+def _swap_headers(counts: Any, terms: Sequence[int], group: Any) -> tuple[Any, Any]:
     """Returns the header for each rank and that from each, as lists. The host waits for them."""
-    own = torch.tensor([terms] * len(counts), device="cpu").to(counts.device, non_blocking=True)
-    headers = torch.cat([counts, own], 1)
-    arrived = private.all_to_all(headers, [1] * len(counts), [1] * len(counts), group_name)
-    sent, received = torch.stack([headers, arrived]).tolist()
+    both = torch.tensor([[[0] * _COUNTS + list(terms)] * len(counts)] * 2, device="cpu")
+    both = both.to(counts.device, non_blocking=True)
+    leaving, arriving = both
+    leaving[:, :_COUNTS] = counts
+    dist.all_to_all_single(arriving, leaving, group=group)
+    sent, received = both.tolist()
     return sent, received
 
 
-def _agree(counts: Any, terms: Sequence[int], group_name: str) -> list[int]:
+def _agree(counts: Any, terms: Sequence[int], group: Any) -> list[int]:
     """Returns the fields of the `Traffic`, end to end."""
-    sent, received = _swap_headers(counts, terms, group_name)
+    sent, received = _swap_headers(counts, terms, group)
     by_rank = [tuple(header[_COUNTS:]) for header in received]
     if failed := [str(rank) for rank, theirs in enumerate(by_rank) if theirs == _FAILED]:
         raise ValueError(
@@ -94,7 +96,7 @@ def _agree(counts: Any, terms: Sequence[int], group_name: str) -> list[int]:
 
 @torch.library.custom_op("cublas_grouped::agree_on_traffic", mutates_args=())  # type: ignore[untyped-decorator]
 def _agree_in_graph(counts: torch.Tensor, terms: Sequence[int], group_name: str) -> torch.Tensor:
-    return torch.tensor(_agree(counts, terms, group_name), device="cpu")
+    return torch.tensor(_agree(counts, terms, private.group_named(group_name)), device="cpu")
 
 
 @_agree_in_graph.register_fake  # type: ignore[untyped-decorator]
@@ -112,13 +114,13 @@ def fail(group: Any, x: Any, error: Exception) -> Any:
     counts = torch.zeros((dist.get_world_size(group), _COUNTS), dtype=torch.int64, device=device)
     if is_compiling():
         return like + _fail_in_graph(counts, str(error), group.group_name)
-    _swap_headers(counts, _FAILED, group.group_name)
+    _swap_headers(counts, _FAILED, group)
     raise error
 
 
 @torch.library.custom_op("cublas_grouped::fail_on_all_ranks", mutates_args=())  # type: ignore[untyped-decorator]
 def _fail_in_graph(counts: torch.Tensor, message: str, group_name: str) -> torch.Tensor:
-    _swap_headers(counts, _FAILED, group_name)
+    _swap_headers(counts, _FAILED, private.group_named(group_name))
     raise ValueError(message)
 
 
@@ -127,6 +129,7 @@ def _(counts: Any, message: str, group_name: str) -> Any:
     return counts.new_empty((), device="cpu")
 
 
-def send(group: Any, rows: Any, sent: list[int], received: list[int]) -> Any:
-    """Sends consecutive rows to each rank. Their gradients come back the same way."""
-    return private.all_to_all(rows, received, sent, group.group_name)
+def send(group: Any, arrays: Sequence[Any], sent: list[int], received: list[int]) -> list[Any]:
+    """Sends consecutive rows of each array to each rank. Their gradients come back the same way."""
+    started = [private.start_all_to_all(x, received, sent, group.group_name) for x in arrays]
+    return [private.arrived(x) for x in started]

@@ -1,6 +1,7 @@
 """One rank's part of a call: its own experts as plain tensors, and its tokens, all checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,17 +13,22 @@ from .._api.explain import explain
 from .._api.lora import LoRA
 from .._arguments import layer as arguments
 from .._arguments.layer import LayerOptions, by_token
+from .._core.activation import Activation
 from .._core.dtypes import REAL_NAMES, name_of
-from .._core.layer import LayerArrays
+from .._core.layer import LayerArrays, LayerSpec
 from .._core.tracing import is_compiling
 from .._frameworks import checked_sums, require_own
 from .._frameworks import torch as binding
 from .._ops import LAYER
+from .._quant.formats import Quantization
+from .._runtime import cache
 from ._exchange import Terms
 
 _DEFAULTS = {
     name: x for name, x in (layers.moe.__kwdefaults__ or {}).items() if name != "first_expert"
 }
+_PLAIN_OPTIONS = {NoneType, bool, int, float, str, Activation, Quantization}
+_PLAIN_ARRAYS = {NoneType, torch.Tensor, torch.nn.Parameter}
 
 
 class Share(NamedTuple):
@@ -107,34 +113,66 @@ def checked(
     options = _DEFAULTS | {name: _local(value, name, group) for name, value in given.items()}
     settings = {name: value for name, value in options.items() if name != "accumulate_into"}
     arrays, chosen = layers.taken_apart(x, w_in, w_out, ids, weights, first_expert=0, **settings)
-    layer = arguments.normalized(LayerArrays(*arrays), LayerOptions(*chosen))
-    own, spec, experts = layer.beside_tokens(), layer.spec, layer.arrays.w_out.shape[0]
-    if experts == 0:
+    sums = options["accumulate_into"]
+
+    # The checks take longer than a layer's launches, so a call like an earlier one skips them.
+    signature = None if is_compiling() else _signature(arrays, chosen, sums)
+    if (terms := cache.find(signature) if signature else None) is None:
+        layer = arguments.normalized(LayerArrays(*arrays), LayerOptions(*chosen))
+        own = layer.beside_tokens()
+        terms = _checked_terms(own, layer.spec, sums)
+        if options["backend"] != "auto" and not is_compiling():  # which may refuse the call
+            explain(layers.moe, x, w_in, w_out, ids, weights, **options)
+        if signature and own.expert_ids is ids and own.expert_weights is weights:
+            cache.add(signature, terms)
+        x, ids, weights = own.x, own.expert_ids, own.expert_weights
+    tokens, ids, weights = [
+        each if each.ndim == 2 else by_token(each)
+        for each in (binding.autocast(x, None), ids.long(), weights)
+    ]
+    return Share(tokens, ids, weights, (w_in, w_out), options, terms)
+
+
+def _signature(arrays: Sequence[Any], chosen: tuple[Any, ...], sums: Any) -> Hashable:
+    """Returns all that the checks depend on, or None if an argument is not of the plain kind."""
+    if (
+        not isinstance(sums, (tuple, list, NoneType))
+        or not set(map(type, chosen)) <= _PLAIN_OPTIONS
+    ):
+        return None
+    given = [*arrays, *(sums or ())]
+    if not set(map(type, given)) <= _PLAIN_ARRAYS:
+        return None
+    layouts = [
+        None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
+        for x in given
+    ]
+    kind = arrays[0].device.type
+    autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    return Terms, chosen, sums is None, torch.is_grad_enabled(), autocast, *layouts
+
+
+def _checked_terms(own: LayerArrays, spec: LayerSpec, sums: Any) -> Terms:
+    """Makes the checks that `normalized` has left, and returns what the ranks must agree on."""
+    if own.w_out.shape[0] == 0:
         raise ValueError("w_out has no experts, but each rank must hold at least one.")
     require_own(binding.ARRAY, binding.OWN, LAYER, own, spec)
-    if options["accumulate_into"] is not None:
-        checked_sums(options["accumulate_into"], own, spec)
-    if options["backend"] != "auto" and not is_compiling():  # which may refuse the call
-        explain(layers.moe, x, w_in, w_out, ids, weights, **options)
-
-    tokens = binding.autocast(own.x, None)
-    result = arguments.types_of(_as_cast(own), spec).operand
-    is_recording, adds = torch.is_grad_enabled(), options["accumulate_into"] is not None
-    terms = Terms(
-        experts,
-        hidden=x.shape[-1],
+    if sums is not None:
+        checked_sums(sums, own, spec)
+    cast, is_recording = _as_cast(own), torch.is_grad_enabled()
+    needs_gradient = any([sums is not None, *[x is not None and x.requires_grad for x in own]])
+    result = arguments.types_of(cast, spec).operand
+    return Terms(
+        experts=own.w_out.shape[0],
+        hidden=own.x.shape[-1],
         top_k=own.expert_ids.shape[-1],
-        tokens_type=REAL_NAMES.index(name_of(tokens.dtype)),
+        tokens_type=REAL_NAMES.index(name_of(cast.x.dtype)),
         result_type=REAL_NAMES.index(result),
         has_float64_weights=int(own.expert_weights.dtype == torch.float64),
-        tokens_need_gradient=int(is_recording and x.requires_grad),
+        tokens_need_gradient=int(is_recording and own.x.requires_grad),
         weights_need_gradient=int(is_recording and own.expert_weights.requires_grad),
-        result_needs_gradient=int(
-            is_recording and any([adds, *[y is not None and y.requires_grad for y in own]])
-        ),
+        result_needs_gradient=int(is_recording and needs_gradient),
     )
-    routing = by_token(own.expert_ids).long(), by_token(own.expert_weights)
-    return Share(by_token(tokens), *routing, (w_in, w_out), options, terms)
 
 
 def _as_cast(arrays: LayerArrays) -> LayerArrays:

@@ -212,7 +212,7 @@ def messages():
     class Listening(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             if "c10d" in operator.namespace and "wait" not in operator.__name__:
-                sent.append(args[0])
+                sent.append(args[operator.namespace == "c10d"])  # which takes its result first
             return operator(*args, **kwargs or {})
 
     with Listening():
