@@ -1,4 +1,4 @@
-"""Experts sharded over ranks, checked against one process that holds them all.
+"""Trains a small model whose experts are spread over the ranks.
 
     torchrun --standalone --nproc-per-node 2 examples/expert_parallel.py
 
@@ -9,48 +9,37 @@ import os
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
-import cublas_grouped as cg
+from cublas_grouped import distributed
 
-WIDTH, TOKENS, EXPERTS_EACH = 16, 40, 3
-
-
-class AllToAll(torch.autograd.Function):
-    """Sends consecutive rows to each rank. Their gradients come back the same way."""
-
-    @staticmethod
-    def forward(
-        ctx: object, rows: torch.Tensor, sent: list[int], received: list[int]
-    ) -> torch.Tensor:
-        ctx.counts = received, sent
-        arrived = rows.new_empty(sum(received), *rows.shape[1:])
-        dist.all_to_all_single(arrived, rows.contiguous(), received, sent)
-        return arrived
-
-    @staticmethod
-    def backward(ctx: object, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return AllToAll.apply(gradient, *ctx.counts), None, None
+WIDTH, INNER, EXPERTS, TOP_K, LAYERS = 32, 32, 24, 2, 2
+TOKENS, STEPS, BALANCE = 256, 100, 0.01
 
 
-def local_experts(tokens: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """With no tokens the result is empty but has a gradient, so this rank still joins backward."""
-    order = ids.argsort(stable=True)
-    sizes = ids.bincount(minlength=len(weights))
-    return cg.ragged_matmul(tokens[order], weights, sizes)[order.argsort()]
+class Layer(nn.Module):
+    """Has a share of the routed experts, and its own copy of the router and the shared expert."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm, self.router = nn.RMSNorm(WIDTH), nn.Linear(WIDTH, EXPERTS, bias=False)
+        self.shared = nn.Sequential(nn.Linear(WIDTH, INNER), nn.SiLU(), nn.Linear(INNER, WIDTH))
 
-def sharded_experts(tokens: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    owners = ids // len(weights)
-    order = owners.argsort(stable=True)
-    counts = owners.bincount(minlength=dist.get_world_size())
-    arriving = torch.empty_like(counts)
-    dist.all_to_all_single(arriving, counts)
-    sent, received = counts.tolist(), arriving.tolist()
+        def own_share(k: int, n: int) -> nn.Parameter:
+            shares = (torch.randn(EXPERTS, k, n) / k**0.5).chunk(dist.get_world_size())
+            return nn.Parameter(shares[dist.get_rank()].clone())
 
-    local_ids = AllToAll.apply(ids[order] % len(weights), sent, received)
-    print(f"rank {dist.get_rank()} receives {len(local_ids)} tokens")
-    results = local_experts(AllToAll.apply(tokens[order], sent, received), local_ids, weights)
-    return AllToAll.apply(results, received, sent)[order.argsort()]
+        self.w_in, self.w_out = own_share(WIDTH, 2 * INNER), own_share(INNER, WIDTH)
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the result, and a loss that is 1 if this rank's tokens are routed evenly."""
+        normal = self.norm(x)
+        probabilities = self.router(normal).softmax(-1)
+        weights, ids = probabilities.topk(TOP_K)
+        routed = distributed.moe(normal, self.w_in, self.w_out, ids, weights)
+
+        load = nn.functional.one_hot(ids, EXPERTS).float().mean((0, 1))
+        return x + routed + self.shared(normal), EXPERTS * load @ probabilities.mean(0)
 
 
 def main() -> None:
@@ -60,21 +49,29 @@ def main() -> None:
     dist.init_process_group("nccl" if on_gpu else "gloo")
     rank, ranks, device = dist.get_rank(), dist.get_world_size(), "cuda" if on_gpu else "cpu"
 
-    torch.manual_seed(0)  # so that every rank can compute the whole result to compare with
-    all_tokens = torch.randn(ranks * TOKENS, WIDTH).to(device).requires_grad_()
-    all_weights = torch.randn(ranks * EXPERTS_EACH, WIDTH, WIDTH).to(device).requires_grad_()
-    for chosen in len(all_weights), EXPERTS_EACH:  # the second time, only rank 0's experts are
-        all_ids = torch.randint(chosen, (len(all_tokens),)).to(device)
-        whole = local_experts(all_tokens, all_ids, all_weights)
-        expected = whole, *torch.autograd.grad(whole.square().sum(), (all_tokens, all_weights))
+    torch.manual_seed(0)  # so that the copies start alike
+    layers = nn.ModuleList(Layer() for _ in range(LAYERS)).to(device)
+    copies = [x for name, x in layers.named_parameters() if not name.endswith(("w_in", "w_out"))]
+    optimizer = torch.optim.Adam(layers.parameters(), lr=1e-2)
 
-        tokens, ids, weights = (x.chunk(ranks)[rank] for x in (all_tokens, all_ids, all_weights))
-        mine = sharded_experts(tokens, ids, weights)
-        got = mine, *torch.autograd.grad(mine.square().sum(), (tokens, weights))
-        torch.testing.assert_close(
-            got, [x.chunk(ranks)[rank] for x in expected], rtol=1e-4, atol=1e-3
-        )
-        print(f"rank {rank} matches one process, gradients too")
+    torch.manual_seed(1 + rank)  # each rank has its own tokens
+    for step in range(STEPS + 1):
+        x = tokens = torch.randn(TOKENS, WIDTH, device=device)
+        balance = 0
+        for layer in layers:
+            x, own_balance = layer(x)
+            balance += own_balance / LAYERS
+        error = (x - tokens.abs()).square().mean()
+
+        # An expert's gradient comes from all ranks' tokens. Those of the copies have to be added.
+        optimizer.zero_grad()
+        ((error + BALANCE * balance) / ranks).backward()
+        for parameter in copies:
+            dist.all_reduce(parameter.grad)
+        optimizer.step()
+        if step % 25 == 0 and rank == 0:
+            print(f"step {step:3}: loss {error:.4f} balance {balance:.2f}", flush=True)
+    dist.barrier()  # or a thread of gloo's may still hold a tensor while Python shuts down
     dist.destroy_process_group()
 
 

@@ -56,6 +56,14 @@ def _adapter_step(x, w, sizes):
     return jax.grad(with_adapters, (0, 1))(w[:, :, :1] * few[:, None], w[:, :1] * few)
 
 
+def _sorted_step(x, w, sizes):
+    def total(x, gate, up):
+        return cg.experts(x, (gate, up), w, sizes, activation="reglu")[:2].astype(F32).sum()
+
+    few = jax.numpy.arange(72) % 36 == 0  # so that every sum is small, and so exact
+    return jax.grad(total, (0, 1, 2))(x * few, w, w[::-1])
+
+
 def _gather_step(x, w, sizes):
     ids = x[:, 0].astype("int32") + 1
     y, pull = jax.vjp(lambda x, w: cg.gather_matmul(x, w, ids, bias=w[:, 0]), x, w)
@@ -77,6 +85,7 @@ FUNCTIONS = {
     "layer": _layer,
     "layer step": _layer_step,
     "adapter step": _adapter_step,
+    "sorted step": _sorted_step,
     "gather step": _gather_step,
 }
 

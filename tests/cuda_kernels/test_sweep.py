@@ -29,6 +29,10 @@ SETTINGS = {
     "biases": Setting(has_biases=True),
     "lora": Setting(rank=16, has_float32_factors=True),
     "lora_of_rank_5_on_int4": Setting(format="int4", rank=5),
+    "apart": Setting(is_apart=True),
+    "sorted_apart_int4": Setting(format="int4", is_apart=True, is_sorted=True),
+    "sorted_with_biases": Setting(is_sorted=True, has_biases=True),
+    "accumulating": Setting(accumulates=True),
     "portable": Setting(backend="portable"),
     "portable_nvfp4": Setting(format="nvfp4", backend="portable"),
     "cublas": Setting(backend="cublas"),
@@ -67,6 +71,14 @@ def exact_layer(case, setting, has_gradients):
     return reference.layer(batch, dense_experts(case.layer, setting), wanted, setting.precision)
 
 
+def sorted_layer(x, w_in, w_out, ids, gates, **options):
+    """Does what `cg.moe` does, around `cg.experts`."""
+    order, sizes = ids.flatten().argsort(stable=True), ids.flatten().bincount(minlength=w_out.shape[0])
+    rows = x.float()[:, None].expand(-1, ids.shape[1], -1).flatten(0, 1)[order].to(x.dtype)
+    results = cg.experts(rows, w_in, w_out, sizes, **options)[order.argsort()]
+    return (results.view(*ids.shape, -1) * gates[..., None]).sum(1).to(x.dtype)
+
+
 def check_layer(case, setting, *subsets):
     """Checks the result, with each subset of the gradients."""
     experts = inputs.experts(case.layer, setting)._asdict()
@@ -82,9 +94,18 @@ def check_layer(case, setting, *subsets):
             if setting.rank:
                 w_in, w_out = cg.LoRA(w_in, *factors[:2]), cg.LoRA(w_out, *factors[2:])
             options = {"precision": setting.precision, "backend": setting.backend}
-            y = cg.moe(x, w_in, w_out, ids, gates, bias_in=bias_in, bias_out=bias_out, **options)
-            gradients = torch.autograd.grad(y, list(leaves.values()), dy) if wanted else ()
-            return {"y": y.detach(), **dict(zip(wanted, gradients, strict=True))}
+            options |= {"bias_in": bias_in, "bias_out": bias_out}
+            sums = {}
+            if setting.accumulates:
+                sums = {x: torch.ones_like(arrays[x], dtype=torch.float32) for x in GRADIENTS[2:]}
+                options["accumulate_into"] = tuple(sums.values())
+            if setting.is_apart:
+                w_in = inputs.halves(case.layer, setting) if setting.format else w_in.chunk(2, 2)
+            y = (sorted_layer if setting.is_sorted else cg.moe)(x, w_in, w_out, ids, gates, **options)
+            own = {name: x for name, x in leaves.items() if name not in sums}
+            gradients = torch.autograd.grad(y, list(own.values()), dy) if wanted else ()
+            added = {name: x.sub_(1) for name, x in sums.items() if name in wanted}
+            return {"y": y.detach(), **dict(zip(own, gradients, strict=True)), **added}
 
         for name, got in checks.repeated(step, batches).items():
             checks.assert_close(

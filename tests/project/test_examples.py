@@ -12,12 +12,16 @@ def only(device):
     return {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"} if device == "cpu" else {}
 
 
-@pytest.mark.parametrize("framework", ["torch", "jax"])
-@pytest.mark.slow
-def test_a_layer_learns(framework, device):
-    pytest.importorskip(framework)
-    losses = re.findall(r"loss (\S+)", run(f"examples/moe_{framework}.py", **only(device)))
+def assert_learns(output):
+    losses = re.findall(r"loss (\S+)", output)
     assert float(losses[-1]) < float(losses[0]) / 3
+
+
+@pytest.mark.parametrize("example", ["moe_torch", "moe_jax", "expert_parallel_jax"])
+@pytest.mark.slow
+def test_a_layer_learns(example, device):
+    pytest.importorskip(example.rpartition("_")[2])
+    assert_learns(run(f"examples/{example}.py", **only(device)))
 
 
 def test_conjugate_gradients_converge(device):
@@ -35,7 +39,7 @@ def test_a_decode_step_in_a_graph():
 @pytest.mark.slow
 def test_experts_sharded_over_ranks(device):
     """Two gloo ranks on loopback, or NCCL with the one GPU that there is sure to be."""
-    pytest.importorskip("torch")
+    pytest.importorskip("torch", "2.11")
     ranks = 2 if device == "cpu" else 1
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
@@ -44,8 +48,7 @@ def test_experts_sharded_over_ranks(device):
         f"--master-port={port}", "examples/expert_parallel.py",
         GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", **only(device),
     )  # fmt: skip
-    assert output.count("matches one process") == 2 * ranks
-    assert ranks == 1 or "rank 1 receives 0 tokens" in output
+    assert_learns(output)
 
 
 @pytest.mark.slow

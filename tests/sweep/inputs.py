@@ -18,6 +18,9 @@ class Setting(NamedTuple):
     has_biases: bool = False
     rank: int = 0  # of adapters on both projections
     has_float32_factors: bool = False
+    is_apart: bool = False  # the gate from its up
+    is_sorted: bool = False  # so that `cg.experts` runs it
+    accumulates: bool = False
 
 
 class Experts(NamedTuple):
@@ -72,6 +75,13 @@ def experts(layer, setting):
             factor = factor.float() if setting.has_float32_factors else factor
             factors.append(factor.mul_(0.7 * rows**-0.5))
     return Experts(*weights, *biases, *factors)
+
+
+@lru_cache(1)
+def halves(layer, setting):
+    """Returns the gate and the up of quantized weights whose columns have their own scales."""
+    dense = experts.__wrapped__(layer, setting._replace(format=None)).w_in
+    return tuple(cg.quantize(half, setting.format) for half in dense.chunk(2, 2))
 
 
 def expert_ids(case, seed):
