@@ -9,6 +9,7 @@ import os
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if the optimizer imported it later, it would keep the group alive
 from torch import nn
 
 from cublas_grouped import distributed
@@ -71,7 +72,6 @@ def main() -> None:
         optimizer.step()
         if step % 25 == 0 and rank == 0:
             print(f"step {step:3}: loss {error:.4f} balance {balance:.2f}", flush=True)
-    dist.barrier()  # or a thread of gloo's may still hold a tensor while Python shuts down
     dist.destroy_process_group()
 
 
