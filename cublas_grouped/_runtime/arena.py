@@ -40,6 +40,7 @@ class Arena(Generic[Parts]):
         gaps = accumulate((round_up(each.more_bytes, _ALIGNMENT) for each in buffers), initial=0)
         *self._starts, (self._bytes_a_slot, self._more_bytes) = zip(steps, gaps, strict=True)
         self._kind = type(buffers)
+        self._latest = (-1, -1), buffers  # allocators tend to repeat addresses at each step
 
     def most_bytes(self, slots: Any) -> Any:
         """Returns a size that is enough for that many slots, whose number may be a symbol."""
@@ -47,8 +48,11 @@ class Arena(Generic[Parts]):
 
     def borrow(self, stream: Stream, slots: int) -> tuple[object, Parts]:
         """Returns the memory's owner, to be held until the last launch, and the addresses."""
-        padded = round_up(slots, _ALIGNMENT)
+        padded = slots + -slots % _ALIGNMENT
         nbytes = padded * self._bytes_a_slot + self._more_bytes
         owner, start = stream.owner.intermediate(nbytes or _ALIGNMENT, stream)
-        addresses = [start + padded * step + gap for step, gap in self._starts]
-        return owner, tuple.__new__(self._kind, addresses)
+        made_for, parts = self._latest
+        if made_for != (start, padded):
+            parts = self._kind._make([start + padded * step + gap for step, gap in self._starts])  # type: ignore[attr-defined]
+            self._latest = (start, padded), parts
+        return owner, parts

@@ -73,7 +73,10 @@ def exact_layer(case, setting, has_gradients):
 
 def sorted_layer(x, w_in, w_out, ids, gates, **options):
     """Does what `cg.moe` does, around `cg.experts`."""
-    order, sizes = ids.flatten().argsort(stable=True), ids.flatten().bincount(minlength=w_out.shape[0])
+    order, sizes = (
+        ids.flatten().argsort(stable=True),
+        ids.flatten().bincount(minlength=w_out.shape[0]),
+    )
     rows = x.float()[:, None].expand(-1, ids.shape[1], -1).flatten(0, 1)[order].to(x.dtype)
     results = cg.experts(rows, w_in, w_out, sizes, **options)[order.argsort()]
     return (results.view(*ids.shape, -1) * gates[..., None]).sum(1).to(x.dtype)
@@ -101,7 +104,9 @@ def check_layer(case, setting, *subsets):
                 options["accumulate_into"] = tuple(sums.values())
             if setting.is_apart:
                 w_in = inputs.halves(case.layer, setting) if setting.format else w_in.chunk(2, 2)
-            y = (sorted_layer if setting.is_sorted else cg.moe)(x, w_in, w_out, ids, gates, **options)
+            y = (sorted_layer if setting.is_sorted else cg.moe)(
+                x, w_in, w_out, ids, gates, **options
+            )
             own = {name: x for name, x in leaves.items() if name not in sums}
             gradients = torch.autograd.grad(y, list(own.values()), dy) if wanted else ()
             added = {name: x.sub_(1) for name, x in sums.items() if name in wanted}

@@ -62,7 +62,7 @@ class Pass:
         """Starts at least that many threads, with the kernel's parameters as `arguments`."""
         with self._lock:
             self._pack(self._packed, 0, *arguments)
-            self._launcher.configuration.blocks = ceil_div(threads, THREADS)
+            self._launcher.configuration.blocks = (threads + THREADS - 1) // THREADS
             self._launcher.launch(stream.handle)
 
 
