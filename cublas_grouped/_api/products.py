@@ -1,6 +1,7 @@
 """The public functions that compute."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 from .._arguments import options, ragged, rows
@@ -176,14 +177,11 @@ def ragged_matmul(
         b, layout = unpacked(b)
     elif isinstance(b, LoRA):
         of_base, trans_base = lora.base_of(b, "b", trans_b)
-
-        def by_base() -> Any:
-            return ragged_matmul(
-                a, of_base, group_sizes, offsets=offsets, out=out, bias=bias, alpha=alpha,
-                beta=beta, trans_a=trans_a, trans_b=trans_base, out_dtype=out_dtype,
-                precision=precision, backend=backend,
-            )  # fmt: skip
-
+        by_base = partial(  # a closure would make each argument slower to read, in every call
+            ragged_matmul, a, of_base, group_sizes, offsets=offsets, out=out, bias=bias,
+            alpha=alpha, beta=beta, trans_a=trans_a, trans_b=trans_base, out_dtype=out_dtype,
+            precision=precision, backend=backend,
+        )  # fmt: skip
         spec = ragged.specify(
             group_sizes, offsets, alpha, trans_a, trans_b, out_dtype, precision, backend, None
         )
