@@ -224,11 +224,28 @@ def layer_routes() -> Table:
         "biases": "Both biases",
         "autocast": "Autocast",
         "selective_checkpoint": "A selective checkpoint",
+        "accumulating": "`accumulate_into`",
+        "sorted_and_apart": "`experts`, with gate and up apart",
+        "one_rank": "`distributed.moe` on one rank",
     }
     report = committed("layer_routes")
     yield "Step", *map(_name, report["compiled"])
     for section, title in titles.items():
         yield title, *(row["ratio"] for row in report[section])
+
+
+def share_of_experts() -> Table:
+    yield "Layer", "`distributed.moe`, MiB", "`moe`, MiB", "`distributed.moe`, µs", "`moe`, µs"
+    for row in committed("layer_routes")["share_of_experts"]:
+        memory = (f"{row[f'{who}_mebibytes']:,.0f}" for who in ("ours", "theirs"))
+        yield _name(row), *memory, *_times(row, "ours", "theirs")
+
+
+def loading() -> Table:
+    yield "Format", "Seconds", "Model, MiB", "One layer's experts, MiB", "Peak, MiB"
+    for row in committed("loading")["models"]:
+        memory = (f"{row[part]:,}" for part in ("model", "layer", "peak"))
+        yield f"`{row['workload']}`", f"{row['seconds']:.1f}", *memory
 
 
 def finetuning() -> Table:

@@ -42,6 +42,15 @@ def check(name):
     assert not results.failed, "".join(report)
 
 
+def test_the_example_of_the_distributed_layer():
+    """It makes the default process group, and so gets a process of its own."""
+    pytest.importorskip("torch", "2.11")
+    python(
+        f"from {__name__} import NAMES, check; from cublas_grouped import distributed; "
+        "NAMES['distributed'] = distributed; check('distributed.moe')"
+    )
+
+
 @pytest.mark.parametrize("name", public_names())
 def test_the_example(name):
     for example in example_of(name).examples:

@@ -85,11 +85,7 @@ def assert_clean_builds(variants, architecture, spill_bytes=0):
 def test_hopper_neither_spills_nor_serialises(form):
     types = [(half, half, overlapped) for half in (BFLOAT16, FLOAT16) for overlapped in (0, 1)]
     types += [(BFLOAT16, FLOAT32, 0), (FLOAT16, FLOAT32, 0)]
-    types += (
-        [(BFLOAT16, FLOAT32, 1), (FLOAT16, FLOAT32, 1)]
-        if form is Form.K
-        else [(FLOAT32, FLOAT32, 0)]
-    )
+    types += [] if form is Form.K else [(FLOAT32, FLOAT32, 0)]
     variants = [
         hopper.variant(operand, result, form, k_major, overlapped)
         for operand, result, overlapped in types
@@ -348,11 +344,14 @@ def test_activations_and_gathers_in_a_product():
         activating_variant("gated-silu", hopper.SHORT, FORMAT=name) for name in DECODERS[:4]
     ]
     variants += [
-        hopper.variant(BFLOAT16, result, Form.K, False, True, GATHERED=role)
-        for result, role in product((BFLOAT16, FLOAT32), (1, 2))
+        hopper.variant(BFLOAT16, BFLOAT16, form, False, True, GATHERED=role)
+        for form, role in ((Form.ROWS, 1), (Form.K, 1), (Form.K, 2))
     ]
-    variants.append(hopper.variant(BFLOAT16, BFLOAT16, Form.ROWS, False, True, GATHERED=1))
     variants.append(hopper.variant(FLOAT16, FLOAT32, Form.ROWS, False, False, GATHERED=1))
+    variants += [
+        hopper.variant(BFLOAT16, FLOAT32, Form.K, False, False, ADDS_IN_CACHE=1, **gathered)
+        for gathered in ({}, {"GATHERED": 1}, {"GATHERED": 2})
+    ]
     assert_clean_builds(variants, "sm_90a")
     variants = [few_rows.variant(INT64, x, x, k) for x in (FLOAT16, FLOAT32) for k in (False, True)]
     assert_clean_builds(variants, "sm_80")

@@ -246,8 +246,6 @@ class Ragged(Kernel):
         assert tiling.tile_columns in (128, 256) and tiling.row_step % 8 == 0
         is_overlapped = self.macros["EPILOGUE"].startswith("Overlapped")
         assert not (is_overlapped and scalar(out.beta))
-        if self.macros["EPILOGUE"].startswith("HalfOverlapped"):
-            assert out.column_stride == 4 and problem.tiling.columns % 16 == 0
         out.has_vectors = is_overlapped
         if form == "RaggedK":
             assert self.macros["LAYOUTS"] == 1

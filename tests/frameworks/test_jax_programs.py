@@ -187,6 +187,13 @@ def test_format_1_still_runs(name, values, on_a_gpu):
     assert [{*y.flat} for y in results] == [{value} for value in values]
 
 
+def test_a_stored_step_on_sorted_rows_still_runs(on_a_gpu):
+    with on_a_gpu():
+        offsets, *rest = (np.asarray(run_stored(*call)[0], "f4") for call in STORED["sorted step"])
+    assert offsets.tolist() == [0, 700, 1400, 2100]
+    assert [{*each.flat} for each in rest] == [{0}] * 4  # offsets of ones leave every group empty
+
+
 def test_stored_gathers_still_run(on_a_gpu):
     with on_a_gpu():
         y, dx, _, dw = (np.asarray(run_stored(*call)[0], "f4") for call in STORED["gather step"])

@@ -103,6 +103,15 @@ def test_public_names_and_signatures(owner):
     assert {name: signature(getattr(owner, name)) for name in names} == PUBLIC[owner]
 
 
+def test_the_distributed_layers_signature():
+    pytest.importorskip("torch", "2.11")
+    from cublas_grouped import distributed
+
+    assert {name: signature(getattr(distributed, name)) for name in distributed.__all__} == {
+        "moe": "(x, w_in, w_out, expert_ids, expert_weights, *, group=None, **options)"
+    }
+
+
 def test_all_and_what_results_have():
     assert set(cg.__all__) == set(PUBLIC[cg]) - {"compat", "integrations"}
     assert issubclass(cg.BackendError, RuntimeError)

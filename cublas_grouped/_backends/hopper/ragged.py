@@ -54,14 +54,11 @@ def macros(
     operand: DType, result: DType, layouts: set[int], overlapped: bool, shape: Shape = TALL
 ) -> dict[str, object]:
     """Returns the macros that roles.cuh needs."""
-    epilogue = (
-        "Direct" if not overlapped else "Overlapped" if result.size == 2 else "HalfOverlapped"
-    )
     return {
         "OPERAND": operand,
         "TILE_ROWS": shape.rows,
         "LAYOUTS": sum(1 << layout for layout in layouts),
-        "EPILOGUE": f"{epilogue}Epilogue<{result}>",
+        "EPILOGUE": f"{'Overlapped' if overlapped else 'Direct'}Epilogue<{result}>",
     }
 
 
@@ -156,11 +153,6 @@ def launch_class(product: Product) -> "type[_RaggedK | _Dense]":
 def overlaps_stores(product: Product) -> bool:
     """Returns whether `out` suits the OverlappedEpilogue."""
     return product.out.dtype.size == 2 and takes_vectors(product.out, 8) and not product.beta
-
-
-def _overlaps_half_of_stores(out: View) -> bool:
-    """Returns whether the result of a ragged k suits the HalfOverlappedEpilogue."""
-    return out.dtype.size == out.strides[-1] == 4 and out.shape[-1] % 16 == 0
 
 
 class Rows(TensorMap):
@@ -296,8 +288,9 @@ class _RaggedK(RaggedLaunch):
             TensorMap(2, (outer, block_k, 0), (step, step), (block_k, block_k, 1))
             for outer, step in ((rows, product.a.strides[1]), (columns, product.b.strides[0]))
         )
-        overlapped = overlaps_stores(product) or _overlaps_half_of_stores(product.out)
-        kind = product.operand, product.out.dtype, Form.K, False, overlapped
+        if product.beta and product.out.dtype.size == 4:
+            self._macros["ADDS_IN_CACHE"] = 1
+        kind = product.operand, product.out.dtype, Form.K, False, overlaps_stores(product)
         parameters = self._a.parameter, self._b.parameter, self._problem
         self._launcher = TALL.launcher(variant(*kind, **self._macros), device, parameters)
         self._has_sums = product.has_sums  # or else no map can be made

@@ -1,6 +1,6 @@
 // Writes a warpgroup's accumulator, whose m runs along the output's columns and n along its rows.
 //
-// All epilogues have the same interface: `take` is given a finished accumulator, and `step` or
+// Both epilogues have the same interface: `take` is given a finished accumulator, and `step` or
 // `flush` write out what `take` has held back.
 #pragma once
 #include "hopper/ptx.cuh"
@@ -152,6 +152,14 @@ class OverlappedEpilogue {
   u32 chunk_ = 0, chunks_ = 0;
 };
 
+// The build defines ADDS_IN_CACHE for a float32 gradient that is added to earlier ones. Reading
+// those would take about as long as the product.
+#ifdef ADDS_IN_CACHE
+constexpr bool kAddsInCache = true;
+#else
+constexpr bool kAddsInCache = false;
+#endif
+
 // Each thread writes its own elements, plus `beta` times what was there.
 template <class Result>
 __device__ void write_part(const Output& out, float beta, const float* sums, int group,
@@ -176,10 +184,14 @@ __device__ void write_part(const Output& out, float beta, const float* sums, int
         if (i % 4 == 3) pair += 8 * out.row_stride;
       }
     };
-    float old[kBatch] = {};
-    if (beta != 0) each_element([&](u32 i, Result& element) { old[i] = element; });
-    each_element(
-        [&](u32 i, Result& element) { element = Result(fmaf(beta, old[i], sums[first + i])); });
+    if (kAddsInCache && beta == 1) {
+      each_element([&](u32 i, Result& element) { add_to_global(&element, sums[first + i]); });
+    } else {
+      float old[kBatch] = {};
+      if (beta != 0) each_element([&](u32 i, Result& element) { old[i] = element; });
+      each_element(
+          [&](u32 i, Result& element) { element = Result(fmaf(beta, old[i], sums[first + i])); });
+    }
     corner += kChunkRows * out.row_stride;
     rows -= kChunkRows;
   }
@@ -190,6 +202,22 @@ __device__ void write_directly(const Output& out, float beta, const Accumulator&
                                const Slice& slice) {
 #pragma unroll
   for (u32 i = 0; i < kParts; ++i) write_part<Result>(out, beta, sum.part(i), group, slice.part(i));
+}
+
+// Asks for what `beta` multiplies before the tile's product, which then hides the wait for it.
+template <class Result>
+__device__ void prefetch_old(const Output& out, int group, const Slice& slice) {
+  if (out.beta.real == 0 || out.column_stride != sizeof(Result)) return;
+  constexpr u32 kLineColumns = 128 / sizeof(Result), kLines = kSliceColumns / kLineColumns;
+#pragma unroll
+  for (u32 i = 0; i < kParts; ++i) {
+    const Slice part = slice.part(i);
+    const u32 column = thread_in_warpgroup() % kLines * kLineColumns;
+    const u32 rows = column < part.columns ? part.rows : 0;
+    for (u32 row = thread_in_warpgroup() / kLines; row < rows; row += 128 / kLines) {
+      prefetch_to_l2(out.at(group, part.row + row, part.column + column));
+    }
+  }
 }
 
 // For any type, strides and beta: a tile is written before the next one starts.
@@ -205,79 +233,4 @@ class DirectEpilogue {
   }
   __device__ void step() {}
   __device__ void flush() {}
-};
-
-// For contiguous float32 rows with a multiple of 16 columns. As the gradient of weights, those take
-// about as long to write as to multiply.
-//
-// Half of a tile is written at once. The spare registers hold the other half, which leaves a chunk
-// at a time while the next tile multiplies. That takes a `beta` of zero or one, which need no load.
-template <class T>
-class HalfOverlappedEpilogue {
- public:
-  using Result = float;
-  static_assert(kSame<T, float>);
-
-  __device__ HalfOverlappedEpilogue(const Output& out, u32, u32) : out_(out) {}
-
-  __device__ void take(const Accumulator& sum, const Output&, int group, const Slice& slice) {
-    const float beta = out_.beta.real;
-    const bool overlaps = beta == 0 || beta == 1;
-    start(group, slice);
-    if (overlaps) {
-#pragma unroll
-      for (u32 first = 0; first < kHalf; first += kBatch) write_chunk(sum.values + first);
-    } else {
-      Output contiguous = out_;
-      contiguous.column_stride = sizeof(float);  // as a constant, which saves registers
-      write_directly<float>(contiguous, beta, sum, group, slice);
-    }
-    if (kIsWide) start(group, slice.part(1));
-#pragma unroll
-    for (u32 i = 0; i < kHalf; ++i) held_[i] = sum.values[kHalf + i];
-    chunks_ = overlaps && slice.rows ? kHalf / kBatch : 0;
-  }
-
-  __device__ void step() {
-    if (chunks_ == 0) return;
-    write_chunk(held_);
-#pragma unroll  // registers need constant indices
-    for (u32 i = kBatch; i < kHalf; ++i) held_[i - kBatch] = held_[i];
-    --chunks_;
-  }
-
-  __device__ void flush() {
-#pragma unroll 1
-    while (chunks_ > 0) step();
-  }
-
- private:
-  static constexpr u32 kHalf = Accumulator::kValues / 2, kBatch = 4 * kChunkRows / 8;
-
-  __device__ void start(int group, const Slice& slice) {
-    const u32 row = lane_id() % 4 * 2, column = thread_column();
-    to_ = out_.at(group, slice.row + row, slice.column + column);
-    thread_rows_ = column < slice.columns ? int(slice.rows - row) : 0;
-  }
-
-  // A thread has two neighbouring rows of each eight, and two columns of each.
-  __device__ void write_chunk(const float* sums) {
-    const bool adds = out_.beta.real != 0;
-#pragma unroll
-    for (u32 i = 0; i < kBatch / 2; ++i) {
-      const float* of_row = sums + i / 2 * 4 + i % 2;
-      if (int(i / 2 * 8 + i % 2) < thread_rows_) {
-        store_or_add(reinterpret_cast<float*>(to_), of_row[0], adds);
-        store_or_add(reinterpret_cast<float*>(to_) + 8, of_row[2], adds);
-      }
-      to_ += (i % 2 ? 7 : 1) * out_.row_stride;
-    }
-    thread_rows_ -= kChunkRows;
-  }
-
-  const Output& out_;
-  float held_[kHalf] = {};
-  char* to_ = nullptr;
-  int thread_rows_ = 0;  // left in the slice, from this thread's row on
-  u32 chunks_ = 0;
 };

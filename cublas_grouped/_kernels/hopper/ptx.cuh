@@ -195,12 +195,13 @@ __device__ inline void store_shared(u32 address, u8 value) {
   asm volatile("st.shared.b8 [%0], %1;" ::"r"(address), "h"(u16(value)) : "memory");
 }
 
-// If it `adds`, the L2 cache does that, and takes subnormal numbers for zeros.
-__device__ inline void store_or_add(float* address, float value, bool adds) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %2, 0;"
-      "  @p red.global.add.f32 [%0], %1; @!p st.global.f32 [%0], %1; }" ::"l"(address),
-      "f"(value), "r"(u32(adds)));
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// The L2 cache adds it, so that the thread need not wait. It takes subnormal numbers for zeros.
+__device__ inline void add_to_global(void* address, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value) : "memory");
 }
 
 __device__ inline void store_global(char* address, uint4 value) {

@@ -156,6 +156,9 @@ __device__ void consume(Shared<Work>& shared, const Work& work, u32 consumer) {
     if (tile.rows == 0) break;
     const Slice slice = slice_of(tile, consumer);
     const TileAffine affine(work.out(tile), tile.group, slice);
+    if constexpr (kSame<Epilogue, DirectEpilogue<Epilogue::Result>>) {
+      prefetch_old<Epilogue::Result>(work.out(tile), tile.group, slice);
+    }
 #ifdef LOW_RANK
     prefetch_low_rank(work.problem.low_rank, tile.group, slice, work.columns());
 #endif
