@@ -100,7 +100,7 @@ class Composite(Planned):
         """Returns the extents that do not count tokens or slots."""
         fixed = []
         for role, x in zip(self.roles, arrays, strict=True):
-            if x is not None and role != "order":
+            if x is not None and role != "order?":
                 fixed += (
                     x.shape
                     if role.startswith(("w_", "a_", "b_", "bias", "offsets"))

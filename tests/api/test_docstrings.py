@@ -42,6 +42,7 @@ def check(name):
     assert not results.failed, "".join(report)
 
 
+@pytest.mark.slow
 def test_the_example_of_the_distributed_layer():
     """It makes the default process group, and so gets a process of its own."""
     pytest.importorskip("torch", "2.11")
@@ -51,7 +52,10 @@ def test_the_example_of_the_distributed_layer():
     )
 
 
-@pytest.mark.parametrize("name", public_names())
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * ("pyg" in name)) for name in public_names()],
+)
 def test_the_example(name):
     for example in example_of(name).examples:
         for module in re.findall(r"^(?:import|from) (\w+)", example.source):

@@ -16,7 +16,8 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("ranks", "checks"),
     [
-        (2, (*ANY_GROUP, "bad_arguments", "options")),
+        (2, (*ANY_GROUP, "bad_arguments")),
+        slow(2, ("options",)),
         slow(3, (*ANY_GROUP, "bad_arguments", "options", "checkpointed")),
         slow(4, (*ANY_GROUP, "bad_arguments", "on_two_axes")),
         slow(2, ("checkpointed", "compiled")),

@@ -18,12 +18,14 @@ pytest.importorskip("llvmlite")
 from jax_programs import FUNCTIONS, arguments, assert_same, loss, on_the_cpu  # noqa: E402
 
 from cublas_grouped._frameworks import xla_calls, xla_handler  # noqa: E402
+from cublas_grouped._ops import OPERATIONS  # noqa: E402
 
 STORED = {
     name: calls
     for path in sorted((processes.ROOT / "tests").glob("jax_calls_v1*.json"))
     for name, calls in json.loads(path.read_text()).items()
 }
+SPECS = {operation.name: operation.spec for operation in OPERATIONS}
 each_function = pytest.mark.parametrize("name", FUNCTIONS)
 
 
@@ -142,7 +144,16 @@ def test_cublas_cannot_be_exported():
 
 @pytest.mark.parametrize("name", STORED)
 def test_format_1_is_still_what_is_written(name):
-    assert calls_in(exported(FUNCTIONS[name], *arguments(name))) == STORED[name]
+    """A later release may add absent arrays, and fields that have their defaults."""
+    written = calls_in(exported(FUNCTIONS[name], *arguments(name)))
+    for (now, *types), (stored, *stored_types) in zip(written, STORED[name], strict=True):
+        absent = [False] * (len(now["arrays"]) - len(stored["arrays"]))
+        added = {
+            field: SPECS[now["operation"]]._field_defaults[field]
+            for field in now["spec"].keys() - stored["spec"].keys()
+        }
+        assert now == stored | {"arrays": stored["arrays"] + absent, "spec": stored["spec"] | added}
+        assert types == stored_types
 
 
 def shapes_in(types):
