@@ -1,5 +1,7 @@
 """Moves values between NumPy and each array library."""
 
+import pickle
+
 import numpy as np
 import pytest
 from checker import BF16, F32
@@ -36,6 +38,15 @@ def convert(values, library, on_gpu):
     if library == "foreign":
         return Foreign(convert(values, "torch", on_gpu))
     return pytest.importorskip("cupy").asarray(values) if on_gpu else values
+
+
+def through_pickle(value, library, on_gpu):
+    """Returns a copy on the same device. JAX would open its arrays on its default one."""
+    if library != "jax":
+        return pickle.loads(pickle.dumps(value))
+    jax = pytest.importorskip("jax")
+    with jax.default_device(jax.devices("gpu" if on_gpu else "cpu")[0]):
+        return pickle.loads(pickle.dumps(value))
 
 
 def to_numpy(array, real_type=F32):

@@ -160,7 +160,7 @@ class Layer(Composite):
 
         # Only a stored program, which may have been made without gradients, has kept nothing.
         h, *kept = saved.kept or framework.apply(self, arrays, self.keeping(spec))[1:]
-        narrow_in = None if arrays.a_in is None else kept.pop()
+        kept, narrow_in = (kept, None) if arrays.a_in is None else (kept[:-1], kept[-1])
         routing = Routing(*kept) if kept else Routing(None, None, arrays.offsets)
         if saved.needs_history:  # a gradient of the gradient has to reach the sources of h
             spec_in, _ = arguments.typed_specs(spec, types, has_function=False)

@@ -1,11 +1,10 @@
 """`LoRA` in single products, its errors, and its gradients in float64. See also test_routes.py."""
 
-import pickle
 from itertools import combinations
 
 import numpy as np
 import pytest
-from arrays import convert, to_numpy
+from arrays import convert, through_pickle, to_numpy
 from checker import BF16, F32
 from experts import error
 
@@ -30,7 +29,7 @@ def test_a_product_is_that_with_the_merged_weights(library, on_gpu, trans_b, for
         return convert(matrices.swapaxes(1, 2).copy() if trans_b else matrices, library, on_gpu)
 
     base = cg.quantize(convert(w, library, on_gpu), format) if format else stored(w)
-    weights = pickle.loads(pickle.dumps(cg.LoRA(base, stored(a), stored(b), 0.25)))
+    weights = through_pickle(cg.LoRA(base, stored(a), stored(b), 0.25), library, on_gpu)
     options |= {"bias": convert(options["bias"], library, on_gpu), "trans_b": trans_b}
     rows = convert(x, library, on_gpu)
     assert (to_numpy(cg.ragged_matmul(rows, weights, SIZES, **options)) == expected).all()

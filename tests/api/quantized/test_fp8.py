@@ -1,7 +1,6 @@
 """Rows in FP8: `quantize_rows`, `QuantizedRows` and `precision="fp8"`."""
 
 import gc
-import pickle
 import weakref
 from functools import partial
 
@@ -9,7 +8,7 @@ import checker
 import fp8
 import numpy as np
 import pytest
-from arrays import Foreign, convert, to_numpy
+from arrays import Foreign, convert, through_pickle, to_numpy
 from checker import BF16, F16, F32, F64
 from experts import ACTIVATIONS, error, inputs
 from harness import LAYOUTS, Runner, fetch, nans
@@ -274,7 +273,7 @@ def test_each_library(library, on_gpu, fake):
     elif library == "jax" or not on_gpu:
         spellings += [
             cg.QuantizedRows(put(codes.view(fp8.E4M3)), put(scales)),
-            pickle.loads(pickle.dumps(rows)),
+            through_pickle(rows, library, on_gpu),
         ]
     for each in spellings:
         assert np.array_equal(to_numpy(cg.ragged_matmul(each, weights, sizes)), expected)

@@ -242,9 +242,10 @@ def test_autocast_and_compiled_dequantize(device, format):
 def test_jax_transformations(device, format, short_turns):
     jax = pytest.importorskip("jax")
     x, weights, values, bias, dy = layer(format, "jax", device)
+    sizes = convert(np.array(SIZES, "int32"), "jax", device != "cpu")
 
     def forward(x, b, bias):
-        return cg.ragged_matmul(x, b, jax.numpy.array(SIZES), bias=bias)
+        return cg.ragged_matmul(x, b, sizes, bias=bias)
 
     def gradients(x, b):
         return jax.vjp(lambda x, bias: forward(x, b, bias), x, bias)[1](dy)
