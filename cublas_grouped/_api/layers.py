@@ -17,7 +17,9 @@ from .._runtime import guard
 from .._runtime.guard import Miss
 from .compiling import breaks_the_graph, uncompiled
 from .products import Array, Backend, RowsPrecision, Transpose
-from .stacks import parts_of, parts_of_first
+from .stacks import parts_of, parts_of_pair
+
+_SEQUENCES = tuple, list
 
 
 def moe(
@@ -161,7 +163,10 @@ def taken_apart(
     bias_in: Any, bias_out: Any, trans_b: Any, first_expert: Any, precision: Any, backend: Any,
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:  # fmt: skip
     """Returns a call's `LayerArrays` and `LayerOptions` as plain tuples, which are quicker made."""
-    w_in, layout_in, a_in, b_in, scale_in, w_up = parts_of_first(w_in, trans_b)
+    if isinstance(w_in, _SEQUENCES):
+        w_in, layout_in, a_in, b_in, scale_in, w_up = parts_of_pair(w_in, trans_b)
+    else:
+        (w_in, layout_in, a_in, b_in, scale_in), w_up = parts_of(w_in, trans_b), None
     w_out, layout_out, a_out, b_out, scale_out = parts_of(w_out, trans_b)
     arrays = (
         x, w_in, w_out, bias_in, bias_out, a_in, b_in, a_out, b_out, expert_ids, expert_weights,

@@ -24,10 +24,8 @@ def parts_of(weights: Any, trans_b: Any) -> Parts:
     return weights, None, None, None, 1.0
 
 
-def parts_of_first(weights: Any, trans_b: Any) -> tuple[Any, ...]:
-    """Returns the `Parts` of `w_in`, and then the array of its up if that lies apart, or None."""
-    if not isinstance(weights, (tuple, list)):
-        return *parts_of(weights, trans_b), None
+def parts_of_pair(weights: Any, trans_b: Any) -> tuple[Any, ...]:
+    """Returns the `Parts` of a `w_in` whose gate and up lie apart, and then the up's array."""
     if len(weights) != 2 or any([each is None for each in weights]):
         raise ValueError("w_in is a sequence, and so must hold two stacks: the gate and its up.")
     (gate, layout, *_), (up, layout_of_up, *_) = [parts_of(each, trans_b) for each in weights]
