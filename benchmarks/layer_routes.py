@@ -3,6 +3,7 @@
 Run `python -m benchmarks.layer_routes`. It needs a GPU, PyTorch, and JAX with llvmlite.
 """
 
+import atexit
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -109,6 +110,7 @@ def _sorted_and_apart(arrays: Sequence[Any], dy: Any) -> Step:
 def _in_a_group_of_one(arrays: Sequence[Any], dy: Any) -> Step:
     if not dist.is_initialized():
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        atexit.register(dist.destroy_process_group)
 
     def forward(x: Any, gates: Any, w_in: Any, w_out: Any, ids: Any) -> Any:
         return distributed.moe(x, w_in, w_out, ids, gates, trans_b=True)

@@ -42,11 +42,11 @@ def convert(values, library, on_gpu):
 
 def through_pickle(value, library, on_gpu):
     """Returns a copy on the same device. JAX would open its arrays on its default one."""
+    copy = pickle.loads(pickle.dumps(value))
     if library != "jax":
-        return pickle.loads(pickle.dumps(value))
+        return copy
     jax = pytest.importorskip("jax")
-    with jax.default_device(jax.devices("gpu" if on_gpu else "cpu")[0]):
-        return pickle.loads(pickle.dumps(value))
+    return jax.device_put(copy, jax.devices("gpu" if on_gpu else "cpu")[0])
 
 
 def to_numpy(array, real_type=F32):
