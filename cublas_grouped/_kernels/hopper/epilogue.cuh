@@ -155,9 +155,9 @@ class OverlappedEpilogue {
 // The build defines ADDS_IN_CACHE for a float32 gradient that is added to earlier ones. Reading
 // those would take about as long as the product.
 #ifdef ADDS_IN_CACHE
-constexpr bool kAddsInCache = true;
+[[maybe_unused]] constexpr bool kAddsInCache = true;
 #else
-constexpr bool kAddsInCache = false;
+[[maybe_unused]] constexpr bool kAddsInCache = false;
 #endif
 
 // Each thread writes its own elements, plus `beta` times what was there.
