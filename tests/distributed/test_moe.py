@@ -9,23 +9,20 @@ SCRIPT = "import sys, distributed.on_each_rank as checks; checks.main(*sys.argv[
 ANY_GROUP = "any_routing", "bytes_sent", "dtensors", "repeated_bits", "memory"
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     ("ranks", "checks"),
     [
         (2, (*ANY_GROUP, "bad_arguments")),
-        slow(2, ("options",)),
-        slow(3, (*ANY_GROUP, "bad_arguments", "options", "checkpointed")),
-        slow(4, (*ANY_GROUP, "bad_arguments", "on_two_axes")),
-        slow(2, ("checkpointed", "compiled")),
-        slow(3, ("compiled",)),
+        (2, ("options",)),
+        (3, (*ANY_GROUP, "bad_arguments", "options", "checkpointed")),
+        (4, (*ANY_GROUP, "bad_arguments", "on_two_axes")),
+        (2, ("checkpointed", "compiled")),
+        (3, ("compiled",)),
         pytest.param(2, ("compiled_by_inductor",), marks=pytest.mark.exhaustive),
     ],
     ids=lambda value: value[-1] if isinstance(value, tuple) else None,
 )
+@pytest.mark.slow
 def test_ranks_give_what_one_process_does(ranks, checks, tmp_path):
     on_ranks(ranks, "-c", SCRIPT, "cpu", str(tmp_path / "store"), *checks)
 

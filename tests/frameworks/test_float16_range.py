@@ -53,6 +53,7 @@ def test_a_scaled_loss(gradients, has_bias):
 
 
 @pytest.mark.parametrize("tokens", [40, 900])
+@pytest.mark.slow
 def test_small_routing_weights_and_activations(gradients, tokens):
     """A weight times an activation is subnormal, while a weight times a scaled dy is not."""
     torch, arrays = pytest.importorskip("torch"), inputs(F16, (tokens,), 64, 32, biases=False)

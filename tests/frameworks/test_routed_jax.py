@@ -28,6 +28,7 @@ def loss(floats, ids, **options):
 
 
 @pytest.mark.parametrize("name", ["gated-silu", "gelu", "gpt-oss", "limit-after"])
+@pytest.mark.slow
 def test_both_modes_follow_the_definition(device, name):
     activation, rng = ACTIVATIONS[name], np.random.default_rng(1)
     arrays = inputs(gated=activation.gated)
@@ -194,6 +195,7 @@ def test_experts_sharded_over_devices():
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.slow
 def test_tokens_sharded_outside_shard_map(kind):
     devices, arrays = jax.devices("cpu")[:2], inputs(tokens=(12,))
     mesh = jax.sharding.Mesh(devices, ("data",), axis_types=(getattr(jax.sharding.AxisType, kind),))
@@ -238,6 +240,7 @@ def test_gather_matmul(device, dtype):
         jax.eval_shape(ours, arrays[0], arrays[1].mT, None)
 
 
+@pytest.mark.slow
 def test_padding_does_not_reach_the_parameter_of_an_activation(device):
     floats, _ = placed(inputs(tokens=(1,), top_k=2, gated=False, biases=False), device)
 

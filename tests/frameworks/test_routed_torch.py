@@ -310,5 +310,6 @@ for xp in np, torch:
 """
 
 
+@pytest.mark.slow
 def test_too_many_tokens_are_refused_before_anything_is_copied():
     processes.python(PAST_THE_LIMITS)

@@ -57,6 +57,7 @@ WRAPPERS = {
 @pytest.mark.fakeable
 @pytest.mark.parametrize("call", ["ragged_matmul", "gather_matmul", "moe"])
 @pytest.mark.parametrize("route", WRAPPERS)
+@pytest.mark.slow
 def test_float32_weights_get_their_gradients_unrounded(device, call, route, fake):
     """257 ones add up to a number that bfloat16 lacks."""
     if route in ("compiled", "dynamic") and (fake or torch.__version__ < "2.11"):
@@ -136,6 +137,7 @@ for call, calls in [
 """
 
 
+@pytest.mark.slow
 def test_every_operation_counts_its_flops():
     """It runs in a new process, whose first counter is older than our operators."""
     processes.python(FLOPS)
@@ -143,6 +145,7 @@ def test_every_operation_counts_its_flops():
 
 @compiles_whole
 @pytest.mark.parametrize("casts", [False, True])
+@pytest.mark.slow
 def test_compiled_with_other_widths(device, casts):
     def layer(**given):
         with torch.autocast(device, torch.bfloat16, enabled=casts):
@@ -180,6 +183,7 @@ def test_a_program_that_kept_nothing_can_still_be_differentiated(device):
     ids=["gpt-oss", "swiglu", "function"],
 )
 @compiles_whole
+@pytest.mark.slow
 def test_compiled_whole_and_once_for_any_tokens(device, backend, dtype, activation):
     def layer(**given):
         return cg.moe(**given, activation=activation, first_expert=1)

@@ -93,6 +93,7 @@ CALLS = {
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow
 def test_every_spelling_is_one_graph(name, dynamic):
     compiled = torch.compile(CALLS[name], fullgraph=True, backend="aot_eager", dynamic=dynamic)
     assert_same_step(compiled, CALLS[name], *leaves(shapes("rows")[:2], "cpu"), torch.tensor(SIZES))

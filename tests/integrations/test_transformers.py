@@ -298,6 +298,7 @@ def test_a_gate_that_only_resembles_an_activation_is_called(change):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="transformers runs it")
+@pytest.mark.slow
 def test_a_fused_gate_follows_its_settings(products):
     config = TinyConfig()
     experts, *inputs = filled(built(*GPT_OSS, config))

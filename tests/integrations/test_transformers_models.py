@@ -256,6 +256,7 @@ def experts_in_file(folder):
 
 
 @pytest.mark.parametrize("case", MAKERS)
+@pytest.mark.slow
 def test_a_makers_checkpoint_opens_and_is_saved_in_its_layout(case, device, tmp_path):
     dense, model = (
         of_maker(case, tmp_path),

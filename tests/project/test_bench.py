@@ -78,6 +78,7 @@ def on_cpu(monkeypatch):
     monkeypatch.setattr(survey, "probe", lambda index: OTHERS[1])
 
 
+@pytest.mark.slow
 def test_a_report_has_the_card_and_every_case(device, small_survey, tmp_path, request):
     if device == "cpu":
         request.getfixturevalue("on_cpu")

@@ -17,7 +17,7 @@ def snippets(page, language):
     return re.findall(f"```{language}\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
 
 
-SLOW_PAGES = "training.md", "models.md", "CHANGELOG.md"
+SLOW_PAGES = "training.md", "models.md", "lora.md", "migrating.md", "scaling.md", "CHANGELOG.md"
 WITH_SNIPPETS = [
     pytest.param(page, marks=[pytest.mark.slow] * (page in SLOW_PAGES))
     for page in PAGES

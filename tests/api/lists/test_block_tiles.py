@@ -122,6 +122,7 @@ def test_gradients_in_pytorch(device, transposed, alpha):
     torch.testing.assert_close(*(torch.autograd.grad(y, buffer) for y in (ours, dense)))
 
 
+@pytest.mark.slow
 def test_gradients_in_jax():
     jax = pytest.importorskip("jax")
 

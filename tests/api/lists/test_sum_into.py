@@ -191,6 +191,7 @@ def test_stacks_are_differentiated_as_wholes(device):
 
 
 @pytest.mark.fakeable(False)
+@pytest.mark.slow
 def test_transformations_of_jax(device):
     jax = pytest.importorskip("jax")
     a, b = ([convert(x, "jax", device == "cuda") for x in side] for side in operands())

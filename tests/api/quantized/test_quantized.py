@@ -239,6 +239,7 @@ def test_autocast_and_compiled_dequantize(device, format):
     )
 
 
+@pytest.mark.slow
 def test_jax_transformations(device, format, short_turns):
     jax = pytest.importorskip("jax")
     x, weights, values, bias, dy = layer(format, "jax", device)
