@@ -1,6 +1,5 @@
-"""Every kernel variant builds with NVRTC, and the cache survives abuse. Neither needs a GPU."""
+"""Every kernel variant builds with NVRTC, and its machine code is sound. Neither needs a GPU."""
 
-import ctypes
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -11,16 +10,14 @@ import machine_code
 import pytest
 from devices import H20, H100, OTHERS
 from experts import ACTIVATIONS, SWIGLU
-from processes import ROOT, output_of, start
+from processes import ROOT
 
-import cublas_grouped as cg
 from cublas_grouped._backends.common import (
     blend,
     convert_gpu,
     list_staging,
     passes,
     ragged_launch,
-    structs,
 )
 from cublas_grouped._backends.cublas import fill, group_pointers
 from cublas_grouped._backends.hopper import OLDEST_NVRTC, fp8, gated
@@ -49,7 +46,6 @@ from cublas_grouped._quant.formats import FORMATS, PACKED
 
 pytestmark = pytest.mark.skipif(bool(install.nvrtc().error), reason="needs NVRTC")
 
-SMALL = group_pointers.VARIANT, "sm_90a"
 HALF, SINGLE = EXACT[FLOAT16], EXACT[FLOAT32]
 ARITHMETIC = [each for each in Arithmetic if each is not HALF]  # which has the tiles of bfloat16
 DECODERS = "fp8_e4m3_blocks", "fp6_e3m2", "mxfp4", "nvfp4", "fp8_e4m3_columns"
@@ -419,103 +415,3 @@ def test_a_proxy_fence_stands_between_gathered_rows_and_wgmma(role):
     variant = hopper.variant(BFLOAT16, BFLOAT16, Form.K, False, True, GATHERED=role)
     before_the_products = compiler.build(variant, "compute_90a")[0].partition(b"wgmma.mma_async")[0]
     assert b"fence.proxy.async" in before_the_products.rpartition(b"mbarrier.try_wait")[2]
-
-
-def assertions(name, struct, path="", start=0):
-    """That each field of a class, and of those within it, lies in the C struct as in Python."""
-    if not path:
-        yield f"sizeof({name}) == {ctypes.sizeof(struct)}"
-    for field, kind in (each for each in struct._fields_ if each[0] != "_padding"):
-        member, offset = f"{path}{field}", start + getattr(struct, field).offset
-        yield f"OFFSET({name}, {member}) == {offset}"
-        yield f"sizeof((({name}*)0)->{member}) == {ctypes.sizeof(kind)}"
-        yield f"kSame<decltype((({name}*)0)->{member}), double> == {int(kind is ctypes.c_double)}"
-        if issubclass(kind, ctypes.Array):
-            member, kind = f"{member}[0]", kind._type_
-        if issubclass(kind, ctypes.Structure):
-            yield from assertions(name, kind, f"{member}.", offset)
-
-
-PARAMETERS = [
-    (ragged_launch.sum_variant(FLOAT32, FLOAT32), ["Problem", "DenseWeights", "Matrices"]),
-    (hopper_list.variant(FLOAT16, FLOAT16, {1}), ["Pair", "List"]),
-    (fill.variant(FLOAT32, FLOAT32), ["BlendJob", "FillJob"]),
-    (compiler.Variant.of("convert_rows", SOURCE="u8", TARGET="u8"), ["Rows"]),
-    (group_pointers.VARIANT, ["PointerJob"]),
-    (
-        convert_gpu.variant(FORMATS["mxfp4"], "Plain<float32>", "Repacked"),
-        ["ConvertJob", "Coded", "Plain<float>", "Checkpoint<float>", "QuantizedWeights<mxfp4>"],
-    ),
-]
-
-
-@pytest.mark.parametrize(("variant", "names"), PARAMETERS, ids=[x.name for x, _ in PARAMETERS])
-def test_each_class_has_the_layout_of_its_c_struct(variant, names, monkeypatch):
-    lines = [compiler.source(variant.name).partition('extern "C"')[0]]  # without the kernel
-    lines.append("#define OFFSET(T, member) u64(__INTADDR__(&((T*)0)->member))")
-    for name in names:
-        struct = getattr(structs, name.partition("<")[0])
-        lines += (f"static_assert({each});" for each in assertions(name, struct))
-    monkeypatch.setattr(compiler, "source", lambda name: "\n".join(lines))
-    assert compiler.build(variant, "sm_90a")[0]
-    lines.append(f"static_assert(OFFSET({name}, {struct._fields_[1][0]}) == 0);")
-    with pytest.raises(cg.BackendError, match="static assertion failed"):
-        compiler.build(variant, "sm_90a")
-
-
-def test_no_class_is_left_out_of_that():
-    def within(kind):
-        if issubclass(kind, ctypes.Array):
-            return within(kind._type_)
-        return {kind}.union(*(within(each) for _, each in getattr(kind, "_fields_", ())))
-
-    roots = (getattr(structs, x.partition("<")[0]) for _, names in PARAMETERS for x in names)
-    ours = {x for x in vars(structs).values() if getattr(x, "_fields_", None)}
-    assert ours <= set().union(*map(within, roots))
-
-
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUBLAS_GROUPED_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-def test_a_cached_kernel_is_not_built_again(cache, monkeypatch):
-    binary = compiler.cubin(*SMALL)
-    monkeypatch.delattr(compiler, "build")
-    assert compiler.cubin(*SMALL) == binary
-
-
-def test_the_key_covers_headers_and_architecture(cache, monkeypatch):
-    compiler.cubin(*SMALL)
-    compiler.cubin(group_pointers.VARIANT, "sm_80")
-    edited = compiler.source("group_pointers").replace("? 1 : 8", "? 1 : 4")
-    monkeypatch.setattr(compiler, "source", lambda name: edited)
-    compiler.cubin(*SMALL)
-    assert len(list(cache.iterdir())) == 3
-
-
-@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-9], lambda b: b[:-1] + b"\x55"])
-def test_a_damaged_entry_is_replaced(cache, damage):
-    binary = compiler.cubin(*SMALL)
-    (entry,) = cache.iterdir()
-    whole = entry.read_bytes()
-    entry.write_bytes(damage(whole))
-    assert compiler.cubin(*SMALL) == binary
-    assert entry.read_bytes() == whole
-
-
-def test_a_cache_that_cannot_be_written(cache):
-    cache.write_text("a file, so not even root can make the directory")
-    assert compiler.cubin(*SMALL).startswith(b"\x7fELF")
-
-
-@pytest.mark.exhaustive
-def test_processes_share_an_empty_cache(cache):
-    script = (
-        "from cublas_grouped._cuda.compiler import *;"
-        "print(hashlib.sha256(cubin(Variant('group_pointers'), 'sm_90a')).hexdigest())"
-    )
-    processes = [start("-c", script) for _ in range(8)]
-    assert len(set(map(output_of, processes))) == 1
-    assert len(list(cache.iterdir())) == 1

@@ -12,8 +12,7 @@ ANY_GROUP = "any_routing", "bytes_sent", "dtensors", "repeated_bits", "memory"
 @pytest.mark.parametrize(
     ("ranks", "checks"),
     [
-        (2, (*ANY_GROUP, "bad_arguments")),
-        (2, ("options",)),
+        (2, (*ANY_GROUP, "bad_arguments", "options")),
         (3, (*ANY_GROUP, "bad_arguments", "options", "checkpointed")),
         (4, (*ANY_GROUP, "bad_arguments", "on_two_axes")),
         (2, ("checkpointed", "compiled")),

@@ -1,6 +1,6 @@
 """What each kernel's source needs of a launch, and what it promises to do. Written from the CUDA.
 
-Structs are read through the package's own classes, which `test_kernel_builds` ties to the C ones.
+Structs are read through the package's own classes, which `test_struct_layouts` ties to the C ones.
 """
 
 import ctypes
