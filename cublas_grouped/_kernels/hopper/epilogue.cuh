@@ -160,6 +160,16 @@ class OverlappedEpilogue {
 [[maybe_unused]] constexpr bool kAddsInCache = false;
 #endif
 
+// The cache takes subnormal numbers for zeros. That changes no sum with a term as large as these:
+// a subnormal is less than half its last place, and what cancels it leaves a multiple of that place.
+template <u32 kCount>
+__device__ bool are_far_from_subnormal(const float* terms) {
+  float least = fabsf(terms[0]);
+#pragma unroll
+  for (u32 i = 1; i < kCount; ++i) least = fminf(least, fabsf(terms[i]));
+  return least >= 0x1p-100f;
+}
+
 // Each thread writes its own elements, plus `beta` times what was there.
 template <class Result>
 __device__ void write_part(const Output& out, float beta, const float* sums, int group,
@@ -184,7 +194,7 @@ __device__ void write_part(const Output& out, float beta, const float* sums, int
         if (i % 4 == 3) pair += 8 * out.row_stride;
       }
     };
-    if (kAddsInCache && beta == 1) {
+    if (kAddsInCache && beta == 1 && are_far_from_subnormal<kBatch>(sums + first)) {
       each_element([&](u32 i, Result& element) { add_to_global(&element, sums[first + i]); });
     } else {
       float old[kBatch] = {};
@@ -215,7 +225,7 @@ __device__ void prefetch_old(const Output& out, int group, const Slice& slice) {
     const u32 column = thread_in_warpgroup() % kLines * kLineColumns;
     const u32 rows = column < part.columns ? part.rows : 0;
     for (u32 row = thread_in_warpgroup() / kLines; row < rows; row += 128 / kLines) {
-      prefetch_to_l2(out.at(group, part.row + row, part.column + column));
+      prefetch_line_to_l2(out.at(group, part.row + row, part.column + column));
     }
   }
 }

@@ -25,7 +25,6 @@ __device__ inline u32 own_column(u32 i) {
 template <class Columns>
 __device__ void prefetch_low_rank(const LowRank& term, int group, const Slice& slice,
                                   Columns stored) {
-  const auto prefetch = [](const char* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); };
   if (group < 0) return;
   const u32 offset = thread_in_warpgroup() * 128, row_bytes = 2 * term.rank;
   if (offset < slice.rows * row_bytes) prefetch(term.rows + u64(slice.row) * row_bytes + offset);

@@ -195,7 +195,7 @@ __device__ inline void store_shared(u32 address, u8 value) {
   asm volatile("st.shared.b8 [%0], %1;" ::"r"(address), "h"(u16(value)) : "memory");
 }
 
-__device__ inline void prefetch_to_l2(const void* address) {
+__device__ inline void prefetch_line_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 

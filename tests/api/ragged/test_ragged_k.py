@@ -27,6 +27,17 @@ def test_accumulating_in_float32(runner, dtype):
     )
 
 
+@pytest.mark.parametrize("term", [0, 2.0**-130, 2.0**-110, 2.0**-100, 1])
+def test_accumulating_keeps_subnormal_numbers(runner, term):
+    """The sum is exact, whether the old value, the new one or only their total is subnormal."""
+    x, dy = np.zeros((2, 64), BF16), np.full((2, 64), 2.0**-60, BF16)
+    x[0] = term * 2.0**60
+    old = np.resize(np.array([2.0**-140, -(2.0**-127), 2.0**-133 - term, 1], F32), (1, 64, 64))
+    out = runner.put(old)
+    runner.ragged(runner.put(x).T, runner.put(dy), [2], beta=1, out=out)
+    assert_exact(fetch(out), old + F32.type(term))
+
+
 def test_more_tiles_than_the_gpu_holds(runner):
     sizes = runner.rng.permutation([2500, 700, *runner.rng.integers(0, 100, 22)])
     runner.check_ragged(sizes, 520, 776, BF16, form="k", bias="plain")
