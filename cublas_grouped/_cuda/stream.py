@@ -12,6 +12,8 @@ from .tape import Tape
 
 LEGACY_STREAM = 1  # the default stream, under the handle that no compiler setting redefines
 
+NO_ADDRESSES = range(0)
+
 _TABLE_ALIGNMENT = 128  # tensor maps need 64
 _MOST_SHARED = 4096  # nothing tells when a stream is gone, so its counters stay for good
 
@@ -55,12 +57,13 @@ class Stream:
     Its device has to be current. Call `finish` after the last launch.
     """
 
-    __slots__ = ("_held", "_scratch", "_workspace", "device", "handle", "owner")
+    __slots__ = ("_held", "_scratch", "_workspace", "device", "handle", "idle", "owner")
 
     def __init__(self, handle: int, device: Device, owner: Owner) -> None:
         self.handle = handle
         self.device = device
         self.owner = owner
+        self.idle = NO_ADDRESSES  # memory of the call's that holds nothing for now
         self._scratch: list[object] = []
         self._held: list[object] = []
         self._workspace = 0
@@ -89,6 +92,10 @@ class Stream:
         memory, pointer = self.owner.scratch(nbytes, self)
         self._scratch.append(memory)
         return pointer
+
+    def brief_scratch(self, nbytes: int) -> int:
+        """Returns memory that only the next product uses, from the `idle` if there is enough."""
+        return self.idle.start if nbytes <= len(self.idle) else self.scratch(nbytes)
 
     def can_spare(self, nbytes: int) -> bool:
         """Returns whether there is room for scratch memory that would only save time."""
@@ -178,7 +185,7 @@ class Recording(Stream):
     def __init__(self, stream: Stream) -> None:
         self.handle, self.device, self.owner = stream.handle, stream.device, stream.owner
         self._scratch, self._held = stream._scratch, stream._held
-        self._workspace = stream._workspace
+        self._workspace, self.idle = stream._workspace, stream.idle
         self._steps: list[Step] = []
         self._parts: list[Bytes] = []
         self._addresses: list[c_uint64] = []  # from the start of the upload, until it is made

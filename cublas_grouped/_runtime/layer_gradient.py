@@ -21,9 +21,10 @@ from .._core.layer import (
     Gradients,
     GradientSpec,
 )
+from .._core.problem import round_up
 from .._core.spec import backend_for_gradients
 from .._cuda.device import Device
-from .._cuda.stream import Stream
+from .._cuda.stream import NO_ADDRESSES, Stream
 from .arena import Arena, Buffer
 from .checked import CheckedCall, Input, Output, dense_input
 from .factors import factor_inputs, factor_rounding
@@ -51,16 +52,20 @@ def _has_last_pass(problem: GradientProblem) -> bool:
     return bool(problem.dx) and not (problem.is_sorted and problem.results.dx is problem.dtype)
 
 
-def _arena(problem: GradientProblem) -> Arena[_Scratch]:
+def _arena(problem: GradientProblem, has_copy_of_dy: bool = True) -> Arena[_Scratch]:
+    """Lays the temporaries out. Without a copy of dy, `activated` takes that one's place."""
     size, results = problem.dtype.size, problem.results
     dots = 0
     if problem.bias_type and results.dweights:
         dots = 8 * BiasTiles.of(problem.groups, problem.hidden, problem.dtype).tiles
     has_rows = not problem.is_sorted or _has_last_pass(problem)
+    row_bytes, activated_bytes = problem.hidden * size if has_rows else 0, problem.inner * size
+    if not has_copy_of_dy:
+        row_bytes, activated_bytes = max(row_bytes, activated_bytes), 0
     return Arena(
         _Scratch(
-            rows=Buffer(problem.hidden * size if has_rows else 0),
-            activated=Buffer(problem.inner * size),
+            rows=Buffer(row_bytes),
+            activated=Buffer(activated_bytes),
             wide_t=Buffer(problem.inner * 4 if problem.lacks_range else 0),
             dh=Buffer(problem.h_columns * size if problem.reads_dh and not results.dh else 0),
             bias_dots=Buffer(dots),
@@ -130,17 +135,14 @@ class GradientPlan(LaunchPlan):
         problem, device, may_gather = self._problem, self._device, self._may_gather
         assert device is not None
         dtype, weight, results = problem.dtype, problem.weights_type, problem.results
-        groups, hidden, top_k, arena = (
-            problem.groups,
-            problem.hidden,
-            problem.top_k,
-            _arena(problem),
-        )
+        groups, hidden, top_k = problem.groups, problem.hidden, problem.top_k
+        arenas = {copies_dy: _arena(problem, copies_dy) for copies_dy in (False, True)}
+        row_bytes, activated_bytes = hidden * dtype.size, problem.inner * dtype.size
         lacks_range, may_gather_x = problem.lacks_range, self._may_gather_x
         is_routed, slots_weight = not problem.is_sorted, None if problem.is_sorted else weight
 
         # Build the kernels for the gradients that are wanted.
-        spread = passes.Spread(device, hidden * dtype.size) if is_routed else None
+        spread = passes.Spread(device, row_bytes) if is_routed else None
         round_factors = factor_rounding(device, dtype, problem.wide_factors)
         multiply_t = self._t and self._t.prepare(may_gather)
         multiply_dw = self._dw and self._dw.prepare(may_gather and not lacks_range)
@@ -178,7 +180,10 @@ class GradientPlan(LaunchPlan):
             dx: int, dweights: int, dw_out: int, dbias_out: int, dh: int,
             da_in: int, db_in: int, da_out: int, db_out: int, stream: Stream,
         ) -> None:  # fmt: skip
-            _memory, scratch = arena.borrow(stream, slots)
+            gathers = may_gather and slots > FEW_SLOTS
+            copies_dy = lacks_range or not gathers
+            _memory, scratch = arenas[copies_dy].borrow(stream, slots)
+            activated = scratch.activated if copies_dy else scratch.rows
             routing, sizes = Routed(order, places, offsets), Slots(stream, slots, offsets)
             dh = dh or (scratch.dh if dx or da_in or db_in else 0)
             if round_factors:
@@ -187,7 +192,7 @@ class GradientPlan(LaunchPlan):
 
             # Give each slot its token's row of dy, unless the products fetch that themselves.
             gather_by, slots_dy = order, dy
-            if spread and not (may_gather and slots > FEW_SLOTS):
+            if spread and not gathers:
                 gather_by, slots_dy = 0, scratch.rows
                 if reads_dy:
                     spread.launch(stream, dy, places, slots, top_k, slots_dy)
@@ -199,26 +204,30 @@ class GradientPlan(LaunchPlan):
                     stream, slots, dy, routing, dbias_out, top_k, weights, bias_out, dots
                 )
             if multiply_t:
-                t = scratch.wide_t if lacks_range else scratch.activated
+                t = scratch.wide_t if lacks_range else activated
                 if back_out:
                     back_out(sizes, gather_by, slots_dy, b_out, scratch.q)
                 multiply_t(sizes, gather_by, slots_dy, w_out, t, 0, back_out and (scratch.q, a_out))
             if multiply_t or reads_activated:
-                outputs = scratch.activated if reads_activated else 0, dh, dweights
+                outputs = activated if reads_activated else 0, dh, dweights
                 inputs = h, t, weights, routing
                 through_activation.launch(stream, slots, *inputs, *outputs, dots, bias_tiles)
 
             # Make the gradients of w_out and of its adapter.
             if reads_activated:
+                if not copies_dy:
+                    end = activated + round_up(slots * activated_bytes, 128)
+                    stream.idle = range(end, scratch.rows + slots * row_bytes)
                 if spread_weighted:
                     gather_by, slots_dy = 0, scratch.rows
                     spread_weighted.launch(stream, dy, weights, places, slots, top_k, slots_dy)
                 if multiply_dw:
-                    multiply_dw(sizes, gather_by, scratch.activated, slots_dy, dw_out or dw_sum)
+                    multiply_dw(sizes, gather_by, activated, slots_dy, dw_out or dw_sum)
                 if da_out and (lacks_range or not multiply_t):  # or q is there already
                     back_out(sizes, gather_by, slots_dy, b_out, scratch.q)
-                operands = gather_by, scratch.activated, slots_dy, a_out
+                operands = gather_by, activated, slots_dy, a_out
                 of_factors_out(sizes, *operands, scratch.p, scratch.q, da_out, db_out)
+                stream.idle = NO_ADDRESSES
 
             # Make the gradients of the first adapter, and of x.
             if back_in:

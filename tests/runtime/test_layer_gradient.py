@@ -12,10 +12,12 @@ import cublas_grouped as cg
 from cublas_grouped._arguments import layer as layer_arguments
 from cublas_grouped._arrays.namespaces import namespace_of
 from cublas_grouped._backends.common.ragged_launch import RaggedLaunch
+from cublas_grouped._cuda.stream import Stream
 from cublas_grouped._ops import FIRST_GRADIENT
 from cublas_grouped._ops.planned import Composite
 from cublas_grouped._ops.step import Untraced
 from cublas_grouped._runtime import layer_gradient
+from cublas_grouped._runtime.arena import Arena
 
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.gpu("portable"), pytest.mark.fakeable, pytest.mark.pytorch]
@@ -79,7 +81,7 @@ def test_gathering_changes_no_bit(layout, tokens, hidden, inner, groups, monkeyp
 def assert_as_in_steps(given, names, monkeypatch):
     leaves = [given[name].requires_grad_() for name in names]
     y, stepped = cg.moe(**given), []
-    dy = torch.randn(y.shape[-1]).to(y).expand_as(y)
+    dy = torch.randn(y.shape[-1], generator=torch.Generator().manual_seed(0)).to(y).expand_as(y)
     got = torch.autograd.grad(y, leaves, dy, retain_graph=True)
 
     def in_steps(operation, arrays, spec):
@@ -89,7 +91,12 @@ def assert_as_in_steps(given, names, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Composite, "run", in_steps)
         expected = torch.autograd.grad(y, leaves, dy)
-    assert stepped and all(map(torch.equal, got, expected))
+    assert stepped
+    for name, x, y in zip(names, got, expected, strict=True):
+        if name == "expert_weights":  # whose dot products are added in another order
+            torch.testing.assert_close(x, y)
+        else:
+            assert torch.equal(x, y), name
     assert [x.stride() for x in got] == [x.stride() for x in leaves]
 
 
@@ -142,3 +149,24 @@ def test_a_repeated_step_is_not_checked_again(axes, monkeypatch, no_plans):
     assert all(map(torch.equal, first, second)) and first[0].requires_grad
     with torch.no_grad():
         assert not cg.moe(**given).requires_grad
+
+
+@pytest.mark.gpu("hopper")
+def test_a_step_that_gathers_keeps_one_row_for_each_slot(monkeypatch, no_plans):
+    """The activated rows and the partial sums of a split k lie where dx's parts will."""
+    slots, hidden, inner = 3 * 1500, 328, 40
+    gradients = backward_of(given_for("linear", BF16, (slots // 3,), hidden, inner, 2))
+    borrow, brief, arenas, inside = Arena.borrow, Stream.brief_scratch, [], []
+
+    def noted_borrow(arena, stream, count):
+        arenas.append(arena.most_bytes(count))
+        return borrow(arena, stream, count)
+
+    def noted_brief(stream, nbytes):
+        inside.append((pointer := brief(stream, nbytes)) in stream.idle)
+        return pointer
+
+    monkeypatch.setattr(Arena, "borrow", noted_borrow)
+    monkeypatch.setattr(Stream, "brief_scratch", noted_brief)
+    gradients()
+    assert inside[0] and sum(arenas) < slots * (hidden + inner) * 2

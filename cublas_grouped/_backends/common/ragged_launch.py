@@ -235,7 +235,7 @@ class RaggedLaunch(ABC):
             split = split_length(ceil_div(length, self._k_splits), self._least_split)
             nbytes = (2 * length // split + 1) * self._slot_bytes
             if split < length and stream.can_spare(nbytes):
-                partials = stream.scratch(nbytes)
+                partials = stream.brief_scratch(nbytes)
             else:
                 split = NEVER
         if type(sizes) is bytes and len(sizes) > 4 * MOST_LISTED:
