@@ -84,7 +84,8 @@ class TensorMap:
             ctypes.byref((c_uint32 * rank)(*[1] * rank)),
             int(names.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
             int(names.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
-            int(names.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
+            # With 256 bytes, weights that are read only once arrive 4% more slowly.
+            int(names.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
             int(names.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         )
         self._encode = driver.entry_point("cuTensorMapEncodeTiled")
