@@ -187,6 +187,14 @@ __device__ void decode(Encoded<nvfp4> encoded, u32* pairs) {
   }
 }
 
+// Takes the addresses in shared memory of a unit, and of what it has in its slice's header.
+template <class T, class Format>
+__device__ void decode_unit(u32 unit, u32 step, u32 thread, u32 (&pairs)[kPairs]) {
+  Encoded<Format> encoded;
+  encoded.load(unit, Format::kHeaderStep ? step : unit, thread);
+  decode<T>(encoded, pairs);
+}
+
 // Consecutive units of a slice in shared memory, and after them what they have in its header.
 template <class Format, u32 kUnits>
 struct UnitRun {
@@ -197,10 +205,7 @@ struct UnitRun {
 
   template <class T>
   __device__ void decode_unit(u32 index, u32 thread, u32 (&pairs)[kPairs]) const {
-    const u32 unit = address + index * Format::kUnitBytes;
-    const u32 scales = Format::kHeaderStep ? address + kSteps + index * Format::kHeaderStep : unit;
-    Encoded<Format> encoded;
-    encoded.load(unit, scales, thread);
-    decode<T>(encoded, pairs);
+    ::decode_unit<T, Format>(address + index * Format::kUnitBytes,
+                             address + kSteps + index * Format::kHeaderStep, thread, pairs);
   }
 };

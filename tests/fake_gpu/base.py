@@ -101,7 +101,7 @@ class Kernel:
         return read
 
     def hopper_block(self):
-        each = 2 if self.macros["TILE_ROWS"] == 32 else 1
+        each = 2 if self.macros["TILE_ROWS"] == 96 else 1
         threads = 512 if self.macros["TILE_ROWS"] == 192 else 384
         return emulation.card.multiprocessors * each, threads, (228 // each - 1) * 1024
 

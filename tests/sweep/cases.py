@@ -16,8 +16,9 @@ ROWS_IN_A_GROUP = (
     2,  # portable fetches its weights early
     8,  # hopper's boxes of rows grow
     16,  # a small layer goes from portable to hopper
-    32,  # either leaves its short tiles
+    32,  # portable leaves its short tiles
     64,  # a weight's gradient takes a second block of k, and FP8 a second band
+    84,  # quantized weights on hopper leave their short tiles
     256,  # a group takes a second tile
     512,  # a ragged k joins the queue of long groups
     1024,  # and may be split

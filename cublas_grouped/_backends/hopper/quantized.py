@@ -9,6 +9,9 @@ from . import ragged
 from .ragged import SHORT, TALL
 
 _TALL = TALL._replace(row_steps=(16, 64))  # fewer boxes, as its producer also copies the units
+_SHORT_MEAN = (
+    SHORT.rows * 7 // 8
+)  # of the groups' rows. Past it, too many need a second short tile.
 
 
 def unsupported_reason(product: Product, device: Device) -> str | None:
@@ -45,7 +48,9 @@ class QuantizedLaunch(ragged.FixedK):
         if product.is_b_transposed:
             self._tall = self._kernel(product, device, self._variant(product, True), self._b, _TALL)
             return
-        self._short_rows = SHORT.rows * (1 if product.form is Form.BATCH else product.groups)
+        self._short_rows = (
+            SHORT.rows if product.form is Form.BATCH else _SHORT_MEAN * product.groups
+        )
         self._short, self._tall = (  # both now, so that no later length waits
             self._kernel(product, device, self._variant(product, True, shape), self._b, shape)
             for shape in (SHORT, _TALL)

@@ -46,7 +46,7 @@ class Shape(NamedTuple):
         return Launcher(kernel, device, parameters, *grid, use_pdl=True)
 
 
-TALL, SHORT = Shape(256, 1, (16, 32)), Shape(32, 2, (8, 16))
+TALL, SHORT = Shape(256, 1, (16, 32)), Shape(96, 2, (8, 16))
 SCALED = Shape(192, 1, (16, 64), 512)
 
 

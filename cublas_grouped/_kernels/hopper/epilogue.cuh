@@ -75,6 +75,9 @@ class Affine {
 // The result is rounded into 64 spare registers, which frees the accumulator at once. It leaves a
 // chunk at a time while the next tile multiplies, transposed through shared memory so that each
 // row is stored as one 128-byte line. Plain stores, unlike TMA's, can stop at any row.
+//
+// With a short k, a consumer's waits for shared memory take longer than its products. So each chunk
+// is staged a step before it is read back, and the two waits overlap.
 template <class T>
 class OverlappedEpilogue {
  public:
@@ -98,6 +101,7 @@ class OverlappedEpilogue {
       to_second_ = column < slice.part(1).columns ? stored(Slice::kPartStep) * sizeof(T) : 0;
     chunk_ = 0;
     chunks_ = ceil_div(slice.rows, kChunkRows) * kParts;
+    if (chunks_ > 0) stage_chunk<0, 1>(0);
   }
 
   __device__ void step() {
@@ -118,27 +122,39 @@ class OverlappedEpilogue {
   // With two, one barrier a chunk is enough.
   __device__ void switch_buffers() { buffer_ ^= kChunkRows * 128; }
 
-  // The parts take turns.
-  __device__ void write_chunk() {
-    const u32 thread = thread_in_warpgroup(), lane = lane_id();
-    const u32 in = staged(lane % 8 + lane / 16 * 8, thread / kWarp * 2 + lane / 8 % 2);
-#pragma unroll  // registers need constant indices
-    for (u32 chunk = 0; chunk < kTileRows / kChunkRows; ++chunk) {
-      const u32* pairs = &pairs_[chunk % kParts * kPartRows / 4 + chunk / kParts * 8];
-      store_transposed_if(chunk == chunk_, in, pairs);
-      store_transposed_if(chunk == chunk_, in + 16 * 128, pairs + 4);
+  // Stages the `wanted` one of a range of chunks, in which the parts take turns. Registers need
+  // constant indices, and this search takes less time than a predicated store for each chunk.
+  template <u32 kFirst, u32 kEnd>
+  __device__ void stage_chunk(u32 wanted) const {
+    if constexpr (kEnd - kFirst == 1) {
+      const u32 lane = lane_id(), warp = thread_in_warpgroup() / kWarp;
+      const u32 to = staged(lane % 8 + lane / 16 * 8, warp * 2 + lane / 8 % 2);
+      const u32* pairs = &pairs_[kFirst % kParts * kPartRows / 4 + kFirst / kParts * 8];
+      store_transposed(to, pairs);
+      store_transposed(to + 16 * 128, pairs + 4);
+    } else if (constexpr u32 kMiddle = (kFirst + kEnd) / 2; wanted < kMiddle) {
+      stage_chunk<kFirst, kMiddle>(wanted);
+    } else {
+      stage_chunk<kMiddle, kEnd>(wanted);
     }
+  }
+
+  // Writes the chunk that is staged, and stages the next.
+  __device__ void write_chunk() {
     sync_warpgroup(barrier_);
+    const u32 from = staged(thread_in_warpgroup() / 8, thread_in_warpgroup() % 8);
+    const uint4 pieces[2] = {load_shared(from), load_shared(from + 16 * 128)};
+    switch_buffers();
+    if (chunk_ + 1 < chunks_) stage_chunk<1, kTileRows / kChunkRows>(chunk_ + 1);
+
     const bool is_second = chunk_ % kParts;
     char* to = to_ + (is_second ? to_second_ : 0);
 #pragma unroll
     for (int row = 0; row < int(kChunkRows); row += 16, to += 16 * row_stride_) {
-      const uint4 piece = load_shared(staged(thread / 8, thread % 8) + row * 128);
-      if (row < thread_rows_ && (!is_second || to_second_)) store_global(to, piece);
+      if (row < thread_rows_ && (!is_second || to_second_)) store_global(to, pieces[row / 16]);
     }
     if (chunk_ % kParts == kParts - 1)
       to_ = to - (kIsWide ? to_second_ : 0), thread_rows_ -= kChunkRows;
-    switch_buffers();
     ++chunk_;
   }
 
@@ -161,7 +177,8 @@ class OverlappedEpilogue {
 #endif
 
 // The cache takes subnormal numbers for zeros. That changes no sum with a term as large as these:
-// a subnormal is less than half its last place, and what cancels it leaves a multiple of that place.
+// a subnormal is less than half its last place, and what cancels it leaves a multiple of that
+// place.
 template <u32 kCount>
 __device__ bool are_far_from_subnormal(const float* terms) {
   float least = fabsf(terms[0]);

@@ -68,7 +68,7 @@ class GatedEpilogue : public OverlappedEpilogue<T> {
           const float* h = &sums[(first + side * kChunkRows) / 2 + 4 * i];
           pairs[i] = pack<T>(activation(h[0], h[2]).value, activation(h[1], h[3]).value);
         }
-        store_transposed_if(true, this->staged(lane_id(), 4 * side + thread / kWarp), pairs);
+        store_transposed(this->staged(lane_id(), 4 * side + thread / kWarp), pairs);
       }
       sync_warpgroup(this->barrier_);
 #pragma unroll

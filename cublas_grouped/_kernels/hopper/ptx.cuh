@@ -224,13 +224,11 @@ __device__ inline void store_matrices(u32 address, const u32* matrices) {
                : "memory");
 }
 
-// Likewise, each transposed. The whole warp passes the same `condition`.
-__device__ inline void store_transposed_if(bool condition, u32 address, const u32* matrices) {
+// Likewise, each transposed.
+__device__ inline void store_transposed(u32 address, const u32* matrices) {
   asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %0, 0;\n"
-      "@p stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%1], {%2, %3, %4, %5}; }" ::"r"(
-          u32(condition)),
-      "r"(address), "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
       : "memory");
 }
 

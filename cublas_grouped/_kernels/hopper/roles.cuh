@@ -76,13 +76,14 @@ __device__ void produce(Shared<Work>& shared, const Work& work) {
     const auto sources = work.sources(tile);
     with_layout<LAYOUTS>(tile.layout, [&](auto layout) {
       using Block = typename Work::template StageOf<decltype(layout)>;
-      const u32 blocks = ceil_div(tile.k_length, Block::kBlockK);
+      const u32 block_k = Block::block_k(tile, work.row_step());
+      const u32 blocks = ceil_div(tile.k_length, block_k);
       if (blocks <= kClaimLead) shared.tiles.want_next();
       auto load = Block::loader(sources, tile, work.row_step());
 #pragma unroll 1
       for (u32 block = 0; block < blocks; ++block) {
         const auto [address, full] = stages.acquire(Block::bytes(tile, work.row_step()));
-        load(address, full, block * Block::kBlockK);
+        load(address, full, block * block_k);
         if (blocks - 1 - block == kClaimLead) shared.tiles.want_next();
       }
     });
@@ -169,6 +170,7 @@ __device__ void consume(Shared<Work>& shared, const Work& work, u32 consumer) {
       multiply(sum, stages, work, consumer, tile, slice, epilogue);
     }
     work.finish(tile, slice, sum, affine, epilogue);
+    if (kIsShort) epilogue.flush();  // it has no registers in which to hold a tile back
   }
   epilogue.flush();
 }

@@ -71,6 +71,7 @@ struct ScaledStage : ScaledLayout {
   using Writer = EvenWriter<kBytes>;
   using Reader = EvenReader<kBytes>;
 
+  __device__ static u32 block_k(const Tile&, u32) { return kBlockK; }
   __device__ static u32 bytes(const Tile&, u32) { return kBytes; }
 
   // One tensor map for all four units would be slower than these copies.

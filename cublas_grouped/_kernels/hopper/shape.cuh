@@ -12,7 +12,7 @@
 #include "tokens.cuh"
 
 constexpr u32 kTileRows = TILE_ROWS;
-constexpr bool kIsShort = kTileRows == 32, kIsScaled = kTileRows == 192;
+constexpr bool kIsShort = kTileRows == 96, kIsScaled = kTileRows == 192;
 static_assert(kIsShort || kIsScaled || kTileRows == 256);
 
 constexpr bool kIsWide = kGathered == Gathered::a;

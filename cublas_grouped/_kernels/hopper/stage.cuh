@@ -89,6 +89,7 @@ struct Stage {
   using Reader = StageReader;
   static constexpr u32 kBlockK = kLineBytes / sizeof(T);
 
+  __device__ static u32 block_k(const Tile&, u32) { return kBlockK; }
   __device__ static u32 box_rows(u32 row_step) { return kAKMajor ? row_step : kBlockK; }
 
   __device__ static u32 bytes(const Tile& tile, u32 row_step) {

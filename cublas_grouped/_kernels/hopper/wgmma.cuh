@@ -78,10 +78,15 @@ __device__ inline u64 operand_descriptor(u32 address) {
 
 // With fewer sums, constants keep the later operands at their numbers.
 #define UNUSED_16 "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0),
-#define NARROW_WIDTHS(X, t) \
+#define SHORT_WIDTHS(X, t) \
   X(8, t) X(16, t) X(24, t) X(32, t) X(40, t) X(48, t) X(56, t) X(64, t) \
-  X(72, t) X(80, t) X(88, t) X(96, t) X(104, t) X(112, t) X(120, t) X(128, t)
-#if GATHERED == 1  // wide
+  X(72, t) X(80, t) X(88, t) X(96, t)
+#define NARROW_WIDTHS(X, t) SHORT_WIDTHS(X, t) X(104, t) X(112, t) X(120, t) X(128, t)
+#if TILE_ROWS == 96  // short
+#define SUMS(v) OPERANDS_16(v, 0), OPERANDS_16(v, 16), OPERANDS_16(v, 32)
+#define UNUSED_SUMS UNUSED_16 UNUSED_16 UNUSED_16 UNUSED_16 UNUSED_16
+#define EACH_WIDTH SHORT_WIDTHS
+#elif GATHERED == 1  // wide
 #define SUMS(v) OPERANDS_64(v, 0)
 #define UNUSED_SUMS UNUSED_16 UNUSED_16 UNUSED_16 UNUSED_16
 #define EACH_WIDTH NARROW_WIDTHS

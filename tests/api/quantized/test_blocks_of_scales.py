@@ -90,7 +90,7 @@ def test_default_blocks_and_bad_ones():
 def assert_products(runner, weights, dtype):
     """Rows of the identity read each weight back, through tall tiles and through short ones."""
     (_, k, _), exact = weights.shape, values_of(weights)
-    for rows in np.arange(k), np.arange(5, k, 19):
+    for rows in np.arange(k), np.arange(2, k, 5), np.arange(5, k, 47):
         x = runner.put(np.tile(np.eye(k, dtype=dtype)[rows], (2, 1)))
         got = to_numpy(runner.ragged(x, weights, [len(rows)] * 2))
         expected = exact[:, rows].reshape(got.shape)
@@ -120,7 +120,7 @@ def test_products_with_zero_points_and_divisors(runner, case):
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
-@pytest.mark.parametrize("rows", [16, 64], ids=["short tiles", "tall tiles"])
+@pytest.mark.parametrize("rows", [16, 128], ids=["short tiles", "tall tiles"])
 def test_every_scale_of_nvfp4(runner, dtype, rows):
     """The decoder's scales come within a bit of overflow, and its float16 weights are subnormal."""
     scales = np.delete(np.arange(256, dtype=np.uint8), [127, 255])[:, None].repeat(4, 1)
@@ -133,7 +133,7 @@ def test_every_scale_of_nvfp4(runner, dtype, rows):
     weights = from_checkpoint([{name: runner.put(x) for name, x in expert.items()}], "modelopt")
     got = runner.ragged(runner.put(np.eye(rows, 64, dtype=dtype)), weights, [rows], out_dtype=F32)
     expected = codes.view(E2M1).astype(F32) * scales[:, :1].view(E4M3).astype(F32) / 4
-    np.testing.assert_array_equal(to_numpy(got), expected.T[:rows])
+    np.testing.assert_array_equal(to_numpy(got)[:64], expected.T[:rows])
 
 
 @pytest.mark.fakeable(False)

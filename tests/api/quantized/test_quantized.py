@@ -22,7 +22,7 @@ def short_turns(monkeypatch, no_plans):
 
 
 @HALVES
-@pytest.mark.parametrize("rows", [8, 256], ids=["short tiles", "tall tiles"])
+@pytest.mark.parametrize("rows", [8, 64, 256], ids=["by warps", "short tiles", "tall tiles"])
 def test_every_code_in_every_place(runner, format, dtype, rows):
     """Rows of the identity read the weights back. Each group has them one code further on."""
     every, k = formats.every_code(format), 256
@@ -75,10 +75,18 @@ def test_sizes(runner, format, dtype, sizes, k, n):
 
 
 @pytest.mark.gpu("hopper")
-@pytest.mark.parametrize("most", [12, 300])
+@pytest.mark.parametrize("most", [12, 120, 300])
 def test_many_waves(own_runner, format, most):
     sizes = own_runner.rng.integers(0, most, 1200 // (most // 12 + 3))
     own_runner.check_quantized(format, sizes, 576, 520, BF16)
+
+
+@pytest.mark.gpu("hopper")
+@pytest.mark.fakeable(False)
+@pytest.mark.parametrize("k", [64, 320, 448, 704])
+def test_every_height_of_a_short_tile(own_runner, format, k):
+    """The height decides how many units a stage has, and k how many are left for the last."""
+    own_runner.check_quantized(format, own_runner.rng.permutation(112), k, 328, BF16)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -112,8 +120,8 @@ def test_a_plain_batch(runner, format, short_turns, rows):
 def test_a_row_has_the_same_bits_in_both_tiles(format):
     runner = Runner("hopper")
     x, w = (runner.put(sample(runner.rng, shape, BF16)) for shape in [(300, 704), (1, 704, 72)])
-    few, many = (fetch(runner.ragged(x[:m], cg.quantize(w, format), [m])) for m in (3, 300))
-    assert few.tobytes() == many[:3].tobytes()
+    *some, many = (fetch(runner.ragged(x[:m], cg.quantize(w, format), [m])) for m in (3, 50, 300))
+    assert all(few.tobytes() == many[: len(few)].tobytes() for few in some)
 
 
 def test_explain(runner, format):
