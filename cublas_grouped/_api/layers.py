@@ -60,7 +60,7 @@ def moe(
         trans_b: Whether dense weights have their last two axes swapped, as in `nn.Linear`.
         first_expert: The id of `w_in[0]`, where each rank holds some of the experts.
         precision: For float32, "highest" or "tf32". None follows the array library's matmul.
-            "fp8" rounds the rows as `quantize_rows` does, and needs FP8 weights.
+            "fp8" rounds the rows as `quantize_rows` does, and needs FP8 or 4-bit weights.
         backend: "auto", or the name of the one backend that may run the products.
         accumulate_into: In PyTorch, a float32 tensor for each stack of weights, in their order and
             with their shapes. The backward pass adds the unrounded gradients to those, and gives

@@ -154,7 +154,8 @@ def ragged_matmul(
         trans_b: Likewise for `b`.
         out_dtype: The operands' promoted type, or float32 from 16-bit operands.
         precision: For float32, "highest" or "tf32". None follows the array library's matmul.
-            "fp8" rounds the rows as `quantize_rows` does, and needs the first form and FP8 weights.
+            "fp8" rounds the rows as `quantize_rows` does, and needs the first form, with FP8
+            or 4-bit weights.
         backend: "auto", or the name of the one backend that may run the call.
 
     Returns:

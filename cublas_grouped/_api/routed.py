@@ -51,7 +51,7 @@ def gather_matmul(
         trans_b: Whether `b` is stored as (G, N, K). It is spelled as in `ragged_matmul`.
         out_dtype: The operands' promoted type, or float32 from 16-bit operands.
         precision: For float32, "highest" or "tf32". None follows the array library's matmul.
-            "fp8" rounds the rows as `quantize_rows` does, and needs FP8 weights.
+            "fp8" rounds the rows as `quantize_rows` does, and needs FP8 or 4-bit weights.
         backend: "auto", or the name of the one backend that may run the product.
 
     Returns:

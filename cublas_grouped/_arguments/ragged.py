@@ -12,6 +12,8 @@ from . import operands, options, overlap, product, quantized, sizes
 # By the operands' ranks. Ragged columns are run as the ragged rows of the transposed product.
 _FORMS = {(2, 3): Form.ROWS, (2, 2): Form.K, (3, 2): Form.ROWS, (3, 3): Form.BATCH}
 
+_FOR_FP8_ROWS = "fp8_e4m3", "mxfp4", "nvfp4", "int4"
+
 
 def specify(
     group_sizes: Any,
@@ -55,14 +57,17 @@ def parse(
 
 
 def check_fp8(spec: Spec, name: str) -> None:
-    """Raises if FP8 arithmetic is asked for and the weights, which errors call `name`, are not in
-    FP8.
+    """Raises if rows in FP8 are to meet weights that are in neither FP8 nor 4 bits.
+
+    Errors call the weights `name`.
     """
-    if spec.precision == "fp8" and not (spec.format or "").startswith("fp8_e4m3"):
-        found = FORMATS[spec.format].public_name if spec.format else "not quantized"
+    if spec.precision != "fp8":
+        return
+    found = FORMATS[spec.format].public_name if spec.format else "not quantized"
+    if found not in _FOR_FP8_ROWS:
         raise ValueError(
-            f'{name} is {found}, but precision="fp8" and QuantizedRows need FP8 weights. Make them '
-            'with quantize(b, "fp8_e4m3").'
+            f'{name} is {found}, but precision="fp8" and QuantizedRows need FP8 weights or 4-bit '
+            'ones. Make them with quantize(b, "fp8_e4m3").'
         )
 
 

@@ -42,6 +42,7 @@ class Fusion(NamedTuple):
     most_slots: float = -1  # for which it applies the activation
     gathers: bool = False  # it reads the tokens themselves, once the slots are many
     quantizes: bool = False  # its rows come in e4m3, and it leaves the activated ones so
+    rounds: bool = False  # its rows come rounded to e4m3, but in their own type
 
 
 def for_layer(
@@ -53,6 +54,10 @@ def for_layer(
     """
     if fp8.activates(up, activation) and all(_is_fp8_alone(x, device, backend) for x in (up, down)):
         return Fusion("hopper", float("inf"), quantizes=True)
+    if up.is_fp8 and not (up.low_rank or _has_fp8_arithmetic(up, device, backend)):
+        plain = for_layer(replace(up, is_fp8=False), down, activation, device, backend)
+        is_always = plain.most_slots == float("inf")
+        return Fusion(plain.backend, plain.most_slots, rounds=True) if is_always else Fusion()
     if up.low_rank and not adding_backend(replace(up, activation=activation), device, backend):
         return Fusion()
     name, most_slots = select.for_ragged(up, device, backend).of_own_kernels()
@@ -63,11 +68,15 @@ def for_layer(
     return Fusion(name, most_slots, gathers)
 
 
+def _has_fp8_arithmetic(product: Product, device: Device, backend: str) -> bool:
+    is_hopper = select.for_ragged(product, device, backend).backend == "hopper"
+    return is_hopper and fp8.multiplies(product)
+
+
 def _is_fp8_alone(product: Product, device: Device, backend: str) -> bool:
     """Returns whether one kernel with FP8 arithmetic runs the product, with no step after it."""
-    is_hopper = select.for_ragged(product, device, backend).backend == "hopper"
     is_last = not (epilogue_copies(product) or product.low_rank)
-    return is_hopper and fp8.multiplies(product) and is_last
+    return is_last and _has_fp8_arithmetic(product, device, backend)
 
 
 def adding_backend(product: Product, device: Device, backend: str) -> str | None:

@@ -50,7 +50,8 @@ def _arena(layer: LayerProblem, stores_sums: bool) -> Arena[_Scratch]:
     if not _has_last_pass(layer):
         row_bytes = 0
     if up.is_fp8:  # whose scales and gaps may outweigh a few columns
-        row_bytes = max(row_bytes, rows.scratch_bytes(1, layer.hidden))
+        rounded_bytes = layer.hidden * up.operand.size
+        row_bytes = max(row_bytes, rounded_bytes, rows.scratch_bytes(1, layer.hidden))
         activated_bytes = max(activated_bytes, rows.scratch_bytes(1, layer.inner))
     sums = Buffer(layer.h_columns * up.out.dtype.size if stores_sums else 0)
     routing = INDICES, INDICES, offsets_of(up.groups), SORT_WORKSPACE
@@ -107,10 +108,14 @@ class LayerPlan(LaunchPlan):
         if self._fusion.quantizes:
             up, down = replace(up, copies=[]), replace(down, copies=[])
             before = ["x is quantized to e4m3 for each slot, sorted by expert"]
+        if self._fusion.rounds:
+            up = replace(up, copies=[])
+            before = ["x is rounded to e4m3 for each slot, sorted by expert"]
 
         after = ["each slot's result is stored for the weighted sum"]
         if self._layer.ids_type is None:
             before = ["rows is quantized to e4m3"] * self._fusion.quantizes
+            before += ["rows is rounded to e4m3"] * self._fusion.rounds
             after = ["the result is stored before it is rounded"] * _has_last_pass(self._layer)
         calls = [f"w_in: {call}" for call in up.cublas_calls]
         calls += [f"w_out: {call}" for call in down.cublas_calls]
@@ -139,8 +144,10 @@ class LayerPlan(LaunchPlan):
 
         # Build the kernels that any number of slots may need.
         sort = layer.ids_type and Sort(device, layer.ids_type, groups, hidden * dtype.size)
-        quantize = rows.Converter(device, dtype, UINT8) if fusion.quantizes else None
-        activating = replace(layer.up, activation=layer.activation, top_k=top_k)
+        quantizes, to_fp8 = fusion.quantizes, None
+        if quantizes or fusion.rounds:
+            to_fp8 = rows.Converter(device, dtype, UINT8 if quantizes else dtype)
+        activating = replace(layer.up, activation=layer.activation, top_k=top_k, is_fp8=quantizes)
         if fusion.most_slots >= 0:
             up_on_rows = routed.prepare_fused(fusion.backend, activating, device)
         if fusion.gathers:
@@ -160,6 +167,9 @@ class LayerPlan(LaunchPlan):
         if _has_last_pass(layer):
             types = slot_type, layer.weights_type, dtype
             add_up = passes.SumSlots(device, *types, groups, hidden, top_k)
+
+        def rows_at(pointer: int, count: int) -> View:
+            return View.contiguous(True, pointer, (count, hidden), dtype, device.index)
 
         def launch(
             slots: int, x: int, w_in: Weights, w_out: int, bias_in: int, bias_out: int,
@@ -182,17 +192,18 @@ class LayerPlan(LaunchPlan):
                 a_in, b_in, a_out, b_out = round_factors.launch(stream, factors, scratch.factors)
 
             # Sort the slots, and give each its token's row unless the product fetches that itself.
-            sorted_x, activated = scratch.rows if sort or quantize else x, scratch.activated
+            sorted_x, activated = scratch.rows if sort or to_fp8 else x, scratch.activated
             if sort:
-                copies = 0 if gathers or quantize else sorted_x
+                copies = 0 if gathers or to_fp8 else sorted_x
                 sort.launch(
                     stream, ids, first_expert, slots, routing, scratch.workspace, x, top_k, copies
                 )
-            if quantize:
+            if quantizes:
                 sorted_x = rows.scaled_at(sorted_x, slots, hidden, device.index)
                 activated = rows.scaled_at(activated, slots, inner, device.index)
-                tokens_x = View.contiguous(True, x, (tokens, hidden), dtype, device.index)
-                quantize.launch(stream, tokens_x, sorted_x, places, top_k)
+            if to_fp8:
+                target: Any = sorted_x if quantizes else rows_at(sorted_x, slots)
+                to_fp8.launch(stream, rows_at(x, tokens), target, places, top_k)
 
             # Multiply by w_in, and activate.
             gather_by, left, term = order if gathers else 0, x if gathers else sorted_x, None
@@ -211,7 +222,7 @@ class LayerPlan(LaunchPlan):
             if narrow_out:
                 narrow_out(sizes, 0, activated, a_out, scratch.narrow)
             results = scratch.rows if add_up else y
-            if quantize:
+            if quantizes:
                 scaled_down.launch(slots, activated, w_out, results, bias_out, *rest)
             else:
                 term = (scratch.narrow, b_out) if narrow_out else None

@@ -25,6 +25,7 @@ SUBSETS = [subset for count in (1, 2, 3) for subset in combinations(GRADIENTS, c
 SETTINGS = {
     **{format: Setting(format=format) for format in BLOCKS},
     "fp8_arithmetic": Setting(format="fp8_e4m3", precision="fp8"),
+    "fp8_rows_on_mxfp4": Setting(format="mxfp4", precision="fp8"),
     "float16": Setting(torch.float16),
     "biases": Setting(has_biases=True),
     "lora": Setting(rank=16, has_float32_factors=True),

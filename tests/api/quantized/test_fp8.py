@@ -16,6 +16,7 @@ from harness import LAYOUTS, Runner, fetch, nans
 import cublas_grouped as cg
 
 pytestmark = pytest.mark.fakeable
+FOUR_BITS = ["mxfp4", "nvfp4", "int4"]
 both_ways = pytest.mark.parametrize("is_given", [False, True], ids=["rounded", "given"])
 
 
@@ -149,10 +150,10 @@ def test_layouts_and_options(own_runner, is_given, layout):
     check(own_runner, [20, 0, 90], 256, 72, is_given, out_dtype=F32, **options)
 
 
-def random_product(put, rows=300, k=640, n=136):
+def random_product(put, rows=300, k=640, n=136, format="fp8_e4m3"):
     rng = np.random.default_rng(0)
     x, w = rng.normal(size=(rows, k)).astype(BF16), rng.normal(size=(3, k, n)).astype(F32)
-    return x, cg.quantize(put(w), "fp8_e4m3"), [rows // 3, 0, rows - rows // 3]
+    return x, cg.quantize(put(w), format), [rows // 3, 0, rows - rows // 3]
 
 
 def test_the_rows_are_rounded_and_nothing_else_is_lost(runner):
@@ -165,6 +166,16 @@ def test_the_rows_are_rounded_and_nothing_else_is_lost(runner):
     assert np.array_equal(fetch(runner.ragged(rows, weights, sizes)), y)
     assert error(fetch(runner.ragged(rows, weights, sizes, out_dtype=F32)), exact) < 0.0005
     assert error(fetch(runner.ragged(runner.put(x), weights, sizes)), unrounded) < 0.003
+
+
+@pytest.mark.parametrize("format", FOUR_BITS)
+def test_4_bit_weights_meet_the_same_rounded_rows(runner, format):
+    x, weights, sizes = random_product(runner.put, format=format)
+    rounded = runner.put(fp8.rounded(x).astype(BF16))
+    expected = checker.wide(fetch(runner.ragged(rounded, weights, sizes)))
+    for rows in runner.put(x), cg.quantize_rows(runner.put(x)):
+        assert error(fetch(runner.ragged(rows, weights, sizes, precision="fp8")), expected) < 0.004
+    assert error(fetch(runner.ragged(runner.put(x), weights, sizes)), expected) > 0.02
 
 
 def test_nan_and_inf_stay_in_their_rows(runner):
@@ -186,10 +197,10 @@ def test_gather_matmul(runner, rows):
     checker.assert_exact(fetch(y), expected)
 
 
-def quantized_layer(arrays, put):
+def quantized_layer(arrays, put, format="fp8_e4m3"):
     given = {name: put(x) for name, x in arrays.items()}
     for name in "w_in", "w_out":
-        given[name] = cg.quantize(given[name], "fp8_e4m3")
+        given[name] = cg.quantize(given[name], format)
         arrays[name] = checker.wide(to_numpy(given[name].dequantize("float32")))
     return given | {"precision": "fp8"}
 
@@ -212,7 +223,10 @@ def test_a_layer(runner, name, dtype, tokens, hidden, inner, is_fused):
     arrays = inputs(dtype, (tokens,), hidden, inner, gated=ACTIVATIONS[name].gated)
     given = quantized_layer(arrays, runner.put) | options | {"backend": runner.backend}
     copies = cg.explain(cg.moe, **given).copies
-    assert any("h is stored" in x for x in copies) != (is_fused and runner.backend == "hopper")
+    if runner.backend == "portable":  # which activates the products of rounded rows
+        assert not (is_fused and any("h is stored" in x for x in copies))
+    else:
+        assert any("h is stored" in x for x in copies) != (is_fused and runner.backend == "hopper")
     exact = fp8.layer(**arrays, **options)
     for _ in range(2):
         y = fetch(cg.moe(**given))
@@ -223,21 +237,26 @@ def test_a_layer(runner, name, dtype, tokens, hidden, inner, is_fused):
         assert np.median(errors) < 0.015 and errors.max() < 0.08
 
 
-def test_a_layer_is_not_the_unrounded_one(runner):
+@pytest.mark.parametrize("format", ["fp8_e4m3", *FOUR_BITS])
+def test_a_layer_is_not_the_unrounded_one(runner, format):
     arrays = inputs(BF16, (64,), 128, 64, biases=False)
-    given = quantized_layer(arrays, runner.put) | {"backend": runner.backend}
+    given = quantized_layer(arrays, runner.put, format) | {"backend": runner.backend}
     y, unrounded = (fetch(cg.moe(**given | {"precision": x})) for x in ("fp8", None))
-    assert error(y, fp8.layer(**arrays)) < 0.02 < 0.03 < error(unrounded, fp8.layer(**arrays))
+    exact, most = fp8.layer(**arrays), 0.025 if format in FOUR_BITS else 0.02
+    assert error(y, exact) < most < 0.03 < error(unrounded, exact)
 
 
 @pytest.mark.fake_gpu
-def test_a_layer_has_no_pass_between_its_products(fake):
-    given = quantized_layer(
-        inputs(BF16, (64,), 128, 64), partial(convert, library="numpy", on_gpu=True)
-    )
+@pytest.mark.parametrize(
+    ("format", "products"),
+    [("fp8_e4m3", ["hopper_fp8"] * 2), ("mxfp4", ["hopper_gemm", "convert_rows", "hopper_gemm"])],
+)
+def test_a_layer_rounds_its_tokens_as_it_sorts_them(fake, format, products):
+    put = partial(convert, library="numpy", on_gpu=True)
+    given = quantized_layer(inputs(BF16, (64,), 128, 64), put, format)
     fake.launches.clear()
     cg.moe(**given)
-    names = ["sort_few_rows", "convert_rows", "hopper_fp8", "hopper_fp8", "sum_slots"]
+    names = ["sort_few_rows", "convert_rows", *products, "sum_slots"]
     assert [launch.name for launch in fake.launches] == names
 
 
@@ -291,8 +310,8 @@ def test_errors():
         "b is not quantized.*FP8 weights": lambda: multiply(x, dense, **fp8_only),
         "b is not quantized.*QuantizedRows": lambda: multiply(rows, dense),
         "b is int8": lambda: multiply(x, cg.quantize(dense, "int8"), **fp8_only),
-        "b is mxfp4": lambda: cg.gather_matmul(
-            x, cg.quantize(dense, "mxfp4"), ids[:, 0], **fp8_only
+        "b is fp6_e3m2": lambda: cg.gather_matmul(
+            x, cg.quantize(dense, "fp6_e3m2"), ids[:, 0], **fp8_only
         ),
         "w_out is not": lambda: cg.moe(x, weights, w_out, ids, ids * 1.0, **fp8_only),
         r"must be \(M, K\)": lambda: cg.ragged_matmul(x.reshape(3, 3, -1), weights, **fp8_only),
