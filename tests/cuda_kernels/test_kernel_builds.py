@@ -132,7 +132,7 @@ def test_two_stacks_neither_spill_nor_serialise():
 def test_an_operand_that_is_decoded_over_a_running_product_is_found(monkeypatch):
     """With one product left running, the next unit is decoded into the registers that it reads."""
     variant = hopper.variant(BFLOAT16, BFLOAT16, Form.ROWS, True, 1, hopper.TALL, FORMAT="mxfp4")
-    wait = "stage = stages.acquire(kMostBytes);\n      wgmma_wait<"
+    wait = "stage = stages.acquire(kTallBytes);\n      wgmma_wait<"
     edited = compiler.source(variant.name).replace(f"{wait}0>", f"{wait}1>")
     monkeypatch.setattr(compiler, "source", lambda name: edited)
     binary, _ = compiler.build(variant, "sm_90a")
