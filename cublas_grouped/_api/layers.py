@@ -10,7 +10,7 @@ from .._core.activation import Activation
 from .._core.layer import LayerArrays
 from .._core.problem import Encoding
 from .._core.spec import NAMES, Spec
-from .._core.tracing import is_compiling, replaced
+from .._core.tracing import is_compiling, is_tensor, replaced
 from .._frameworks import call, run_layer
 from .._ops import OFFSETS
 from .._runtime import guard
@@ -140,9 +140,28 @@ def experts(
     arrays, settings = taken_apart(
         rows, w_in, w_out, None, None, activation, bias_in, bias_out, trans_b, 0, precision, backend
     )
-    if is_compiling() and _is_left_out_of_graph(arrays, activation, accumulate_into):
-        return uncompiled(_checked_experts, arrays, settings, sizes, encoding, accumulate_into)
-    return _checked_experts(arrays, settings, sizes, encoding, accumulate_into)
+    miss = None
+    if is_compiling():
+        if _is_left_out_of_graph(arrays, activation, accumulate_into):
+            return uncompiled(_checked_experts, arrays, settings, sizes, encoding, accumulate_into)
+    elif accumulate_into is None and type(trans_b) in (bool, str):
+        given = LayerArrays(*arrays)
+        if (starts := _offsets_if_repeated(given, sizes, encoding)) is not None:
+            arrays = given._replace(offsets=starts)
+            results, miss = guard.run_if_repeated((*arrays, None), (), settings)
+            if results is not None:
+                return results[0]
+    return _checked_experts(arrays, settings, sizes, encoding, accumulate_into, miss)
+
+
+def _offsets_if_repeated(arrays: LayerArrays, sizes: Any, encoding: int) -> Any:
+    """Returns the groups' offsets if the guard knows such rows and sizes, and otherwise None."""
+    if not getattr(arrays.w_out, "shape", None):
+        return None
+    rows = arrays.x.detach() if is_tensor(arrays.x) else arrays.x
+    settings = OFFSETS.guarded_settings(offsets_spec(encoding, arrays), 0.0)
+    results, _ = guard.run_if_repeated((rows, sizes, None), *settings)
+    return results and results[0]
 
 
 def one_of(group_sizes: Any, offsets: Any) -> tuple[Any, int]:
@@ -204,11 +223,16 @@ def _checked_moe(
 
 
 def _checked_experts(
-    arrays: Sequence[Any], settings: Sequence[Any], sizes: Any, encoding: int, accumulate_into: Any
-) -> Any:
-    layer = arguments.normalized(LayerArrays(*arrays), LayerOptions(*settings), is_sorted=True)
+    arrays: Sequence[Any], settings: Sequence[Any], sizes: Any, encoding: int, accumulate_into: Any,
+    miss: Miss | None = None,
+) -> Any:  # fmt: skip
+    """Checks and runs a call of `experts`, whose arrays may have their offsets already."""
+    given = LayerArrays(*arrays)
+    layer = arguments.normalized(given, LayerOptions(*settings), is_sorted=True)
     rows, ns = layer.arrays.x, namespace_of(layer.arrays.x)
     with ns.working_on(rows):
-        (offsets,) = call(OFFSETS, (ns.detached(rows), sizes), offsets_spec(encoding, layer.arrays))
+        if (offsets := given.offsets) is None:
+            spec = offsets_spec(encoding, layer.arrays)
+            (offsets,) = call(OFFSETS, (ns.detached(rows), sizes), spec)
         complete = replaced(layer.beside_tokens(), offsets=offsets)
-        return run_layer(complete, layer.spec, layer.function, accumulate_into, None)
+        return run_layer(complete, layer.spec, layer.function, accumulate_into, miss)

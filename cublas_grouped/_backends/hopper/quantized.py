@@ -9,9 +9,9 @@ from . import ragged
 from .ragged import SHORT, TALL
 
 _TALL = TALL._replace(row_steps=(16, 64))  # fewer boxes, as its producer also copies the units
-_SHORT_MEAN = (
-    SHORT.rows * 7 // 8
-)  # of the groups' rows. Past it, too many need a second short tile.
+
+# Where the groups average more rows, too many of them would need a second short tile.
+_MOST_MEAN_ROWS = SHORT.rows * 7 // 8
 
 
 def unsupported_reason(product: Product, device: Device) -> str | None:
@@ -48,9 +48,8 @@ class QuantizedLaunch(ragged.FixedK):
         if product.is_b_transposed:
             self._tall = self._kernel(product, device, self._variant(product, True), self._b, _TALL)
             return
-        self._short_rows = (
-            SHORT.rows if product.form is Form.BATCH else _SHORT_MEAN * product.groups
-        )
+        is_batch = product.form is Form.BATCH
+        self._short_rows = SHORT.rows if is_batch else _MOST_MEAN_ROWS * product.groups
         self._short, self._tall = (  # both now, so that no later length waits
             self._kernel(product, device, self._variant(product, True, shape), self._b, shape)
             for shape in (SHORT, _TALL)

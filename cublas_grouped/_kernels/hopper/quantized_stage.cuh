@@ -161,8 +161,8 @@ struct QuantizedStage {
       if constexpr (kIsTransposed) {
         RunOfBoth{stage}.template decode_unit<T>(consumer, thread, pairs);
       } else {
-        UnitRun<Format, 1>{stage + consumer * kSliceBytes}.template decode_unit<T>(0, thread,
-                                                                                   pairs);
+        const u32 unit = stage + consumer * kSliceBytes;
+        decode_unit<T, Format>(unit, unit + Format::kUnitBytes, thread, pairs);
       }
       multiply_block<T>(sum.values, pairs, stage + kSlicesBytes, height, k > 0);
       if (k > 0) stages.release(1);

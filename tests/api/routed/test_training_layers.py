@@ -12,6 +12,7 @@ from checker import BF16
 from experts import inputs
 
 import cublas_grouped as cg
+from cublas_grouped._arguments import layer as layer_arguments
 
 ARRAYS = inputs(biases=False)
 W_IN, W_OUT, ROWS = ARRAYS["w_in"], ARRAYS["w_out"], ARRAYS["x"]
@@ -81,6 +82,37 @@ def test_two_stacks_are_neither_copied_nor_multiplied_apart(trans_b):
 def test_sorted_rows_that_do_not_fit(given, error, words):
     with pytest.raises(error, match=words):
         cg.experts(**{"rows": ROWS, "w_in": W_IN, "w_out": W_OUT} | given)
+
+
+@pytest.mark.gpu("portable")
+@pytest.mark.fakeable
+@pytest.mark.pytorch
+@pytest.mark.parametrize("are_sizes_on_gpu", [False, True])
+@pytest.mark.parametrize("trains", [False, True])
+def test_sorted_rows_that_repeat_are_not_checked_again(
+    are_sizes_on_gpu, trains, monkeypatch, no_plans
+):
+    """The first call teaches the guard its sizes, and the second the layer."""
+    torch = pytest.importorskip("torch")
+    checks, check = [], layer_arguments.normalized
+    monkeypatch.setattr(
+        layer_arguments, "normalized", lambda *x, **more: checks.append(1) or check(*x, **more)
+    )
+
+    def results(on_gpu, sizes):
+        leaves = [convert(x, "torch", True) for x in (ROWS[: sum(sizes) + 1], W_IN, W_OUT)]
+        given = convert(np.int32(sizes), "torch", True) if on_gpu else sizes
+        y = cg.experts(*(x.requires_grad_(trains) for x in leaves), given)
+        gradients = torch.autograd.grad(y, leaves, y.detach()) if trains else ()
+        return [to_numpy(x) for x in (y.detach(), *gradients)]
+
+    draws = [SIZES, SIZES[::-1], [0, 1, 5, 0, 0], [2, 2, 0, 1, 3]]
+    got = [results(are_sizes_on_gpu, sizes) for sizes in draws]
+    assert len(checks) == 2
+    for sizes, warm in zip(draws, got, strict=True):
+        no_plans.entries.clear()
+        for x, y in zip(warm, results(are_sizes_on_gpu, sizes), strict=True):
+            np.testing.assert_array_equal(x, y)
 
 
 def test_sorted_rows_may_be_none(library, on_gpu):
