@@ -85,7 +85,7 @@ def _training(chain: Chain, product: Product) -> Program:
     return partial(jax.jit(step), parameters, optimizer.init(parameters), x, sizes)
 
 
-def _measure(
+def measure_programs(
     programs: dict[str, Program], round_seconds: float = timing.ROUND_SECONDS
 ) -> dict[str, float]:
     latest: list[Any] = []
@@ -108,7 +108,7 @@ def _compare(make: Callable[[Chain, Product], Program], chain: Chain, **others: 
         got, expected = np.asarray(got, "float32"), np.asarray(expected, "float32")
         assert np.linalg.norm(got - expected) <= 0.02 * np.linalg.norm(expected), "they differ"
     programs |= {name: make(chain, product) for name, product in others.items()}
-    return report.against(_measure(programs, _ROUND_SECONDS))
+    return report.against(measure_programs(programs, _ROUND_SECONDS))
 
 
 @contextmanager
@@ -131,10 +131,10 @@ def _beside_a_thread() -> Row:
     programs = {name: _training(_SMALL, product) for name, product in _PRODUCTS.items()}
     programs["nothing"] = partial(jax.jit(partial(jax.tree.map, jnp.negative)), programs["ours"]())
     steps = {name: lambda run=run: run()[0].block_until_ready() for name, run in programs.items()}
-    alone = _measure({"alone": steps["ours"]})
+    alone = measure_programs({"alone": steps["ours"]})
     steps["theirs"](), steps["nothing"]()
     with _busy_thread():
-        return report.against(_measure(steps) | alone)
+        return report.against(measure_programs(steps) | alone)
 
 
 def programs() -> Iterator[Job]:
@@ -154,7 +154,7 @@ def _one_product(workload: Workload) -> Row:
         programs[name] = run = partial(jax.jit(product), *arguments)
         y = torch.from_dlpack(run().block_until_ready())
         case.check(name, y, sizes, slack=0 if name == "ours" else 0.25)
-    return report.against(_measure(programs))
+    return report.against(measure_programs(programs))
 
 
 def products() -> Iterator[Job]:

@@ -58,13 +58,15 @@ def _random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     return torch.randn(shape, dtype=dtype, device="cuda")
 
 
-def _moe(matrices: Sequence[Any], x: Any, ids: Any, weights: Any) -> torch.Tensor:
-    return cg.moe(x, *matrices, ids, weights, trans_b=True)
+def run_layer(matrices: Sequence[Any], x: Any, ids: Any, weights: Any, **options: Any) -> Any:
+    return cg.moe(x, *matrices, ids, weights, trans_b=True, **options)
 
 
 @torch.no_grad()
-def _error(y: Any, matrices: Sequence[Any], x: Any, ids: Any, weights: Any) -> float:
-    """Against float64, on some of the tokens."""
+def layer_error(
+    y: Any, matrices: Sequence[Any], x: Any, ids: Any, weights: Any, most: float = 0.004
+) -> float:
+    """Returns the error against float64 on some of the tokens, which has to be below `most`."""
     some = slice(None, None, max(len(x) // _CHECKED_TOKENS, 1))
     y, x, ids, weights = y[some], x[some].double(), ids[some], weights[some].double()
     exact = torch.zeros_like(x)
@@ -73,7 +75,7 @@ def _error(y: Any, matrices: Sequence[Any], x: Any, ids: Any, weights: Any) -> f
         share = (weights * (ids == expert)).sum(1, keepdim=True)
         exact += share * ((gate * gate.sigmoid() * up) @ matrices[1][expert].double().T)
     error = ((y - exact).norm() / exact.norm()).item()
-    assert error < 0.004, f"the layer is wrong by {error}"
+    assert error < most, f"the layer is wrong by {error}"
     return round(error, 5)
 
 
@@ -102,7 +104,7 @@ def peak_mebibytes(step: Callable[[], Any]) -> int:
     return (torch.cuda.max_memory_allocated() - before) >> 20
 
 
-def _step(forward: Callable[[], Any], leaves: Sequence[Any], dy: Any) -> Sequence[Any]:
+def run_step(forward: Callable[[], Any], leaves: Sequence[Any], dy: Any) -> Sequence[Any]:
     return torch.autograd.grad(forward(), leaves, dy)
 
 
@@ -115,8 +117,8 @@ def _training(layer: Layer, has_backward: bool) -> Row:
     rows, activated, sizes = layer.sorted_rows(ids)
     frozen, dh = [w.detach() for w in matrices], _random(len(rows), 2 * layer.inner)
     leaves = [each.requires_grad_(has_backward) for each in (x, weights, *matrices)]
-    forward = partial(_moe, matrices, x, ids, weights)
-    facts = {"error": _error(forward(), matrices, x, ids, weights)}
+    forward = partial(run_layer, matrices, x, ids, weights)
+    facts = {"error": layer_error(forward(), matrices, x, ids, weights)}
 
     def products() -> None:
         _products(frozen, rows, activated, sizes)
@@ -124,7 +126,7 @@ def _training(layer: Layer, has_backward: bool) -> Row:
             cg.ragged_matmul(dy, b, sizes)
             cg.ragged_matmul(dy.T, a, sizes)
 
-    ours = partial(_step, forward, leaves, torch.randn_like(x)) if has_backward else forward
+    ours = partial(run_step, forward, leaves, torch.randn_like(x)) if has_backward else forward
     if has_backward:
         facts["kept_mebibytes"] = round(_kept_bytes(forward, matrices) / 2**20, 1)
     return _row(timing.measure({"ours": [ours], "products": [products]})) | facts
@@ -156,9 +158,9 @@ def _decoding(layer: Layer, format: str | None) -> Row:
         matrices = [cg.quantize(w.mT, format) for w in dense]
         dense = [w.dequantize().mT for w in matrices]
     draws = [layer.inputs() for _ in range(4)]
-    ours = [partial(_moe, matrices, *draw) for draw in draws]
+    ours = [partial(run_layer, matrices, *draw) for draw in draws]
     products = [partial(_products, matrices, *layer.sorted_rows(draw[1])) for draw in draws]
-    error = _error(ours[0](), dense, *draws[0])
+    error = layer_error(ours[0](), dense, *draws[0])
     times = in_graphs({"ours": ours * 2, "products": products * 2})
     return _row(times | timing.host_time({"host": ours * 2})) | {"error": error}
 

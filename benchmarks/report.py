@@ -20,7 +20,10 @@ from .gate import Row
 Job = tuple[str, Callable[[], Row]]  # a workload's label, and what measures it
 Section = Callable[[], Iterator[Job]]
 
-_PACKAGES = "torch", "cupy-cuda13x", "cupy-cuda12x", "jax", "sgl-deep-gemm"
+_PACKAGES = (
+    "torch", "cupy-cuda13x", "cupy-cuda12x", "jax", "sgl-deep-gemm", "sonic-moe", "quack-kernels",
+    "humming-kernels",
+)  # fmt: skip
 _RETRIES = 2  # a loss counts only if it repeats, since one busy moment can slow a row
 
 

@@ -143,7 +143,8 @@ def workload():
     for format in "fp8_e4m3", "fp6_e3m2", "mxfp4", "nvfp4", "int4":
         weights = copy.deepcopy(cg.quantize(ones(BF16, 4, 900, 70), format))  # as a pickle would
         expect(weights.dequantize(), 1)
-        for backend, sizes in ("auto", [1, 0, 40, 2]), ("auto", SIZES), ("portable", SIZES):
+        short, tall = [1, 0, 40, 2], [3, 0, 370, 9]
+        for backend, sizes in ("auto", short), ("auto", SIZES), ("auto", tall), ("portable", SIZES):
             x = ones(BF16, sum(sizes), 900)
             expect(cg.ragged_matmul(x, weights, cupy.asarray(sizes), backend=backend), 900)
 
