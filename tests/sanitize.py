@@ -74,6 +74,9 @@ def workload():
         x, out, tall = ones(dtype, 9, 7), ones(dtype, 9, 9), ones(dtype, 5000, 11)
         expect(cg.grouped_gemm([x] * 140, x.T, out=[out] * 140, beta=1)[0], 981)
         expect(cg.plan([tall, x], [tall, x], trans_a=True).run()[0], 5000)
+        wide = ones(dtype, 5000, 70)  # which is too wide for the kernel of small blocks
+        planned = cg.plan([wide, x], [wide, x], trans_a=True, backend="portable")
+        expect(planned.run()[0], 5000)
 
     def small_blocks(dtype):
         x, vector = ones(dtype, 90, 5, 37), ones(F16, 37)  # which is cast
@@ -118,6 +121,9 @@ def workload():
             expect(gradient[0], 0), expect(gradient[1], tokens * hidden**2)
         by_rows = ones(dtype, 4, hidden, 2 * inner), ones(dtype, 4, inner, hidden)
         expect(cg.moe(x, *by_rows, ids, weights, activation="reglu"), 2 * inner * hidden**2)
+        adapted = cg.LoRA(by_rows[1], ones(F32, 4, inner, 16), ones(F32, 4, 16, hidden), 1 / 16)
+        y = cg.moe(x, by_rows[0], adapted, ids, weights, activation="reglu")
+        expect(y, 4 * inner * hidden**2)
 
     def picked(dtype, rows, k, n, groups=4):
         ids = np.arange(rows) % (groups + 1) - 1
@@ -169,7 +175,7 @@ def workload():
 
     x, w, wild = ones(F32, 12, 6), ones(F32, 2, 6, 4), cupy.asarray([-5, 2**40])
     expect(compat.ragged_dot(x, w, cupy.asarray([0, 0, 12]), group_offset=cupy.asarray([1])), 6)
-    for backend in "portable", "cublas":  # CuPy builds the second one's kernel for the pointers
+    for backend in "portable", "cublas":
         expect(cg.ragged_matmul(x, w, wild, backend=backend), 6)
         assert reports.take()
     expect(cg.ragged_matmul(x, w, [5, 7], bias=ones(F32, 2, 4), backend="cublas"), 7)
@@ -185,7 +191,7 @@ def workload():
 
     families = {path.stem for path in (ROOT / "cublas_grouped/_kernels").glob("*.cu")}
     missed = {name for name in families - loaded if has_hopper or "hopper" not in name}
-    assert missed == {"group_pointers"}, missed
+    assert not missed, missed
 
 
 def main():
