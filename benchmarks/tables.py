@@ -42,6 +42,16 @@ def _summary(title: str, rows: list[Row], key: str = "ratio") -> tuple[str, floa
     return title, statistics.geometric_mean(ratios), min(ratios)
 
 
+# A title and a peer for each section of `fused_peers`.
+_FUSED = {
+    "sonic_forward": ("A layer of experts, forward", "SonicMoE"),
+    "sonic_step": ("A layer of experts, with backward", "SonicMoE"),
+    "humming": ("Serving a layer from FP8 or `mxfp4` weights", "Humming"),
+    "humming_fp8": ("Serving with FP8 rows and FP8 weights", "Humming"),
+    "humming_fp8_on_4_bits": ("Serving with FP8 rows and `mxfp4` weights", "Humming"),
+}
+
+
 def summary() -> Table:
     peers, lists, training = (
         committed("peers")["results"],
@@ -49,8 +59,11 @@ def summary() -> Table:
         committed("training"),
     )
     yield "Workloads", "Geometric mean", "Least"
+    for section, (title, peer) in _FUSED.items():
+        yield _summary(f"{title}, against {peer}", committed("fused_peers")[section])
     for family, title in _FAMILIES.items():
-        yield _summary(title, [row for row in peers if row["family"] == family])
+        rows = committed("decoding")["results"] if family == "decode" else peers
+        yield _summary(title, [row for row in rows if row["family"] == family])
     for format in FORMATS:
         title = f"Decoding from `{format}`, against the peers in 16 bits"
         yield _summary(title, committed("quantized")["decode"], f"{format}_ratio")
@@ -65,15 +78,17 @@ def summary() -> Table:
     title = "A block-sparse matrix times a vector, against cuSPARSE"
     yield _summary(title, committed("blocks")["block_sparse"])
     yield _summary("FP8 rows and weights, against DeepGEMM", committed("fp8")["products"])
-    title = "A whole layer of experts, forward and backward, against transformers' `grouped_mm`"
+    title = "A layer of experts, with backward, against transformers' `grouped_mm`"
     yield _summary(title, committed("layers")["experts"])
     title = "`gather_matmul` on a few rows over low-rank adapters, against `torch.bmm`"
     yield _summary(title, committed("layers")["gather"][1:])
     yield _summary("Forward and backward, against `torch._grouped_mm`", training["pytorch"])
     yield _summary("The same in layers of a millisecond or less", training["small_layers"])
     jitted = committed("jitted")
-    yield _summary("One product under `jit`, against `jax.lax.ragged_dot`", jitted["products"])
-    yield _summary("24 small layers under `jit`, and their training step", jitted["programs"][:2])
+    title = "One product under `jit`, against JAX's Mosaic kernel"
+    yield _summary(title, committed("mosaic")["products"])
+    title = "24 small layers under `jit` and their training step, against `jax.lax.ragged_dot`"
+    yield _summary(title, jitted["programs"][:2])
 
 
 def _against_cublas_lt() -> list[Row]:
@@ -84,12 +99,8 @@ def _against_cublas_lt() -> list[Row]:
 
 def headline() -> Table:
     """Whole calls first, and then single products."""
-    new, layers, jitted = map(committed, ("new_lists", "layers", "jitted"))
-    small, *_, large = jitted["programs"]
-    experts = [row for row in committed("peers")["results"] if row["family"] == "train bf16"]
-    training, sparse = committed("training")["pytorch"], committed("blocks")["block_sparse"]
-    loop, theirs, dot = "a CuPy loop", "`torch._grouped_mm`", "`jax.lax.ragged_dot`"
-    grouped_mm = "transformers' `grouped_mm`"
+    new, layers, loop = committed("new_lists"), committed("layers"), "a CuPy loop"
+    sparse, jitted = committed("blocks")["block_sparse"], committed("mosaic")["products"]
 
     def line(title: str, peer: str, suite: str, rows: list[Row], key: str = "ratio") -> Any:
         card = committed(suite)["gpu"].split()[1]
@@ -100,18 +111,14 @@ def headline() -> Table:
     yield line("A new list of 64 pairs, with each option", loop, "list_options", _with_options(64))
     yield line("New `Blocks`, of 1,000 or 10,000", loop, "new_lists", new["new_blocks"])
     yield line("A block-sparse matrix times a vector", "cuSPARSE's CSR", "blocks", sparse)
-    yield line("A layer of experts, with backward", grouped_mm, "layers", layers["experts"])
+    for section, (title, peer) in _FUSED.items():
+        yield line(title, peer, "fused_peers", committed("fused_peers")[section])
     yield line("A token of `generate`", "transformers' fastest", "layers", layers["generate"])
-    yield line("24 small jitted layers", dot, "jitted", [small])
-    yield line("One large jitted layer", dot, "jitted", [large])
-    yield line("A training product with backward", theirs, "training", training)
-    yield line("A training product in bfloat16", "the best peer", "peers", experts)
+    yield line("A training product under `jax.jit`", "JAX's Mosaic kernel", "mosaic", jitted)
     grouped_gemm = "cuBLASLt's grouped GEMM"
     yield line("A training product in 16 bits", grouped_gemm, "cublas_calls", _against_cublas_lt())
     yield line("Decoding in 16 bits", grouped_gemm, "decoding", committed("decoding")["results"])
     yield line("A training product in FP8", "DeepGEMM", "fp8", committed("fp8")["products"])
-    decoding, peer = committed("quantized")["decode"], "the best peer in 16 bits"
-    yield line("Decoding from `mxfp4`", peer, "quantized", decoding, "mxfp4_ratio")
 
 
 def cards() -> Table:
@@ -151,6 +158,10 @@ def lost() -> Table:
     others += [("JAX", committed("jitted")[section]) for section in ("programs", "products")]
     others += [("CuPy", committed("blocks")[section]) for section in ("small", "block_sparse")]
     others += [("DeepGEMM", committed("fp8")["products"])]
+    for section, (title, peer) in _FUSED.items():
+        for row in committed("fused_peers")[section]:
+            if row["ratio"] < 1:
+                yield f"{title}: {row['workload'].replace('/', ', ')}", peer, row["ratio"]
     for peer, rows in ("loop", lists["large_products"] + new), *others:
         yield from ((_name(row), peer, row["ratio"]) for row in rows if row["ratio"] < 1)
 
@@ -215,6 +226,27 @@ def against(suite: str, *sections: str) -> Table:
     for section in sections:
         for row in committed(suite)[section]:
             yield _name(row), *_times(row, "ours", "theirs"), row["ratio"]
+
+
+def sonic() -> Table:
+    yield "Layer", "Ours", "SonicMoE", "Eager SonicMoE", "Ratio", "Our MiB", "Its MiB"
+    for section, title in ("sonic_forward", "forward"), ("sonic_step", "step"):
+        for row in committed("fused_peers")[section]:
+            times = _times(row, "ours", "theirs", "theirs, eager")
+            memory = (f"{row['mebibytes'][who]:,}" for who in ("ours", "theirs"))
+            yield f"{row['workload']}, {title}", *times, row["ratio"], *memory
+
+
+def humming() -> Table:
+    """Has a column for each number of tokens, with our time and then the ratio."""
+    lines: dict[tuple[str, str], dict[int, str]] = {}
+    for section in "humming", "humming_fp8", "humming_fp8_on_4_bits":
+        for row in committed("fused_peers")[section]:
+            format, tokens = row["workload"].split("/")
+            cells = lines.setdefault((f"`{format}`", "FP8" if "fp8" in section else "bfloat16"), {})
+            cells[int(tokens)] = f"{_time(row['microseconds']['ours'])} ({row['ratio']:.2f})"
+    yield "Weights", "Rows", *(f"{tokens:,}" for tokens in cells)
+    yield from ((*types, *cells.values()) for types, cells in lines.items())
 
 
 def layer_routes() -> Table:
