@@ -14,9 +14,10 @@ import cublas_grouped as cg
 from . import layers, report, timing
 from .layers import Layer
 from .report import Job, Row
+from .training import assert_agree
 
 _SERVED_TOKENS = 1, 16, 64, 256, 1024, 4096
-_MOST_ERROR = {None: 0.008, "fp8": 0.06}  # by the precision. Both peers round h to 16 bits.
+_MOST_ERROR = {None: 0.008, "fp8": 0.06}  # by the precision, with room for Humming's
 
 
 def _inputs(layer: Layer) -> list[torch.Tensor]:
@@ -41,7 +42,7 @@ def _assert_same_gradients(ours: Sequence[Any], theirs: Sequence[Any]) -> None:
 
     dx, dweights, dw_in, dw_out = ours
     for got, expected in zip((dx, dweights, interleaved(dw_in), dw_out), theirs, strict=True):
-        assert (got - expected).abs().max() <= 2**-6 * expected.abs().max(), "they differ"
+        assert_agree(got, expected, 2**-6)
 
 
 def _against_sonic(layer: Layer, has_backward: bool) -> Row:
@@ -56,7 +57,7 @@ def _against_sonic(layer: Layer, has_backward: bool) -> Row:
     for name, (run, matrices) in contenders.items():
         leaves = [each.requires_grad_(has_backward) for each in (x, weights, *matrices)]
         call = partial(run, matrices, x, ids, weights)
-        errors[name] = layers.layer_error(call(), [w_in, w_out], x, ids, weights, _MOST_ERROR[None])
+        errors[name] = layers.layer_error(call(), [w_in, w_out], x, ids, weights)
         calls[name] = partial(layers.run_step, call, leaves, dy) if has_backward else call
     if has_backward:
         _assert_same_gradients(calls["ours"](), calls["theirs"]())

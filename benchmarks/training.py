@@ -36,6 +36,11 @@ def _peak_bytes(step: Step) -> int:
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
+def assert_agree(got: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+    """Raises if any element is off by more than that share of the largest expected one."""
+    assert (got - expected).abs().max() <= tolerance * expected.abs().max(), "they differ"
+
+
 def compare_steps(
     ours: Callable[[], Any], theirs: Callable[[], Any], leaves: list[Any], scratch: int = 0
 ) -> Row:
@@ -47,8 +52,7 @@ def compare_steps(
 
     steps = {"ours": partial(step, ours), "theirs": partial(step, theirs)}
     for got, expected in zip(steps["ours"](), steps["theirs"](), strict=True):
-        tolerance = 2**-6 if got.dtype.itemsize == 2 else 2**-14
-        assert (got - expected).abs().max() <= tolerance * expected.abs().max(), "they differ"
+        assert_agree(got, expected, 2**-6 if got.dtype.itemsize == 2 else 2**-14)
     times = timing.measure({who: [step] for who, step in steps.items()})
     peaks = {who: _peak_bytes(step) for who, step in steps.items()}
     assert peaks["ours"] <= peaks["theirs"] + scratch, f"our peak memory is higher: {peaks}"
