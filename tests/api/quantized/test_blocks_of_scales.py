@@ -133,7 +133,7 @@ def test_every_scale_of_nvfp4(runner, dtype, rows):
     weights = from_checkpoint([{name: runner.put(x) for name, x in expert.items()}], "modelopt")
     got = runner.ragged(runner.put(np.eye(rows, 64, dtype=dtype)), weights, [rows], out_dtype=F32)
     expected = codes.view(E2M1).astype(F32) * scales[:, :1].view(E4M3).astype(F32) / 4
-    np.testing.assert_array_equal(to_numpy(got)[:64], expected.T[:rows])
+    np.testing.assert_array_equal(to_numpy(got), np.pad(expected.T, [(0, 64), (0, 0)])[:rows])
 
 
 @pytest.mark.fakeable(False)

@@ -206,27 +206,24 @@ def quantized_layer(arrays, put, format="fp8_e4m3"):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "tokens", "hidden", "inner", "is_fused"),
+    ("name", "dtype", "tokens", "hidden", "inner", "fused_on"),
     [
-        ("gated-silu", BF16, 900, 272, 320, True),
-        ("gated-silu", BF16, 5, 128, 64, True),
-        ("limit-after", F16, 40, 72, 128, True),
-        ("gpt-oss", BF16, 200, 136, 144, True),
-        ("relu2", BF16, 200, 136, 400, False),
-        ("gated-silu", BF16, 40, 72, 40, False),
-        ("gated-silu", F32, 40, 72, 64, False),
+        ("gated-silu", BF16, 900, 272, 320, ["hopper", "portable"]),
+        ("gated-silu", BF16, 5, 128, 64, ["hopper", "portable"]),
+        ("limit-after", F16, 40, 72, 128, ["hopper", "portable"]),
+        ("gpt-oss", BF16, 200, 136, 144, ["hopper", "portable"]),
+        ("relu2", BF16, 200, 136, 400, ["portable"]),
+        ("gated-silu", BF16, 40, 72, 40, []),
+        ("gated-silu", F32, 40, 72, 64, []),
     ],
     ids=str,
 )
-def test_a_layer(runner, name, dtype, tokens, hidden, inner, is_fused):
+def test_a_layer(runner, name, dtype, tokens, hidden, inner, fused_on):
     options = {"activation": ACTIVATIONS[name]}
     arrays = inputs(dtype, (tokens,), hidden, inner, gated=ACTIVATIONS[name].gated)
     given = quantized_layer(arrays, runner.put) | options | {"backend": runner.backend}
     copies = cg.explain(cg.moe, **given).copies
-    if runner.backend == "portable":  # which activates the products of rounded rows
-        assert not (is_fused and any("h is stored" in x for x in copies))
-    else:
-        assert any("h is stored" in x for x in copies) != (is_fused and runner.backend == "hopper")
+    assert any("h is stored" in x for x in copies) != (runner.backend in fused_on)
     exact = fp8.layer(**arrays, **options)
     for _ in range(2):
         y = fetch(cg.moe(**given))
