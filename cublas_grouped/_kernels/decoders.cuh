@@ -174,6 +174,17 @@ __device__ void decode(Encoded<mxfp4> encoded, u32* pairs) {
   }
 }
 
+// Such scales have room for the whole bias, which saves a product and changes no bit.
+template <class T>
+__device__ void decode(Encoded<mxfp4_below_2> encoded, u32* pairs) {
+  const u32 exponents = encoded.scales[0] + 126 * 0x01010101;
+  const u32 blocks[2] = {exponents << 7 & twice(0x7f80), exponents >> 1 & twice(0x7f80)};
+#pragma unroll
+  for (u32 i = 0; i < kPairs; ++i) {
+    pairs[i] = scaled_bfloat16<T>(placed_e2m1(encoded.words, i), i, blocks[i / 8]);
+  }
+}
+
 // Its scales mend as much of the bias as they have room for. The rest, and the columns' factors,
 // are left to the epilogue.
 template <class T>
@@ -193,6 +204,27 @@ __device__ void decode_unit(u32 unit, u32 step, u32 thread, u32 (&pairs)[kPairs]
   Encoded<Format> encoded;
   encoded.load(unit, Format::kHeaderStep ? step : unit, thread);
   decode<T>(encoded, pairs);
+}
+
+// The format as which most units of another can be decoded, with fewer instructions.
+template <class Format>
+using Usual = Choose<kSame<Format, mxfp4>, mxfp4_below_2, Format>;
+
+// Whether a warp's parts of the units from `unit` on are all usual. By the whole warp.
+template <class Format, u32 kUnits>
+__device__ bool are_usual(u32 unit, u32 thread) {
+  if constexpr (kSame<Format, mxfp4>) {
+    const u32 first = unit + Format::scale_offset(pair_column(thread, 0), 0);
+    u32 exponents, of_any = 0;
+#pragma unroll
+    for (u32 i = 0; i < kUnits; ++i) {
+      load_shared_words<1>(first + i * Format::kUnitBytes, &exponents);
+      of_any |= exponents;
+    }
+    return __all_sync(kAllLanes, (of_any & 0x80808080) == 0);
+  } else {
+    return true;
+  }
 }
 
 // Consecutive units of a slice in shared memory, and after them what they have in its header.

@@ -114,6 +114,9 @@ struct mxfp4 : Codes<2, 1> {
   }
 };
 
+// The same weights, where every scale is known to be below 2, as nearly all of a model's are.
+struct mxfp4_below_2 : mxfp4 {};
+
 // Each column has its own scales. One that covers several units is repeated in each.
 template <class Elements, u32 kK, bool kZeros = false>
 struct ByColumn : Elements {

@@ -178,8 +178,9 @@ struct QuantizedStage {
     u32 unit, step, rows;
     u32 rows_bytes;
 
+    template <class As = Format>
     __device__ void decode(u32 (&pairs)[kPairs]) const {
-      decode_unit<T, Format>(unit, step, thread_in_warpgroup(), pairs);
+      decode_unit<T, As>(unit, step, thread_in_warpgroup(), pairs);
     }
     __device__ void advance() {
       unit += Format::kUnitBytes, step += Format::kHeaderStep, rows += rows_bytes;
@@ -225,10 +226,12 @@ struct QuantizedStage {
 
   // For up to 8 rows. mma gives the bits that wgmma does, and nothing has to wait for it. With more
   // rows it is slower, since each warp has to load them all.
+  //
+  // Only here is decoding the bound. Beside wgmma, looking for usual units costs what they save.
   __device__ static void multiply_by_warps(Accumulator& sum, UnitAndRows at, u32 count) {
-    const auto multiply_unit = [&] {
+    const auto multiply_unit = [&](auto format) {
       u32 pairs[kPairs];
-      at.decode(pairs);
+      at.template decode<decltype(format)>(pairs);
 #pragma unroll
       for (u32 half = 0; half < 2; ++half) {
         const u32 line = lane_id() % 8, piece = 4 * half + lane_id() / 8;
@@ -240,12 +243,12 @@ struct QuantizedStage {
       }
       at.advance();
     };
-    if (count == kMostUnits) {  // without a branch between them
-#pragma unroll
-      for (u32 unit = 0; unit < kMostUnits; ++unit) multiply_unit();
+    if (count == kMostUnits && are_usual<Format, kMostUnits>(at.unit, thread_in_warpgroup())) {
+#pragma unroll  // without a branch between them
+      for (u32 unit = 0; unit < kMostUnits; ++unit) multiply_unit(Usual<Format>{});
     } else {
 #pragma unroll 1
-      for (u32 unit = 0; unit < count; ++unit) multiply_unit();
+      for (u32 unit = 0; unit < count; ++unit) multiply_unit(Format{});
     }
   }
 

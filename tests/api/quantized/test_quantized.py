@@ -37,18 +37,33 @@ def test_every_code_in_every_place(runner, format, dtype, rows):
     assert np.array_equal(fetch(got), expected.reshape(-1, 64))
 
 
+def assert_mxfp4_is_read_back(runner, scales, dtype, rows):
+    """Multiplies by twice the identity, in groups of `rows`. `scales` has a row for each column."""
+    columns, k = len(scales), 32 * scales.shape[1]
+    codes = np.broadcast_to(np.arange(k)[:, None] % 16, (k // rows, k, columns)).astype(np.uint8)
+    weights = weights_of(runner.put, codes, scales[None].repeat(len(codes), 0), "mxfp4")
+    x = runner.put(np.eye(k, dtype=dtype) * dtype.type(2))
+    got = runner.ragged(x, weights, [rows] * len(codes), out_dtype=F32)
+    expected = formats.values(codes[:1], scales[None], "mxfp4")[0].astype(dtype).astype(F32)
+    with np.errstate(over="ignore"):
+        assert np.array_equal(fetch(got), 2 * expected)
+
+
 @HALVES
 def test_every_scale_of_mxfp4(runner, dtype):
     scales = np.arange(253 if dtype == BF16 else 141, dtype=np.uint8)
-    scales = np.stack([scales, scales[::-1]], -1)[None]
-    codes = np.broadcast_to(np.arange(64, dtype=np.uint8)[:, None] % 16, (1, 64, scales.shape[1]))
-    weights = weights_of(runner.put, codes, scales, "mxfp4")
-    got = runner.ragged(
-        runner.put(np.eye(64, dtype=dtype) * dtype.type(2)), weights, [64], out_dtype=F32
-    )
-    expected = formats.values(codes, scales, "mxfp4")[0].astype(dtype).astype(F32)
-    with np.errstate(over="ignore"):
-        assert np.array_equal(fetch(got), 2 * expected)
+    assert_mxfp4_is_read_back(runner, np.stack([scales, scales[::-1]], -1), dtype, 64)
+
+
+@pytest.mark.gpu("hopper")
+@pytest.mark.fakeable(False)
+@HALVES
+def test_usual_and_unusual_scales_of_mxfp4(dtype):
+    """Up to 8 rows have a decoder for a warp whose 16 columns have only scales below 2."""
+    all_below_2 = np.add.outer(np.arange(128), 16 * np.arange(8)) % 128
+    assert_mxfp4_is_read_back(Runner("hopper"), all_below_2.astype(np.uint8), dtype, 8)
+    one_in_each_warp = np.where(np.eye(128), 128 + np.arange(128) % 13, 120).reshape(-1, 8)
+    assert_mxfp4_is_read_back(Runner("hopper"), one_in_each_warp.astype(np.uint8), dtype, 8)
 
 
 @HALVES
@@ -93,7 +108,8 @@ def test_every_height_of_a_short_tile(own_runner, format, k):
 def test_layouts_and_options(runner, format, layout):
     options = {"a": layout, "out": layout, "bias": True, "alpha": 0.5, "first": 2, "after": 3}
     runner.check_quantized(format, [20, 0, 5], 128, 72, BF16, beta=2, **options)
-    runner.check_quantized(format, [20, 0, 90], 128, 72, BF16, result=F32, **options)
+    for sizes in [20, 0, 90], [20, 270]:  # in short tiles, and in tall ones
+        runner.check_quantized(format, sizes, 128, 72, BF16, result=F32, **options)
 
 
 @pytest.mark.parametrize("host_sizes", [False, True])
