@@ -5,6 +5,7 @@ or need no order.
 """
 
 from dataclasses import replace
+from enum import Enum
 from typing import NamedTuple
 
 from .._core.activation import Activation
@@ -35,14 +36,20 @@ def prepare_fused(name: str, product: Product, device: Device) -> RaggedLaunch:
 # ---- Layers
 
 
+class Fp8Rows(Enum):
+    """Says how a fused layer treats its rows under `precision="fp8"`, in the words of `explain`."""
+
+    QUANTIZED = "quantized"  # they are multiplied as e4m3, and the activated ones are left so
+    ROUNDED = "rounded"  # to e4m3, but they keep their own type
+
+
 class Fusion(NamedTuple):
     """Says what a backend does in a layer's first product, besides multiplying."""
 
     backend: str = ""
     most_slots: float = -1  # for which it applies the activation
     gathers: bool = False  # it reads the tokens themselves, once the slots are many
-    quantizes: bool = False  # its rows come in e4m3, and it leaves the activated ones so
-    rounds: bool = False  # its rows come rounded to e4m3, but in their own type
+    fp8_rows: Fp8Rows | None = None  # how they come, if the pass that sorts them also rounds them
 
 
 def for_layer(
@@ -53,11 +60,11 @@ def for_layer(
     If that has a `low_rank` term, the activation cannot be fused without it.
     """
     if fp8.activates(up, activation) and all(_is_fp8_alone(x, device, backend) for x in (up, down)):
-        return Fusion("hopper", float("inf"), quantizes=True)
+        return Fusion("hopper", float("inf"), fp8_rows=Fp8Rows.QUANTIZED)
     if up.is_fp8 and not (up.low_rank or _has_fp8_arithmetic(up, device, backend)):
         plain = for_layer(replace(up, is_fp8=False), down, activation, device, backend)
-        is_always = plain.most_slots == float("inf")
-        return Fusion(plain.backend, plain.most_slots, rounds=True) if is_always else Fusion()
+        rounding = Fusion(plain.backend, plain.most_slots, fp8_rows=Fp8Rows.ROUNDED)
+        return rounding if plain.most_slots == float("inf") else Fusion()
     if up.low_rank and not adding_backend(replace(up, activation=activation), device, backend):
         return Fusion()
     name, most_slots = select.for_ragged(up, device, backend).of_own_kernels()

@@ -105,17 +105,15 @@ class LayerPlan(LaunchPlan):
         between = [f"h is stored for the activation, which is {how}"]
         if self._activates(length):
             up, between = replace(up, backend=self._fusion.backend), []
-        if self._fusion.quantizes:
-            up, down = replace(up, copies=[]), replace(down, copies=[])
-            before = ["x is quantized to e4m3 for each slot, sorted by expert"]
-        if self._fusion.rounds:
+        if fp8_rows := self._fusion.fp8_rows:
             up = replace(up, copies=[])
-            before = ["x is rounded to e4m3 for each slot, sorted by expert"]
+            before = [f"x is {fp8_rows.value} to e4m3 for each slot, sorted by expert"]
+        if fp8_rows is routed.Fp8Rows.QUANTIZED:
+            down = replace(down, copies=[])
 
         after = ["each slot's result is stored for the weighted sum"]
         if self._layer.ids_type is None:
-            before = ["rows is quantized to e4m3"] * self._fusion.quantizes
-            before += ["rows is rounded to e4m3"] * self._fusion.rounds
+            before = [f"rows is {fp8_rows.value} to e4m3"] if fp8_rows else []
             after = ["the result is stored before it is rounded"] * _has_last_pass(self._layer)
         calls = [f"w_in: {call}" for call in up.cublas_calls]
         calls += [f"w_out: {call}" for call in down.cublas_calls]
@@ -144,8 +142,8 @@ class LayerPlan(LaunchPlan):
 
         # Build the kernels that any number of slots may need.
         sort = layer.ids_type and Sort(device, layer.ids_type, groups, hidden * dtype.size)
-        quantizes, to_fp8 = fusion.quantizes, None
-        if quantizes or fusion.rounds:
+        quantizes, to_fp8 = fusion.fp8_rows is routed.Fp8Rows.QUANTIZED, None
+        if fusion.fp8_rows:
             to_fp8 = rows.Converter(device, dtype, UINT8 if quantizes else dtype)
         activating = replace(layer.up, activation=layer.activation, top_k=top_k, is_fp8=quantizes)
         if fusion.most_slots >= 0:
@@ -156,7 +154,7 @@ class LayerPlan(LaunchPlan):
         if fusion.most_slots < math.inf:
             up_alone = self._up.prepare()
             activate = passes.Activate(device, layer.activation, dtype, inner)
-        if fusion.quantizes:
+        if quantizes:
             scaled_down = routed.prepare_fused(fusion.backend, layer.down, device)
         else:
             down = self._down.prepare()
