@@ -468,6 +468,7 @@ def parse(
     spec_in, spec_out = typed_specs(spec, types, has_function)
     first = product(spec_in, first_stacks(views), views.bias_in, types.bias_in)
     second = product(spec_out, [views.w_out], views.bias_out, types.bias_out)
+    second.product.has_settled_sizes = True
     narrow_in = narrow_out = None
     if views.a_in:
         adapter = (read.a_in, read.b_in), spec.trans_b, spec.scale_in

@@ -222,6 +222,7 @@ class Product:
     is_b_transposed: bool = False  # it stands for the transpose of the quantized matrices
     group_range: range | None = None  # the only matrices to multiply by, which start `b` and `bias`
     reports_bad_sizes: bool = False  # they are on the GPU, and are not to be clamped silently
+    has_settled_sizes: bool = False  # a kernel of ours runs between their writer and this product
     is_fp8: bool = False  # the rows of `a` are rounded to e4m3
     scaled: ScaledRows | None = None  # they have been, and a launch takes this for `a`, a stand-in
 

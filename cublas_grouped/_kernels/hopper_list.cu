@@ -20,6 +20,8 @@ struct ListWork {
   }
 
   __device__ void check_sizes() const {}  // the host has
+  __device__ bool has_settled_sizes() const { return false; }
+  __device__ void prefetch_weights(const Tile&) const {}
   __device__ u32 row_step() const { return kRowStep; }
   __device__ const Output& out(const Tile&) const { return unknown; }
   __device__ const Output& epilogue_arguments() const { return unknown; }

@@ -7,6 +7,7 @@
 // Without counters there is one queue, whose tiles the workers take in turn.
 #pragma once
 #include "counters.cuh"
+#include "launch.cuh"
 #include "tiles.cuh"
 
 template <class Form>
@@ -17,13 +18,15 @@ class TileScheduler {
     u32 first_tiles[SegmentWindow::kSegments];  // where each segment starts in this queue
   };
 
+  // One that `is_early` has not yet waited for the grid ahead, which has the same counters.
   __device__ TileScheduler(Storage& storage, const GroupSizes& sizes, const Tiling& tiling,
-                           TileCounters* counters, u32 worker, u32 workers)
+                           TileCounters* counters, u32 worker, u32 workers, bool is_early = false)
       : storage_(storage),
         sizes_(sizes),
         tiling_(tiling),
         counters_(counters),
         workers_(workers),
+        is_early_(is_early),
         heavy_(worker < starters(true)),
         on_last_queue_(sizes.length <= heavy_length()),
         ticket_(worker - (heavy_ ? starters(true) : workers)) {}
@@ -53,6 +56,7 @@ class TileScheduler {
 
   // Does not wait for the counter's answer.
   __device__ void claim() {
+    wait_if_early();
     if (!counters_) {
       ticket_ += workers_;
     } else if (on_last_window() && tiles_end_ <= starters(heavy_)) {
@@ -64,6 +68,7 @@ class TileScheduler {
 
   // Called once a worker, after its last claim.
   __device__ void finish() {
+    wait_if_early();
     if (counters_) counters_->finish(workers_);
   }
 
@@ -75,6 +80,11 @@ class TileScheduler {
 
   __device__ static u32 running_sum(u32 value) {
     return warp_scan(value, [](u32 a, u32 b) { return a + b; });
+  }
+
+  __device__ void wait_if_early() {
+    if (is_early_) wait_for_earlier_grids();
+    is_early_ = false;
   }
 
   __device__ bool on_last_window() const { return segments_end_ >= sizes_.segments(); }
@@ -116,7 +126,7 @@ class TileScheduler {
   const Tiling& tiling_;
   TileCounters* const counters_;
   const u32 workers_;
-  bool heavy_, on_last_queue_;
+  bool is_early_, heavy_, on_last_queue_;
   u32 ticket_;                            // in lane 0: the latest tile, less the queue's starters
   u32 passed_over_ = 0;                   // this lane's count of the other queue's tiles
   u32 segments_end_ = 0, tiles_end_ = 0;  // of the window

@@ -53,6 +53,7 @@ struct Tiling {
   u32 heavy_workers;       // how many workers start on that queue
   u32 early_bytes;         // of b, which are fetched before the sizes say which are needed
   u32 has_block_for_each;  // tile that there might be: see `own_tile` in portable_gemm.cu
+  u32 has_settled_sizes;   // they were complete before the grid ahead let this one start
 };
 
 template <u32 kTileRows>

@@ -34,7 +34,7 @@ def key_of(product: Product, backend: str) -> object:
         sizes and (sizes.dtype, sizes.pointer & 7, sizes.shape, sizes.strides, sizes.device),
         offset and (offset.dtype, offset.shape, offset.strides, offset.device),
         product.encoding, product.nesting, product.quantization, product.is_b_transposed,
-        product.is_fp8, not product.scaled, product.reports_bad_sizes,
+        product.is_fp8, not product.scaled, product.reports_bad_sizes, product.has_settled_sizes,
     )  # fmt: skip
 
 

@@ -35,7 +35,7 @@ def test_the_launch_of_an_expert_layer(fake):
     assert tuple(a.box) == (64, 32, 1, 0, 0)
     assert (b.pointer, *b.shape[:3], *b.strides[:2]) == (w.data.ptr, 72, 520, 3, 144, 74880)
     assert np.frombuffer(problem.tiling, np.uint32).tolist() == [
-        128, 5, 32, 1 << 31, 1000, 520, 72, 256, 33, 0, 0
+        128, 5, 32, 1 << 31, 1000, 520, 72, 256, 33, 0, 0, 0
     ]  # fmt: skip
     out, entries = problem.out, problem.sizes.entries
     assert (out.data, out.alpha.real, out.row_stride, out.column_stride) == (y.data.ptr, 2, 1040, 2)
@@ -51,6 +51,13 @@ def test_the_launches_of_a_long_weight_gradient(fake):
     assert gemm.parameters[2].sizes.listed[:3] == [0, 49_000, 50_000]
     assert bytes(gemm.parameters[2]) == bytes(total.parameters[0])
     assert dw.get()[:, 0, 0].tolist() == [49_000, 1000]
+
+
+@pytest.mark.parametrize(("tiles", "last"), [(44, "sum_k_splits"), (45, "hopper_gemm")])
+def test_k_is_split_only_if_two_waves_hold_three_splits(fake, tiles, last):
+    x, dy = ones(1100, 8, dtype=BF16), ones(1100, 256 * tiles, dtype=BF16)
+    cg.ragged_matmul(x.T, dy, sizes(1100), backend="hopper")
+    assert fake.launches[-1].name == last
 
 
 def test_a_weight_gradient_of_few_rows_has_small_tiles(fake):

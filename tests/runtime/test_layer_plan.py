@@ -1,5 +1,7 @@
 """A layer on our own kernels: the sort, the epilogues, gathered rows and repeated calls."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from arrays import convert, to_numpy
@@ -293,3 +295,38 @@ def test_a_cupy_graph_keeps_what_lies_between_its_kernels():
         others = [cupy.zeros(size, "uint8") for size in (512, 1 << 18) for _ in range(8)]
         graph.launch()
         assert is_right(y, arrays) and not any(x.any() for x in others)
+
+
+@pytest.mark.fake_gpu
+@pytest.mark.parametrize("format", [None, "mxfp4"])
+def test_only_the_second_product_reads_its_sizes_early(fake, format):
+    given = as_linear(inputs(BF16, (300,), 256, 256))
+    for name in ("w_in", "w_out") if format else ():
+        given[name] = cg.quantize(convert(to_numpy(given[name]).mT, "numpy", True), format)
+    fake.launches.clear()
+    cg.moe(**given, backend="hopper")
+    products = [each.parameters[2] for each in fake.launches if each.name.startswith("hopper")]
+    assert [problem.tiling.has_settled_sizes for problem in products] == [0, 1]
+
+
+@pytest.mark.gpu("hopper")
+@pytest.mark.fakeable(False)
+@pytest.mark.parametrize("tokens", [1, 24, 700])
+@pytest.mark.parametrize(
+    ("format", "precision"), [(None, None), ("mxfp4", None), ("fp8_e4m3", "fp8")]
+)
+def test_layers_in_a_row_never_see_the_routing_before(format, precision, tokens):
+    """In a graph their kernels overlap, and each layer's offsets lie where the last one's did."""
+    torch = pytest.importorskip("torch")
+    random = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+    matrices = random(40, 256, 512), random(40, 256, 256)
+    matrices = [cg.quantize(w, format) if format else w for w in matrices]
+    x, weights = random(tokens, 256), random(tokens, 4)
+    layer = partial(cg.moe, x, *matrices, precision=precision, backend="hopper")
+    routings = [torch.randint(1 + 3 * i, (tokens, 4), device="cuda") for i in range(13)]
+    expected = [layer(ids, weights).cpu() for ids in routings]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = [layer(ids, weights) for ids in routings]
+    for _ in range(50):
+        graph.replay()
+        assert torch.equal(torch.stack(results).cpu(), torch.stack(expected))

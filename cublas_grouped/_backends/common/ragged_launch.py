@@ -144,6 +144,7 @@ class RaggedLaunch(ABC):
         tiling, output = self._tiling, problem.out
         (tiling.rows, tiling.columns), tiling.k = out.shape[-2:], product.a.shape[-1]
         tiling.split_length = tiling.heavy_length = NEVER
+        tiling.has_settled_sizes = product.has_settled_sizes
         _set_strides(output, *strides_with_groups(out))
         output.has_vectors = takes_vectors(out, 4)
         views = product.a, product.b, out, bias
@@ -177,8 +178,9 @@ class RaggedLaunch(ABC):
         """Lets a ragged k be split into `least` or more, if a group has too few `tiles`.
 
         The number of splits follows from that of the `workers`, which so bounds the scratch memory.
+        Two would gain nothing, as two waves of halves take as long as one wave of wholes.
         """
-        if (count := split_count(workers, tiles, product.groups)) < 2:
+        if (count := split_count(workers, tiles, product.groups)) <= _WAVES:
             return
         self._k_splits, self._least_split = count, least
         _, rows, columns = product.out.shape

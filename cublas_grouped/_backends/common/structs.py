@@ -151,7 +151,7 @@ class Tiling(Structure):
     _fields_ = (
         *_fields_of(c_uint32, "tile_columns column_tiles row_step split_length"),
         *_fields_of(c_uint32, "rows columns k heavy_length heavy_workers"),
-        *_fields_of(c_uint32, "early_bytes has_block_for_each"),
+        *_fields_of(c_uint32, "early_bytes has_block_for_each has_settled_sizes"),
     )
 
 

@@ -2,9 +2,22 @@
 // they lie.
 #pragma once
 #include "bad_sizes.cuh"
+#include "formats.cuh"
 #include "hopper/low_rank.cuh"
 #include "hopper/roles.cuh"
 #include "problem.cuh"
+
+// Dense weights are not fetched early.
+__device__ inline void prefetch_start(const TensorMap&, const Tile&) {}
+
+// By a warp. Asks L2 for the start of each of the tile's slices. More of them gains nothing.
+template <class Format>
+__device__ void prefetch_start(const QuantizedWeights<Format>& b, const Tile& tile) {
+  constexpr u32 kMostBytes = 16 * 1024;
+  const u32 column = lane_id() * kUnitColumns;
+  if (kIsTransposed || tile.k_length == 0 || column >= tile.columns) return;
+  prefetch_to_l2(b.header(tile.group, tile.column + column), min(b.slice_bytes(), u64(kMostBytes)));
+}
 
 template <class Form, class Weights>
 struct RaggedWork {
@@ -17,7 +30,8 @@ struct RaggedWork {
   const Problem& problem;
 
   __device__ TileScheduler<Form> scheduler(Storage& storage, u32 worker, u32 workers) const {
-    return {storage, problem.sizes, problem.tiling, problem.counters, worker, workers};
+    const bool is_early = has_settled_sizes();
+    return {storage, problem.sizes, problem.tiling, problem.counters, worker, workers, is_early};
   }
 
   __device__ Gatherer<Form::kRaggedK> gatherer(const Tile& tile, u32 warp) const {
@@ -25,6 +39,8 @@ struct RaggedWork {
   }
 
   __device__ void check_sizes() const { report_bad_sizes(problem.sizes); }
+  __device__ bool has_settled_sizes() const { return problem.tiling.has_settled_sizes; }
+  __device__ void prefetch_weights(const Tile& tile) const { prefetch_start(b, tile); }
   __device__ InOrder columns() const { return {}; }  // which of b's each of a tile's stands for
   __device__ u32 row_step() const { return problem.tiling.row_step; }
   __device__ const Output& out(const Tile&) const { return problem.out; }

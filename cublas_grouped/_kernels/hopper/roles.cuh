@@ -56,6 +56,7 @@ __device__ void schedule(Shared<Work>& shared, const Work& work) {
     const Tile tile = scheduler.claimed_tile();
     shared.tiles.push(number, tile);
     if (tile.rows == 0) break;
+    if (number == 0 && work.has_settled_sizes()) work.prefetch_weights(tile);
     shared.tiles.wanted.wait(number);
     scheduler.claim();
   }
@@ -186,8 +187,15 @@ __device__ __forceinline__ void run(const Work work) {
     publish_barrier_inits();
   }
   sync_cluster();
-  wait_for_earlier_grids();
-  let_next_grid_start();
+
+  // With settled sizes, the scheduler finds the first tile while the grid ahead is still running.
+  const bool is_scheduler = warp == 1 && block_rank() == 0;
+  if (is_scheduler && work.has_settled_sizes()) {
+    __threadfence();  // so that L1 has no older sizes
+  } else {
+    wait_for_earlier_grids();
+    let_next_grid_start();
+  }
 
   if (warp < 4) {
     shrink_registers<kProducerRegisters>();
@@ -196,7 +204,7 @@ __device__ __forceinline__ void run(const Work work) {
     } else if (warp == 0) {
       produce(shared, work);
     } else if (warp == 1) {
-      if (block_rank() == 0) schedule(shared, work);
+      if (is_scheduler) schedule(shared, work);
     } else if constexpr (kGatherers > 0) {
       gather(shared, work, warp - 2);
     }
