@@ -15,6 +15,7 @@ from cublas_grouped import integrations
 from . import report, timing
 from .layers import Layer, load, peak_mebibytes
 from .report import Job, Row
+from .training import result_and_gradients
 
 RANK = 16
 
@@ -25,11 +26,6 @@ def _layers() -> Iterator[tuple[str, Layer]]:
     first, *others = load("train")
     for layer in *(first._replace(tokens=count) for count in (512, 2048, 8192)), *others:
         yield f"{layer.name}, {layer.tokens} tokens", layer
-
-
-def _step(forward: Callable[..., Any], leaves: Sequence[Any], dy: Any) -> Sequence[Any]:
-    y = forward()
-    return y.detach(), *torch.autograd.grad(y, leaves, dy)
 
 
 def _compared(steps: dict[str, Step]) -> Row:
@@ -57,7 +53,8 @@ def _against_frozen(layer: Layer, format: str | None, has_adapters: bool) -> Row
             weights[i] = cg.LoRA(weights[i], *factors, 2.0)
 
     def step(matrices: Sequence[Any], leaves: Sequence[Any]) -> Step:
-        return partial(_step, partial(cg.moe, x, *matrices, ids, gates, trans_b=True), leaves, dy)
+        forward = partial(cg.moe, x, *matrices, ids, gates, trans_b=True)
+        return partial(result_and_gradients, forward, leaves, dy)
 
     dy = torch.randn_like(x)
     return _compared({"ours": step(weights, own_leaves), "theirs": step(dense, leaves)})
@@ -98,7 +95,9 @@ def _against_stock_peft(layer: Layer) -> Row:
             each for each in peft.get_peft_model(holder, adapter).parameters() if each.requires_grad
         ]
         leaves = [x.requires_grad_(), gates.requires_grad_(), *trained]
-        steps[name] = partial(_step, partial(holder.experts, x, ids, gates), leaves, dy)
+        steps[name] = partial(
+            result_and_gradients, partial(holder.experts, x, ids, gates), leaves, dy
+        )
     return _compared(steps)
 
 

@@ -3,7 +3,7 @@
 Needs a GPU and PyTorch.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -41,15 +41,17 @@ def assert_agree(got: torch.Tensor, expected: torch.Tensor, tolerance: float) ->
     assert (got - expected).abs().max() <= tolerance * expected.abs().max(), "they differ"
 
 
+def result_and_gradients(
+    forward: Callable[[], Any], leaves: Sequence[Any], dy: Any
+) -> tuple[torch.Tensor, ...]:
+    y = forward()
+    return y.detach(), *torch.autograd.grad(y, leaves, dy)
+
+
 def compare_steps(
     ours: Callable[[], Any], theirs: Callable[[], Any], leaves: list[Any], scratch: int = 0
 ) -> Row:
-    dy = torch.randn_like(ours())
-
-    def step(forward: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        y = forward()
-        return y.detach(), *torch.autograd.grad(y, leaves, dy)
-
+    step = partial(result_and_gradients, leaves=leaves, dy=torch.randn_like(ours()))
     steps = {"ours": partial(step, ours), "theirs": partial(step, theirs)}
     for got, expected in zip(steps["ours"](), steps["theirs"](), strict=True):
         assert_agree(got, expected, 2**-6 if got.dtype.itemsize == 2 else 2**-14)
