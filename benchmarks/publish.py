@@ -1,7 +1,7 @@
 """Rewrites the manual's tables and its charts from the committed results. Needs no GPU.
 
 A table stands below a comment such as `<!-- table: ragged train -->`, which names a function of
-`tables` and its arguments.
+`tables` or `summaries` and its arguments.
 """
 
 import math
@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from . import tables
+from . import summaries, tables
 from .gate import committed
 
 ROOT = Path(__file__).parent.parent
@@ -38,7 +38,7 @@ def _table(match: re.Match[str]) -> str:
     name, *arguments = match[2].split()
     header, *rows = (
         [f"{cell:.2f}" if isinstance(cell, float) else cell for cell in row]
-        for row in getattr(tables, name)(*arguments)
+        for row in (vars(tables) | vars(summaries))[name](*arguments)
     )
     first = rows[0] if rows else header
     rule = "|".join("--:" if re.fullmatch(r"[\d,.]+", cell) else "---" for cell in first)

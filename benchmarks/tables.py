@@ -10,19 +10,6 @@ from .gate import RESULTS, Row, committed
 Table = Iterator[Iterable[Any]]
 
 FORMATS = "fp8_e4m3", "fp6_e3m2", "mxfp4"
-_FAMILIES = {
-    "train bf16": "Mixture-of-experts training in bfloat16",
-    "train f16": "The same in float16",
-    "train wgrad": "Their weight gradients",
-    "decode": "Decoding",
-    "graph": "Graph networks",
-    "wide": "Wide layers in TF32, float32 and float64",
-}
-_NEW_LISTS = {
-    "new_lists": "Lists never seen before, of 2 to 1,000 pairs",
-    "new_blocks": "`Blocks` never seen before",
-    "gram": "Gram matrices",
-}
 
 
 def _time(microseconds: float) -> str:
@@ -33,92 +20,13 @@ def _times(row: Row, *names: str) -> list[str]:
     return [_time(row["microseconds"][name]) for name in names]
 
 
-def _name(row: Row) -> str:
+def name_of(row: Row) -> str:
     return re.sub("^[a-z]+/", "", row["workload"]).replace("/", ", ")
 
 
-def _summary(title: str, rows: list[Row], key: str = "ratio") -> tuple[str, float, float]:
-    ratios = [row[key] for row in rows]
+def _summary(title: str, rows: list[Row]) -> tuple[str, float, float]:
+    ratios = [row["ratio"] for row in rows]
     return title, statistics.geometric_mean(ratios), min(ratios)
-
-
-# A title and a peer for each section of `fused_peers`.
-_FUSED = {
-    "sonic_forward": ("A layer of experts, forward", "SonicMoE"),
-    "sonic_step": ("A layer of experts, with backward", "SonicMoE"),
-    "humming": ("Serving a layer from FP8 or `mxfp4` weights", "Humming"),
-    "humming_fp8": ("Serving with FP8 rows and FP8 weights", "Humming"),
-    "humming_fp8_on_4_bits": ("Serving with FP8 rows and `mxfp4` weights", "Humming"),
-}
-
-
-def summary() -> Table:
-    peers, lists, training = (
-        committed("peers")["results"],
-        committed("lists"),
-        committed("training"),
-    )
-    yield "Workloads", "Geometric mean", "Least"
-    for section, (title, peer) in _FUSED.items():
-        yield _summary(f"{title}, against {peer}", committed("fused_peers")[section])
-    for family, title in _FAMILIES.items():
-        rows = committed("decoding")["results"] if family == "decode" else peers
-        yield _summary(title, [row for row in rows if row["family"] == family])
-    for format in FORMATS:
-        title = f"Decoding from `{format}`, against the peers in 16 bits"
-        yield _summary(title, committed("quantized")["decode"], f"{format}_ratio")
-    yield _summary("Lists, from a plan", lists["workloads"], "plan_ratio")
-    yield _summary("Lists that repeat, against a CuPy loop", lists["workloads"], "call_ratio")
-    for section, title in _NEW_LISTS.items():
-        yield _summary(f"{title}, against a CuPy loop", committed("new_lists")[section])
-    for count in 4, 64:
-        yield _summary(f"{count} new pairs with each option, likewise", _with_options(count))
-    yield _summary("Heavy lists, likewise", committed("list_options")["heavy"])
-    yield _summary("100,000 small blocks, against `cupy.matmul`", committed("blocks")["small"])
-    title = "A block-sparse matrix times a vector, against cuSPARSE"
-    yield _summary(title, committed("blocks")["block_sparse"])
-    yield _summary("FP8 rows and weights, against DeepGEMM", committed("fp8")["products"])
-    title = "A layer of experts, with backward, against transformers' `grouped_mm`"
-    yield _summary(title, committed("layers")["experts"])
-    title = "`gather_matmul` on a few rows over low-rank adapters, against `torch.bmm`"
-    yield _summary(title, committed("layers")["gather"][1:])
-    yield _summary("Forward and backward, against `torch._grouped_mm`", training["pytorch"])
-    yield _summary("The same in layers of a millisecond or less", training["small_layers"])
-    jitted = committed("jitted")
-    title = "One product under `jit`, against JAX's Mosaic kernel"
-    yield _summary(title, committed("mosaic")["products"])
-    title = "24 small layers under `jit` and their training step, against `jax.lax.ragged_dot`"
-    yield _summary(title, jitted["programs"][:2])
-
-
-def _against_cublas_lt() -> list[Row]:
-    """Returns the training products, with the ratio of cuBLASLt's time to that of "auto"."""
-    rows = committed("cublas_calls")["sizes_on_the_gpu"]
-    return [x | {"ratio": x["microseconds"]["bare"] / x["microseconds"]["auto"]} for x in rows]
-
-
-def headline() -> Table:
-    """Whole calls first, and then single products."""
-    new, layers, loop = committed("new_lists"), committed("layers"), "a CuPy loop"
-    sparse, jitted = committed("blocks")["block_sparse"], committed("mosaic")["products"]
-
-    def line(title: str, peer: str, suite: str, rows: list[Row], key: str = "ratio") -> Any:
-        card = committed(suite)["gpu"].split()[1]
-        return title, peer, card, *_summary(title, rows, key)[1:]
-
-    yield "Call", "Against", "On", "Geometric mean", "Least"
-    yield line("A new list of 2 to 1,000 pairs", loop, "new_lists", new["new_lists"])
-    yield line("A new list of 64 pairs, with each option", loop, "list_options", _with_options(64))
-    yield line("New `Blocks`, of 1,000 or 10,000", loop, "new_lists", new["new_blocks"])
-    yield line("A block-sparse matrix times a vector", "cuSPARSE's CSR", "blocks", sparse)
-    for section, (title, peer) in _FUSED.items():
-        yield line(title, peer, "fused_peers", committed("fused_peers")[section])
-    yield line("A token of `generate`", "transformers' fastest", "layers", layers["generate"])
-    yield line("A training product under `jax.jit`", "JAX's Mosaic kernel", "mosaic", jitted)
-    grouped_gemm = "cuBLASLt's grouped GEMM"
-    yield line("A training product in 16 bits", grouped_gemm, "cublas_calls", _against_cublas_lt())
-    yield line("Decoding in 16 bits", grouped_gemm, "decoding", committed("decoding")["results"])
-    yield line("A training product in FP8", "DeepGEMM", "fp8", committed("fp8")["products"])
 
 
 def cards() -> Table:
@@ -137,48 +45,27 @@ def machine() -> Table:
     yield report["gpu"], report["machine"][0]["terabytes_a_second"], *versions
 
 
-def lost() -> Table:
-    yield "Workload", "To", "Ratio"
-    lists, training = committed("lists"), committed("training")
-    for row in committed("peers")["results"] + committed("decoding")["results"]:
-        if row["ratio"] < 1:
-            yield _name(row), row["best_peer"], row["ratio"]
-    for row in _against_cublas_lt():
-        if row["ratio"] < 1:
-            yield _name(row), "cuBLASLt grouped", row["ratio"]
-    for row in lists["workloads"]:
-        if row["plan_ratio"] < 1:
-            yield _name(row), row["best_peer"], row["plan_ratio"]
-    new = [row for section in _NEW_LISTS for row in committed("new_lists")[section]]
-    for section in "few_pairs", "options", "heavy", "other_libraries":
-        new += committed("list_options")[section]
-    layers = training["pytorch"] + training["small_layers"]
-    layers += committed("layers")["gather"][1:]  # the first stands against our own product
-    others = [("PyTorch", layers), ("transformers", committed("layers")["generate"])]
-    others += [("JAX", committed("jitted")[section]) for section in ("programs", "products")]
-    others += [("CuPy", committed("blocks")[section]) for section in ("small", "block_sparse")]
-    others += [("DeepGEMM", committed("fp8")["products"])]
-    for section, (title, peer) in _FUSED.items():
-        for row in committed("fused_peers")[section]:
-            if row["ratio"] < 1:
-                yield f"{title}: {row['workload'].replace('/', ', ')}", peer, row["ratio"]
-    for peer, rows in ("loop", lists["large_products"] + new), *others:
-        yield from ((_name(row), peer, row["ratio"]) for row in rows if row["ratio"] < 1)
-
-
 def ragged(suite: str, results: str = "peers") -> Table:
     yield "Workload", "Type", "Ours", "Best peer", "Which", "Ratio", "Dense", "Memory"
     for row in committed(results)["results"]:
         if row["workload"].startswith(f"{suite}/"):
             ours, best, *references = _times(row, "ours", row["best_peer"], "dense", "memory")
-            yield _name(row), row["dtype"], ours, best, row["best_peer"], row["ratio"], *references
+            yield (
+                name_of(row),
+                row["dtype"],
+                ours,
+                best,
+                row["best_peer"],
+                row["ratio"],
+                *references,
+            )
 
 
 def quantized(section: str) -> Table:
     yield "Workload", "16 bits", "Which", *(text for f in FORMATS for text in (f"`{f}`", "Ratio"))
     for row in committed("quantized")[section]:
         cells = (cell for f in FORMATS for cell in (*_times(row, f), row[f"{f}_ratio"]))
-        yield _name(row), *_times(row, row["best_peer"]), row["best_peer"], *cells
+        yield name_of(row), *_times(row, row["best_peer"]), row["best_peer"], *cells
 
 
 def by_column() -> Table:
@@ -187,7 +74,7 @@ def by_column() -> Table:
     yield "Workload", "16 bits", *(text for name in names for text in (f"`{name}`", "Ratio"))
     for row in rows:
         cells = (cell for name in names for cell in (*_times(row, name), row[f"{name}_ratio"]))
-        yield _name(row), *_times(row, "16 bits"), *cells
+        yield name_of(row), *_times(row, "16 bits"), *cells
 
 
 def fp8(section: str) -> Table:
@@ -197,7 +84,7 @@ def fp8(section: str) -> Table:
     ours, peer, *others = (name for name in headings if name in rows[0]["microseconds"])
     yield "Workload", headings[ours], headings[peer], "Ratio", *map(headings.get, others)
     for row in rows:
-        yield _name(row), *_times(row, ours, peer), row["ratio"], *_times(row, *others)
+        yield name_of(row), *_times(row, ours, peer), row["ratio"], *_times(row, *others)
 
 
 def portable() -> Table:
@@ -217,7 +104,15 @@ def lists() -> Table:
     yield "List", "Plan", "Best peer", "Which", "Ratio", "Call", "CuPy loop", "Ratio"
     for row in committed("lists")["workloads"]:
         plan, best, *call = _times(row, "plan", row["best_peer"], "grouped_gemm", "CuPy loop")
-        yield _name(row), plan, best, row["best_peer"], row["plan_ratio"], *call, row["call_ratio"]
+        yield (
+            name_of(row),
+            plan,
+            best,
+            row["best_peer"],
+            row["plan_ratio"],
+            *call,
+            row["call_ratio"],
+        )
 
 
 def against(suite: str, *sections: str) -> Table:
@@ -225,7 +120,7 @@ def against(suite: str, *sections: str) -> Table:
     yield "Workload", "Ours", "Theirs", "Ratio"
     for section in sections:
         for row in committed(suite)[section]:
-            yield _name(row), *_times(row, "ours", "theirs"), row["ratio"]
+            yield name_of(row), *_times(row, "ours", "theirs"), row["ratio"]
 
 
 def sonic() -> Table:
@@ -261,7 +156,7 @@ def layer_routes() -> Table:
         "one_rank": "`distributed.moe` on one rank",
     }
     report = committed("layer_routes")
-    yield "Step", *map(_name, report["compiled"])
+    yield "Step", *map(name_of, report["compiled"])
     for section, title in titles.items():
         yield title, *(row["ratio"] for row in report[section])
 
@@ -270,7 +165,7 @@ def share_of_experts() -> Table:
     yield "Layer", "`distributed.moe`, MiB", "`moe`, MiB", "`distributed.moe`, µs", "`moe`, µs"
     for row in committed("layer_routes")["share_of_experts"]:
         memory = (f"{row[f'{who}_mebibytes']:,.0f}" for who in ("ours", "theirs"))
-        yield _name(row), *memory, *_times(row, "ours", "theirs")
+        yield name_of(row), *memory, *_times(row, "ours", "theirs")
 
 
 def loading() -> Table:
@@ -323,7 +218,7 @@ def options() -> Table:
     yield from ((option, *values) for option, values in cells.items())
 
 
-def _with_options(count: int) -> list[Row]:
+def with_options(count: int) -> list[Row]:
     rows = committed("list_options")["options"]
     return [row for row in rows if row["workload"].startswith(f"{count} pairs")]
 
@@ -335,7 +230,7 @@ def cublas_calls(section: str) -> Table:
     names = [name for name in headings if name in rows[0]["microseconds"]]
     yardstick = headings["auto" if section == "new_lists" else "bare"]
     yield "Workload", *map(headings.get, names), f'{yardstick} over `"cublas"`'
-    yield from ((_name(row), *_times(row, *names), row["ratio"]) for row in rows)
+    yield from ((name_of(row), *_times(row, *names), row["ratio"]) for row in rows)
 
 
 def first_call() -> Table:
@@ -348,7 +243,7 @@ def times(suite: str, section: str) -> Table:
     """For a section whose rows have the same few times."""
     rows = [row for row in committed(suite)[section] if "microseconds" in row]
     yield "Workload", *rows[0]["microseconds"]
-    yield from ((_name(row), *_times(row, *row["microseconds"])) for row in rows)
+    yield from ((name_of(row), *_times(row, *row["microseconds"])) for row in rows)
 
 
 def list_host(section: str) -> Table:
