@@ -298,6 +298,7 @@ def test_a_cupy_graph_keeps_what_lies_between_its_kernels():
 
 
 @pytest.mark.fake_gpu
+@pytest.mark.gpu("hopper")
 @pytest.mark.parametrize("format", [None, "mxfp4"])
 def test_only_the_second_product_reads_its_sizes_early(fake, format):
     given = as_linear(inputs(BF16, (300,), 256, 256))
