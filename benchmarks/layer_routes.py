@@ -19,6 +19,7 @@ from cublas_grouped import distributed
 from . import report, timing
 from .layers import Layer, in_graphs, load, peak_mebibytes
 from .report import Job, Row
+from .training import result_and_gradients
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -31,8 +32,8 @@ def _layer(x: Any, gates: Any, w_in: Any, w_out: Any, ids: Any, *biases: Any) ->
 
 
 def _step(forward: Callable[..., Any], arrays: Sequence[Any], dy: Any) -> Sequence[Any]:
-    y = forward(*arrays)
-    return y.detach(), *torch.autograd.grad(y, [x for x in arrays if x.requires_grad], dy)
+    leaves = [x for x in arrays if x.requires_grad]
+    return result_and_gradients(partial(forward, *arrays), leaves, dy)
 
 
 def _compiled(arrays: Sequence[Any], dy: Any) -> Step:

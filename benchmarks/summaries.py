@@ -1,11 +1,10 @@
 """The tables that sum the suites up: the manual's first page, the README's, and the lost rows."""
 
-import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from .gate import Row, committed
-from .tables import Table, name_of, with_options
+from .tables import Table, mean_and_least, name_of, with_options
 
 _NOISE = 0.03
 _LOOP, _FASTEST = "a CuPy loop", "the fastest peer"
@@ -21,11 +20,6 @@ class Comparison(NamedTuple):
     rows: list[Row]
     key: str = "ratio"
     is_headline: bool = True
-
-    @property
-    def mean_and_least(self) -> tuple[float, float]:
-        ratios = [row[self.key] for row in self.rows]
-        return statistics.geometric_mean(ratios), min(ratios)
 
 
 def _of(title: str, peer: str, heading: str, suite: str, *sections: str) -> Comparison:
@@ -100,7 +94,7 @@ def _comparisons() -> list[Comparison]:
 def summary(area: str) -> Table:
     yield area.capitalize(), "Against", "Geometric mean", "Least"
     for each in _AREAS[area]():
-        yield f"[{each.title}](#{each.heading})", each.peer, *each.mean_and_least
+        yield f"[{each.title}](#{each.heading})", each.peer, *mean_and_least(each.rows, each.key)
 
 
 def headline() -> Table:
@@ -108,7 +102,7 @@ def headline() -> Table:
     for each in _comparisons():
         if each.is_headline:
             card = committed(each.suite)["gpu"].split()[1]
-            yield each.title, each.peer, card, *each.mean_and_least
+            yield each.title, each.peer, card, *mean_and_least(each.rows, each.key)
 
 
 def _others() -> Iterator[Comparison]:

@@ -24,9 +24,10 @@ def name_of(row: Row) -> str:
     return re.sub("^[a-z]+/", "", row["workload"]).replace("/", ", ")
 
 
-def _summary(title: str, rows: list[Row]) -> tuple[str, float, float]:
-    ratios = [row["ratio"] for row in rows]
-    return title, statistics.geometric_mean(ratios), min(ratios)
+def mean_and_least(rows: list[Row], key: str = "ratio") -> tuple[float, float]:
+    """Returns the geometric mean of the rows' ratios, and the least of them."""
+    ratios = [row[key] for row in rows]
+    return statistics.geometric_mean(ratios), min(ratios)
 
 
 def cards() -> Table:
@@ -97,7 +98,7 @@ def portable() -> Table:
         title = "`moe`, training" if row["workload"].startswith("train") else "`moe`, decoding"
         kinds.setdefault(title, []).append(row)
     yield "Workloads", "Geometric mean", "Least"
-    yield from (_summary(title, rows) for title, rows in kinds.items())
+    yield from ((title, *mean_and_least(rows)) for title, rows in kinds.items())
 
 
 def lists() -> Table:
