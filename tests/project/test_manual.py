@@ -60,8 +60,9 @@ def test_links(page):
 @pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
 def test_tables_are_those_of_the_results(page):
     text = page.read_text()
-    table = "headline" if page.name == "README.md" else "summary lists"
-    assert f"<!-- table: {table} -->\n| " in text
+    summaries = "summary lists", "summary layers", "summary products"
+    for table in ["headline"] if page.name == "README.md" else summaries:
+        assert f"<!-- table: {table} -->\n| " in text
     assert text == publish.with_tables(text), "run python -m benchmarks.publish"
 
 
