@@ -57,21 +57,14 @@ def _layers() -> Iterator[Comparison]:
     yield _of("A token of `generate`", "transformers' fastest", "layers", "layers", "generate")
 
 
-def _against_cublas_lt() -> list[Row]:
-    """Returns the training products, with the ratio of cuBLASLt's time to that of "auto"."""
-    rows = committed("cublas_calls")["sizes_on_the_gpu"]
-    return [x | {"ratio": x["microseconds"]["bare"] / x["microseconds"]["auto"]} for x in rows]
-
-
 def _products() -> Iterator[Comparison]:
     def of_peers(title: str, peer: str, heading: str, prefix: str) -> Comparison:
         rows = [x for x in committed("peers")["results"] if x["workload"].startswith(prefix)]
         return Comparison(title, peer, heading, "peers", rows)
 
-    title, cublas_lt = "A training product in 16 bits", "cuBLASLt's grouped GEMM"
-    yield Comparison(title, cublas_lt, "cublas", "cublas_calls", _against_cublas_lt())
-    yield _minor(of_peers(title, "the fastest other peer", "training", "train/"))
-    yield _of("A decoding product in 16 bits", cublas_lt, "decoding", "decoding", "results")
+    libraries = "the fastest of cuBLASLt, DeepGEMM, PyTorch and a loop"
+    yield of_peers("A training product in 16 bits", libraries, "training", "train/")
+    yield of_peers("A decoding product in 16 bits", libraries, "decoding", "decode/")
     yield _of("A training product in FP8", "DeepGEMM", "fp8-arithmetic", "fp8", "products")
     title = "A training product under `jax.jit`"
     yield _of(title, "JAX's Mosaic kernel", "frameworks", "mosaic", "products")

@@ -46,9 +46,9 @@ def machine() -> Table:
     yield report["gpu"], report["machine"][0]["terabytes_a_second"], *versions
 
 
-def ragged(suite: str, results: str = "peers") -> Table:
+def ragged(suite: str) -> Table:
     yield "Workload", "Type", "Ours", "Best peer", "Which", "Ratio", "Dense", "Memory"
-    for row in committed(results)["results"]:
+    for row in committed("peers")["results"]:
         if row["workload"].startswith(f"{suite}/"):
             ours, best, *references = _times(row, "ours", row["best_peer"], "dense", "memory")
             yield (
