@@ -19,12 +19,12 @@ _PANELS = {
     "Mixture of experts": "(train|decode)/.*/nt",
     "Graphs, wide layers": "(graph|wide)/.*/nn",
 }
-_PEERS = {  # a marker, and what the best is taken of
-    "cuBLAS grouped": ("s", "cuBLAS grouped"),
-    "cuBLASLt grouped": ("P", "cuBLASLt"),
-    "best loop": ("o", "loop"),
-    "torch._grouped_mm": ("^", "PyTorch"),
-    "DeepGEMM": ("D", "DeepGEMM"),
+_PEERS = {  # a marker, a colour, and what the best is taken of
+    "cuBLAS grouped": ("s", "C0", "cuBLAS grouped"),
+    "cuBLASLt grouped": ("P", "C1", "cuBLASLt"),
+    "best loop": ("o", "C2", "loop"),
+    "torch._grouped_mm": ("^", "C3", "PyTorch"),
+    "DeepGEMM": ("D", "C4", "DeepGEMM"),
 }
 _LIST_CURVES = {  # a label and a style
     "auto": ("grouped_gemm", "o-"),
@@ -96,14 +96,16 @@ def chart() -> Any:
     for axes, (title, pattern) in zip(figure.subplots(1, 2), _PANELS.items(), strict=True):
         rows = [row for row in report["results"] if re.fullmatch(pattern, row["workload"])]
         axes.axvline(1, color="black", label="cublas_grouped")
-        for peer, (marker, word) in _PEERS.items():
+        for peer, (marker, colour, word) in _PEERS.items():
             ratios = [
                 min((t for name, t in times.items() if word in name), default=float("nan"))
                 / times["ours"]
                 for times in (row["microseconds"] for row in rows)
             ]
             if not all(map(math.isnan, ratios)):
-                axes.scatter(ratios, range(len(rows)), 28, marker=marker, label=peer, alpha=0.85)
+                axes.scatter(
+                    ratios, range(len(rows)), 28, colour, marker=marker, label=peer, alpha=0.85
+                )
         axes.set(title=title, xscale="log", ylim=(len(rows) - 0.4, -0.6))
         axes.set_yticks(range(len(rows)), [row["workload"].split("/")[1] for row in rows])
         low, high = 0.8, axes.get_xlim()[1]
@@ -120,6 +122,7 @@ def chart() -> Any:
         *figure.axes[0].get_legend_handles_labels(),
         loc="outside upper center",
         ncols=6,
+        columnspacing=1,
         frameon=False,
     )
     return figure

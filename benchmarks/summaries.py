@@ -32,7 +32,17 @@ def _minor(comparison: Comparison) -> Comparison:
     return comparison._replace(is_headline=False)
 
 
+def _against_bare_cublas(title: str, section: str) -> Comparison:
+    """Returns a section of `cublas_calls`, with the ratio of the bare call's time to "auto"'s."""
+    rows = [
+        row | {"ratio": row["microseconds"]["bare"] / row["microseconds"]["auto"]}
+        for row in committed("cublas_calls")[section]
+    ]
+    return Comparison(title, "bare cuBLAS, with no checks", "cublas", "cublas_calls", rows)
+
+
 def _lists() -> Iterator[Comparison]:
+    yield _against_bare_cublas("A new list of 4 to 1,000 pairs", "new_lists")
     yield _of("A new list of 2 to 1,000 pairs", _LOOP, "new-lists", "new_lists", "new_lists")
     for count in 64, 4:
         title, rows = f"A new list of {count} pairs, with each option", with_options(count)
@@ -101,6 +111,7 @@ def headline() -> Table:
 def _others() -> Iterator[Comparison]:
     """Yields the rows with a peer that the summary has no line for."""
     yield _of("A new list", "a loop", "new-lists", "list_options", "few_pairs", "other_libraries")
+    yield _against_bare_cublas("Sizes on the host", "sizes_on_the_host")
     yield _of("Gram matrices", _LOOP, "new-lists", "new_lists", "gram")
     yield _of("Large products", "a loop", "lists-that-repeat", "lists", "large_products")
     yield _of("Small blocks", "`cupy.matmul`", "small-blocks", "blocks", "small")

@@ -85,3 +85,12 @@ def test_the_chart_shows_the_committed_results():
     points = {each.get_label(): each.get_offsets()[line, 0] for each in axes.collections}
     assert points["DeepGEMM"] == times["DeepGEMM"] / times["ours"]
     assert points["torch._grouped_mm"] == times["PyTorch"] / times["ours"]
+
+
+def test_a_peer_has_the_colour_of_the_legend_in_both_panels():
+    pytest.importorskip("matplotlib")
+    left, right = (
+        {each.get_label(): tuple(each.get_facecolor()[0]) for each in axes.collections}
+        for axes in publish.chart().axes
+    )
+    assert right and right.items() <= left.items()
