@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .gate import Row, committed
-from .tables import Table, mean_and_least, name_of, with_options
+from .tables import Table, mean_and_least, name_of, rows_of_peers, with_options
 
 _NOISE = 0.03
 _LOOP, _FASTEST = "a CuPy loop", "the fastest peer"
@@ -20,6 +20,11 @@ class Comparison(NamedTuple):
     rows: list[Row]
     key: str = "ratio"
     is_headline: bool = True
+
+    @property
+    def link(self) -> str:
+        """The title, as a link to its section."""
+        return f"[{self.title}](#{self.heading})"
 
 
 def _of(title: str, peer: str, heading: str, suite: str, *sections: str) -> Comparison:
@@ -68,18 +73,17 @@ def _layers() -> Iterator[Comparison]:
 
 
 def _products() -> Iterator[Comparison]:
-    def of_peers(title: str, peer: str, heading: str, prefix: str) -> Comparison:
-        rows = [x for x in committed("peers")["results"] if x["workload"].startswith(prefix)]
-        return Comparison(title, peer, heading, "peers", rows)
+    def of_peers(title: str, peer: str, heading: str, suite: str) -> Comparison:
+        return Comparison(title, peer, heading, "peers", rows_of_peers(suite))
 
     libraries = "the fastest of cuBLASLt, DeepGEMM, PyTorch and a loop"
-    yield of_peers("A training product in 16 bits", libraries, "training", "train/")
-    yield of_peers("A decoding product in 16 bits", libraries, "decoding", "decode/")
+    yield of_peers("A training product in 16 bits", libraries, "training", "train")
+    yield of_peers("A decoding product in 16 bits", libraries, "decoding", "decode")
     yield _of("A training product in FP8", "DeepGEMM", "fp8-arithmetic", "fp8", "products")
     title = "A training product under `jax.jit`"
     yield _of(title, "JAX's Mosaic kernel", "frameworks", "mosaic", "products")
-    yield _minor(of_peers("A product of a graph network", _FASTEST, "graph-networks", "graph/"))
-    yield _minor(of_peers("A wide product in 32 or 64 bits", _FASTEST, "wide-layers", "wide/"))
+    yield _minor(of_peers("A product of a graph network", _FASTEST, "graph-networks", "graph"))
+    yield _minor(of_peers("A wide product in 32 or 64 bits", _FASTEST, "wide-layers", "wide"))
     for title, section in (
         ("A product with its backward pass", "pytorch"),
         ("A small product with its backward pass", "small_layers"),
@@ -97,7 +101,7 @@ def _comparisons() -> list[Comparison]:
 def summary(area: str) -> Table:
     yield area.capitalize(), "Against", "Geometric mean", "Least"
     for each in _AREAS[area]():
-        yield f"[{each.title}](#{each.heading})", each.peer, *mean_and_least(each.rows, each.key)
+        yield each.link, each.peer, *mean_and_least(each.rows, each.key)
 
 
 def headline() -> Table:
@@ -112,6 +116,7 @@ def _others() -> Iterator[Comparison]:
     """Yields the rows with a peer that the summary has no line for."""
     yield _of("A new list", "a loop", "new-lists", "list_options", "few_pairs", "other_libraries")
     yield _against_bare_cublas("Sizes on the host", "sizes_on_the_host")
+    yield _against_bare_cublas("A training product", "sizes_on_the_gpu")
     yield _of("Gram matrices", _LOOP, "new-lists", "new_lists", "gram")
     yield _of("Large products", "a loop", "lists-that-repeat", "lists", "large_products")
     yield _of("Small blocks", "`cupy.matmul`", "small-blocks", "blocks", "small")
@@ -126,5 +131,4 @@ def lost() -> Table:
     for each in *_comparisons(), *_others():
         for row in each.rows:
             if row[each.key] < 1 - _NOISE:
-                call = f"[{each.title}](#{each.heading})"
-                yield call, name_of(row), row.get("best_peer", each.peer), row[each.key]
+                yield each.link, name_of(row), row.get("best_peer", each.peer), row[each.key]

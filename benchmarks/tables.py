@@ -46,20 +46,16 @@ def machine() -> Table:
     yield report["gpu"], report["machine"][0]["terabytes_a_second"], *versions
 
 
+def rows_of_peers(suite: str) -> list[Row]:
+    """Returns the rows of `peers` that belong to one suite of workloads.csv, such as "train"."""
+    return [row for row in committed("peers")["results"] if row["workload"].startswith(f"{suite}/")]
+
+
 def ragged(suite: str) -> Table:
     yield "Workload", "Type", "Ours", "Best peer", "Which", "Ratio", "Dense", "Memory"
-    for row in committed("peers")["results"]:
-        if row["workload"].startswith(f"{suite}/"):
-            ours, best, *references = _times(row, "ours", row["best_peer"], "dense", "memory")
-            yield (
-                name_of(row),
-                row["dtype"],
-                ours,
-                best,
-                row["best_peer"],
-                row["ratio"],
-                *references,
-            )
+    for row in rows_of_peers(suite):
+        ours, best, *references = _times(row, "ours", row["best_peer"], "dense", "memory")
+        yield name_of(row), row["dtype"], ours, best, row["best_peer"], row["ratio"], *references
 
 
 def quantized(section: str) -> Table:
