@@ -195,7 +195,8 @@ def products(monkeypatch, no_plans):
             calls.append(name)
             return original(*args, **options)
 
-        monkeypatch.setattr(operation, "run", run, raising=False)
+        # pytest 8 undoes a `setattr` with the bound method, which then hides its class's.
+        monkeypatch.setitem(vars(operation), "run", run)
     return calls
 
 

@@ -91,7 +91,7 @@ def assert_as_in_steps(given, names, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Composite, "run", in_steps)
         expected = torch.autograd.grad(y, leaves, dy)
-    assert stepped
+    assert stepped and (FIRST_GRADIENT in stepped) == ("w_in" in names)
     for name, x, y in zip(names, got, expected, strict=True):
         if name == "expert_weights":  # whose dot products are added in another order
             torch.testing.assert_close(x, y)
@@ -124,8 +124,8 @@ def test_h_is_freed_before_the_largest_gradient(monkeypatch):
         lambda x: saved.append(weakref.ref(x)) or x, lambda x: x
     ):
         y = cg.moe(**given).sum()
-    monkeypatch.setattr(
-        FIRST_GRADIENT, "run", lambda *x: alive.append(saved[-4]() is not None) or last(*x)
+    monkeypatch.setitem(
+        vars(FIRST_GRADIENT), "run", lambda *x: alive.append(saved[-4]() is not None) or last(*x)
     )
     first, second = (torch.autograd.grad(y, w_in, retain_graph=x)[0] for x in (True, False))
     assert alive == [True, False] and torch.equal(first, second)

@@ -189,13 +189,23 @@ def test_nan_stays_in_its_pair(runner):
     checker.assert_exact(np.stack([fetch(first), fetch(last)]), np.full((2, 40, 16), 24))
 
 
-def test_a_list_like_an_earlier_one_has_its_own_values(runner, monkeypatch):
+@pytest.mark.parametrize("moves", [False, True])
+def test_a_list_like_an_earlier_one_has_its_own_values(runner, moves, monkeypatch, no_plans):
+    """Whether the addresses repeat decides the route, so it is not left to the allocator."""
+    kept = []
+
     def call(scale, alpha):
-        lefts = [runner.put(np.full((8 * i, 16), scale, BF16)) for i in range(1, 30)]
+        if moves or not kept:
+            kept.append([runner.put(np.zeros((8 * i, 16), BF16)) for i in range(1, 30)])
+        lefts = kept[-1]
+        for x in lefts:
+            values = np.full(x.shape, scale, BF16)
+            x.set(values) if runner.on_gpu else np.copyto(x, values)
         results = runner.grouped(lefts, [lefts[1]] * len(lefts), alpha=alpha)
         return {float(value) for result in results for value in fetch(result).ravel()}
 
-    assert call(1, 2.0) == call(1, 2.0) == call(2, 0.5) == {32}
+    for _ in range(2):  # each route prepares the launch once
+        assert call(1, 2.0) == call(1, 2.0) == call(2, 0.5) == {32}
     if runner.on_gpu:  # host arrays need not repeat their alignment
         monkeypatch.delattr(list_parts, "prepare")
     assert call(2, 0.5) == {32} and call(3, -1) == {-144}
