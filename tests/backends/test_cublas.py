@@ -96,6 +96,7 @@ def test_an_old_release_never_splits_k_badly(old_cublas, fake, monkeypatch, k, p
 
 
 @pytest.mark.gpu
+@pytest.mark.real_card
 @pytest.mark.fakeable(False)
 @pytest.mark.parametrize("shape", [(344, 200, 35841), (96, 88, 9411), (416, 208, 2625)], ids=str)
 def test_the_end_of_a_long_k_is_summed(cublas, shape):
@@ -124,6 +125,7 @@ def test_an_old_release_keeps_large_pitches_from_the_faulty_kernels(old_cublas, 
 
 
 @pytest.mark.gpu
+@pytest.mark.real_card
 @pytest.mark.fakeable(False)
 def test_a_pitch_of_two_gibibytes(old_cublas):
     import cupy
