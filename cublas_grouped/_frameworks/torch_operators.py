@@ -7,7 +7,7 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from .._arrays import torch_private as private
-from .._arrays.borrowed import describe
+from .._arrays.borrowed import describe, describe_all
 from .._arrays.torch import LIBRARY
 from .._ops.operation import Arrays, Framework, Operation
 from .._ops.planned import Composite
@@ -84,6 +84,18 @@ def _check_meta(operation: Operation, arrays: Arrays, spec: Any) -> None:
     operation.check([describe(x) if x is not None and x.is_meta else x for x in arrays], spec)
 
 
+def _check_before_gradients(operation: Operation, arrays: Arrays, spec: Any) -> None:
+    """Checks a traced call that needs gradients, unless an extent is a symbol.
+
+    Its backward pass is traced before the real operator runs, and would fail on arrays that do not
+    fit with a message about gradients.
+    """
+    present = [x for x in arrays if x is not None]
+    is_static = all(type(extent) is int for x in present for extent in x.shape)
+    if is_static and any(x.requires_grad for x in present):
+        operation.check(describe_all(arrays), spec)
+
+
 # A list operator takes a list for each role. The last role's leaves out those that are absent, and
 # is followed by the others' places.
 
@@ -116,6 +128,7 @@ def _empty_results(operation: Operation, arrays: Arrays, spec: Any) -> list[Any]
 def define(framework: PyTorchFramework, operation: Operation) -> None:
     """Registers the operation's operator, with all that PyTorch may ask about it."""
     is_list, has_many = operation.is_list, operation.returns_list
+    is_composite = isinstance(operation, Composite)  # whose steps serve for what it does not state
     signature = _SIGNATURES[operation.name] = Signature(operation)
 
     def returned(results: Sequence[Any]) -> Any:
@@ -126,7 +139,10 @@ def define(framework: PyTorchFramework, operation: Operation) -> None:
             return returned(operation.run(*_flat(operation, inputs)))
 
     def fake(*inputs: Any) -> Any:
-        return returned(_empty_results(operation, *_flat(operation, inputs)))
+        arrays, spec = _flat(operation, inputs)
+        if not is_composite:  # whose gradients take their shapes from its arrays
+            _check_before_gradients(operation, arrays, spec)
+        return returned(_empty_results(operation, arrays, spec))
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         arrays, spec = _flat(operation, inputs)
@@ -156,7 +172,6 @@ def define(framework: PyTorchFramework, operation: Operation) -> None:
     schema = f"{signature.parameters()} -> Tensor{'[]' * has_many}"
     operator = torch.library.custom_op(name, real, mutates_args=(), schema=schema)
     operator.register_fake(fake)
-    is_composite = isinstance(operation, Composite)  # whose steps serve for what it does not state
     if operation.has_gradient:
         operator.register_autograd(gradients, setup_context=setup_context)
     if hasattr(operator, "register_vmap") and not is_composite:  # from PyTorch 2.5 on

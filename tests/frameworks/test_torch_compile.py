@@ -118,6 +118,29 @@ def test_a_bad_call_is_still_refused():
         torch.compile(lambda: cg.ragged_matmul(x, w, [3, 3]), backend="aot_eager")()
 
 
+MISFITS = {
+    "k": lambda x, w: cg.ragged_matmul(x, w, [2, 3]),
+    "groups": lambda x, w: cg.ragged_matmul(x[:, :7], w, [2, 2, 1]),
+    "bias": lambda x, w: cg.ragged_matmul(x[:, :7], w, [2, 3], bias=x[:2]),
+    "list": lambda x, w: cg.grouped_gemm([x], [w[0]])[0],
+    "gather": lambda x, w: cg.gather_matmul(x, w, torch.zeros(5).int()),
+}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("name", MISFITS)
+def test_a_bad_call_that_needs_gradients_names_the_cause(name, autocast):
+    arrays = leaves([(5, 8), (2, 7, 4)], "cpu")
+    with pytest.raises(ValueError) as eager:
+        MISFITS[name](*arrays)
+    with (
+        torch.autocast("cpu", enabled=autocast),
+        pytest.raises((ValueError, RuntimeError)) as error,
+    ):
+        torch.compile(MISFITS[name], backend="aot_eager")(*arrays)
+    assert str(eager.value) in str(error.value)
+
+
 @pytest.mark.gpu("portable")
 def test_reduce_overhead():
     """A long ragged k and a long list take scratch memory, which the graph's pool has to own."""
