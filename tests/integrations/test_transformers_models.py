@@ -9,6 +9,7 @@ import pytest
 from arguments.test_checkpoints import load as load_case
 from arguments.test_checkpoints import put
 from layers import assert_close
+from processes import run
 
 import cublas_grouped as cg
 from cublas_grouped.integrations import from_pretrained, quantize_experts
@@ -377,6 +378,20 @@ def test_granite_gives_the_logits_of_stock_transformers():
         model.set_experts_implementation("eager")
         assert_close(ours, model(tokens).logits, 1e-4)
     assert tokenizer.decode(ours[0, -1].argmax()).strip().startswith("Par")
+
+
+@SLOW
+def test_the_example_of_fine_tuning_learns_and_reloads(tmp_path):
+    pytest.importorskip("peft")
+    tokenizers = pytest.importorskip("tokenizers")
+    tiny("granite").save_pretrained(tmp_path)
+    words = {word: i for i, word in enumerate(["?", "product", "rows", "matrix", "padding"])}
+    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "?"))
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=splitter).save_pretrained(tmp_path)
+    output = run("examples/finetune_experts.py", str(tmp_path))
+    first, *_, trained, reloaded = (float(line.split()[-1]) for line in output.splitlines())
+    assert reloaded == trained < 0.9 * first
 
 
 def test_loading_leaves_no_codes_to_the_garbage_collector(tmp_path):
