@@ -65,6 +65,7 @@ def test_libraries_wait_for_each_other(gpu_runner, other, cupy_leads):
     else:
         theirs = pytest.importorskip("jax.numpy").ones((8, 16), BF16).block_until_ready()
     weights, out = w.copy(), gpu_runner.put(np.zeros((8, 8), BF16))
+    cupy.cuda.Device().synchronize()
     with cupy.cuda.Stream(non_blocking=True), torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(2):  # the second time, nothing is slow enough to hide a race
             if not cupy_leads:
@@ -87,6 +88,7 @@ def test_libraries_wait_for_each_other(gpu_runner, other, cupy_leads):
 def test_tables_are_not_reused_while_queued(gpu_runner):
     x, _, w, _ = small(gpu_runner)
     lefts = [x[i : i + 1] for i in range(8)] * 4  # too many for kernel parameters
+    cupy.cuda.Device().synchronize()
 
     def calls(i):
         rights = [w[(i >> bit) % 2] for bit in range(8)] * 4
@@ -106,6 +108,7 @@ def test_tables_are_not_reused_while_queued(gpu_runner):
 def test_own_kernels_neither_wait_nor_recompile(own_runner, monkeypatch):
     x, w = cupy.zeros((40_000, 64), BF16), cupy.zeros((3, 64, 64), BF16)
     sizes = cupy.asarray([0, 1, 0])
+    cupy.cuda.Device().synchronize()  # the stream below does not wait for that upload
 
     def layer(rows):
         for given in sizes, [0, 1, 0]:
@@ -149,6 +152,7 @@ def test_no_block_leaves_before_its_last_signal(rows, k, n, order):
 def test_threads_on_their_own_streams(gpu_runner):
     x, w = (sample(gpu_runner.rng, shape, BF16, True) for shape in [(900, 64), (6, 64, 520)])
     operands = gpu_runner.put(x), gpu_runner.put(w)
+    cupy.cuda.Device().synchronize()
 
     def work(thread):
         sizes = np.random.default_rng(thread).multinomial(900, [1 / 6] * 6)
@@ -167,6 +171,7 @@ def test_threads_on_their_own_streams(gpu_runner):
 def test_threads_have_their_own_scratch(own_runner):
     x = sample(own_runner.rng, (20_000, 72), BF16, exact=True)
     on_gpu = own_runner.put(x)
+    cupy.cuda.Device().synchronize()
 
     def work(thread):
         sizes = np.random.default_rng(thread).multinomial(len(x), [1 / 3] * 3)
