@@ -196,11 +196,10 @@ def test_a_list_like_an_earlier_one_has_its_own_values(runner, moves, monkeypatc
 
     def call(scale, alpha):
         if moves or not kept:
-            kept.append([runner.put(np.zeros((8 * i, 16), BF16)) for i in range(1, 30)])
-        lefts = kept[-1]
-        for x in lefts:
-            values = np.full(x.shape, scale, BF16)
-            x.set(values) if runner.on_gpu else np.copyto(x, values)
+            kept.append([runner.place(np.zeros((8 * i, 16), BF16)) for i in range(1, 30)])
+        for placed in kept[-1]:
+            placed.set(scale)
+        lefts = [placed.array for placed in kept[-1]]
         results = runner.grouped(lefts, [lefts[1]] * len(lefts), alpha=alpha)
         return {float(value) for result in results for value in fetch(result).ravel()}
 
